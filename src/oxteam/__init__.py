@@ -1,0 +1,38 @@
+"""oxteam turns a small lab's mismatched computers into one machine-learning cluster."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from oxteam import ops
+    from oxteam.errors import UserError
+    from oxteam.team.team import Team
+    from oxteam.train.callbacks import Callback, EarlyStopping
+    from oxteam.train.fit import fit
+    from oxteam.train.result import Result
+
+__all__ = ["Callback", "EarlyStopping", "Result", "Team", "UserError", "fit", "ops"]
+
+# Exports are lazy, so that `--help` and the team's own processes never import torch.
+_HOMES = {
+    "Callback": "oxteam.train.callbacks",
+    "EarlyStopping": "oxteam.train.callbacks",
+    "Result": "oxteam.train.result",
+    "Team": "oxteam.team.team",
+    "UserError": "oxteam.errors",
+    "fit": "oxteam.train.fit",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return import_module("oxteam.ops")
+    if name == "__version__":
+        return import_module("importlib.metadata").version("oxteam")
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    raise AttributeError(f"module 'oxteam' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,28 @@
+"""The one error that users are expected to see, and help in wording it."""
+
+from collections.abc import Sequence
+
+
+class UserError(Exception):
+    """A problem that the user can mend. The message names the cause and the cure."""
+
+
+def some(items: Sequence[object], limit: int = 5) -> str:
+    """List the first few of `items`, and count the rest."""
+    shown = ", ".join(str(item) for item in items[:limit])
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size_in_words(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.0f} MB"
+
+
+def require_positive(**numbers: object) -> None:
+    """Refuse any of `numbers` that is given but is not a whole number above zero."""
+    for name, number in numbers.items():
+        if number is not None and (not hasattr(number, "__index__") or number.__index__() < 1):
+            raise UserError(f"{name} must be a whole number of 1 or more, not {number!r}.")

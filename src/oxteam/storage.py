@@ -1,0 +1,82 @@
+"""Where state lives, and files that are versioned and written whole or not at all."""
+
+import errno
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from oxteam.errors import UserError
+
+
+def cache_folder() -> Path:
+    home = os.environ.get("OXTEAM_HOME")
+    return Path(home) / "cache" if home else platformdirs.user_cache_path("oxteam", appauthor=False)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a failure to write `path` into an error that says what to do."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise UserError(
+                f"Cannot write {path}: the disk is full, or a quota is reached ({error.strerror}). "
+                "What was saved before is intact. Free some space; a training run can then be resumed."
+            ) from error
+        raise UserError(f"Cannot write {path}: {error.strerror or error}. Choose a place that you can write to.") from error
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a draft to write, which replaces `path` once it is whole and on disk."""
+    # A folder of a fixed name: the next write clears what a killed one left, libraries' own temporary files too.
+    scratch = path.with_name(f".{path.name}.partial")
+    draft = scratch / path.name
+    with writing(path):
+        try:
+            scratch.mkdir(parents=True, exist_ok=True)
+            draft.touch()
+            usual_mode = draft.stat().st_mode
+            yield draft
+            draft.chmod(usual_mode)  # safetensors ignores the umask
+            with draft.open("rb+") as file:
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    write_text(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+
+
+def read_json(path: Path, newest_version: int) -> dict[str, Any]:
+    try:
+        content: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
+        check_version(path, content["version"], newest_version)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise damaged(path, error) from error
+    return content
+
+
+def check_version(path: Path, version: int, newest_version: int) -> None:
+    if version > newest_version:
+        raise UserError(
+            f"{path} has format version {version}, and this oxteam reads up to {newest_version}. Upgrade oxteam."
+        )
+
+
+def damaged(path: Path, error: Exception) -> UserError:
+    return UserError(f"Cannot read {path}: it is damaged or was not written by oxteam ({error}). Restore it from a copy.")

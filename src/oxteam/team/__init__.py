@@ -1,0 +1,1 @@
+"""Dask workers, the helper processes that they start, and the encrypted links between those."""

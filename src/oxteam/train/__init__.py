@@ -1,0 +1,1 @@
+"""Data-parallel training of any PyTorch model. docs/architecture.md describes a step."""

@@ -1,0 +1,112 @@
+"""Which rows make a step's batch, and how it is cut: a function of the seed and the step alone."""
+
+import hashlib
+import random
+from collections.abc import Iterable, Iterator, Sized
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from oxteam.errors import UserError
+
+
+@dataclass(frozen=True)
+class Slice:
+    """The unit of work. Any worker that is given it computes the same thing."""
+
+    index: int
+    rows: tuple[int, ...]
+    seed: int
+
+
+def derive_seed(*path: int | str) -> int:
+    """An independent 32-bit seed for each `path`, the same on every machine."""
+    return int.from_bytes(hashlib.blake2b("/".join(map(str, path)).encode(), digest_size=4).digest(), "big")
+
+
+def seed_generators(seed: int) -> None:
+    """Seed the host's global generators, from which users' datasets and samplers draw."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+@contextmanager
+def generators_kept() -> Iterator[None]:
+    """Leave the caller's global generators as they were found."""
+    python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_rng_state(torch_state)
+
+
+def cut(rows: Iterable[int], size: int, *seed_path: int | str, join_lone: bool = False) -> list[Slice]:
+    """Cut `rows` into slices of `size`. With `join_lone`, one row left over joins the slice before it."""
+    every = tuple(rows)
+    starts = list(range(0, len(every), size))
+    if join_lone and len(starts) > 1 and len(every) % size == 1:
+        starts.pop()
+    ends = [*starts[1:], len(every)]
+    return [Slice(at, every[start : ends[at]], derive_seed(*seed_path, at)) for at, start in enumerate(starts)]
+
+
+@dataclass
+class Batches:
+    """Steps and epochs count from 1."""
+
+    rows: int
+    batch_size: int
+    slice_size: int
+    seed: int
+    shuffle: bool
+    sampler: Any = None
+    join_lone: bool = False  # BatchNorm needs more than one sample
+
+    def __post_init__(self) -> None:
+        self._orders: dict[int, NDArray[np.int64]] = {}
+        if self.sampler is not None and not isinstance(self.sampler, Sized):
+            raise UserError("sampler must have a length, as torch's samplers and lists do.")
+        self.samples_per_epoch = self.rows if self.sampler is None else len(self.sampler)
+        if not self.samples_per_epoch:
+            raise UserError("There is nothing to train on: the dataset or its sampler is empty.")
+        self.steps_per_epoch = -(-self.samples_per_epoch // self.batch_size)
+
+    def epoch_of(self, step: int) -> int:
+        return -(-step // self.steps_per_epoch)
+
+    def slices(self, step: int) -> list[Slice]:
+        start = (step - 1) % self.steps_per_epoch * self.batch_size
+        rows = self._order(self.epoch_of(step))[start : start + self.batch_size].tolist()
+        return cut(rows, self.slice_size, self.seed, "step", step, join_lone=self.join_lone)
+
+    def _order(self, epoch: int) -> NDArray[np.int64]:
+        if epoch not in self._orders:
+            self._orders = {kept: order for kept, order in self._orders.items() if kept == epoch - 1}
+            self._orders[epoch] = self._draw(epoch)
+        return self._orders[epoch]
+
+    def _draw(self, epoch: int) -> NDArray[np.int64]:
+        seed = derive_seed(self.seed, "epoch", epoch)
+        if self.sampler is None:
+            # RandomState's stream is frozen, so a run resumes in the same order under a later NumPy.
+            return np.random.RandomState(seed).permutation(self.rows) if self.shuffle else np.arange(self.rows)
+        with generators_kept():
+            seed_generators(seed)
+            if hasattr(self.sampler, "set_epoch"):
+                self.sampler.set_epoch(epoch - 1)
+            if isinstance(getattr(self.sampler, "generator", None), torch.Generator):
+                self.sampler.generator.manual_seed(seed)
+            try:
+                order = np.array([int(row) for row in self.sampler], dtype=np.int64)
+            except TypeError as error:
+                raise UserError("sampler must yield single row numbers. Give batch_size in place of batches.") from error
+        if len(order) != self.samples_per_epoch:
+            raise UserError(f"sampler gave {len(order)} rows, but its length is {self.samples_per_epoch}.")
+        return order

@@ -1,0 +1,137 @@
+"""`oxteam.fit`: checks what the user gave, and starts the run."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+
+from oxteam.errors import UserError, require_positive
+from oxteam.team.team import Team
+from oxteam.train import run_folder, tensor_files
+from oxteam.train.batches import Batches
+from oxteam.train.buffers import has_batch_norm
+from oxteam.train.callbacks import Callback, EachStep, Run
+from oxteam.train.course import Course
+from oxteam.train.crew import Crew
+from oxteam.train.job import TRAINING, Job
+from oxteam.train.leader import VALIDATION, Leader
+from oxteam.train.progress import Progress
+from oxteam.train.result import Result
+from oxteam.train.staffing import team_or_this_machine
+
+
+def fit(
+    model: nn.Module,
+    dataset: Any,
+    *,
+    loss: Callable[[Any, Any], Any] | None = None,
+    step: Callable[[Any, Any], Any] | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+    scheduler: Any = None,
+    schedule_every: Literal["step", "epoch"] = "step",
+    clip_grad_norm: float | None = None,
+    epochs: int | None = None,
+    max_steps: int | None = None,
+    batch_size: int = 64,
+    slice_size: int = 32,
+    seed: int = 0,
+    shuffle: bool = True,
+    sampler: Iterable[int] | None = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    validation: Any = None,
+    metrics: Mapping[str, Callable[[Any, Any], Any]] | None = None,
+    callbacks: Iterable[Callback | Callable[[Run], object]] = (),
+    team: Team | None = None,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    progress: bool = True,
+) -> Result:
+    """Train `model` on `dataset` across a team's workers, updating `model` and `optimizer` in place.
+
+    Give either `loss(output, target)` or `step(model, batch)`; each returns a mean over the samples that it saw.
+    The result depends on `seed`, `batch_size` and `slice_size`, and not on who computed what.
+    With `out`, checkpoints go to that folder, and `resume` carries on from the last. See docs/api.md for the rest.
+    """
+    require_positive(epochs=epochs, max_steps=max_steps, batch_size=batch_size, slice_size=slice_size)
+    _require((loss is None) != (step is None), "Pass either loss=function(output, target) or step=function(model, batch).")
+    _require(schedule_every in ("step", "epoch"), f"schedule_every must be 'step' or 'epoch', not {schedule_every!r}.")
+    _require(clip_grad_norm is None or clip_grad_norm > 0, f"clip_grad_norm must be above 0, not {clip_grad_norm}.")
+    _require(not metrics or validation is not None, "metrics are computed on validation data: pass validation too.")
+    _require(not resume or out is not None, "resume needs out, the folder of the run.")
+    datasets = {TRAINING: dataset} | ({} if validation is None else {VALIDATION: validation})
+    for name, source in datasets.items():
+        _check_dataset(name, source)
+    job = Job(model, datasets, _checked_optimizer(model, optimizer, scheduler), loss, step, collate_fn, clip_grad_norm)
+
+    batches = Batches(len(dataset), int(batch_size), int(slice_size), seed, shuffle, sampler, has_batch_norm(model))
+    last_step = max_steps if epochs is None and max_steps else (epochs or 1) * batches.steps_per_epoch
+    hooks = [callback if isinstance(callback, Callback) else EachStep(callback) for callback in callbacks]
+    course = Course(job, batches, min(last_step, max_steps or last_step), scheduler, schedule_every, metrics or {}, hooks)
+
+    with ExitStack() as stack:
+        display = stack.enter_context(Progress(progress))
+        folder = None
+        if out is not None:
+            stack.enter_context(run_folder.locked(Path(out)))
+            folder = _open_run(Path(out), course, resume, display)
+        crew = stack.enter_context(Crew(stack.enter_context(team_or_this_machine(team)), job, display.note))
+        Leader(course, crew, folder, display).lead()
+    return course.result
+
+
+def _require(condition: bool, complaint: str) -> None:
+    if not condition:
+        raise UserError(complaint)
+
+
+def _check_dataset(name: str, dataset: Any) -> None:
+    _require(not isinstance(dataset, DataLoader), f"The {name} data is a DataLoader. Pass its .dataset instead.")
+    indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    _require(
+        indexable and not isinstance(dataset, IterableDataset),
+        f"The {name} dataset needs __len__ and __getitem__, so that any worker can load any row.",
+    )
+    _require(len(dataset) > 0, f"The {name} dataset is empty.")
+
+
+def _checked_optimizer(model: nn.Module, optimizer: Any, scheduler: Any) -> torch.optim.Optimizer:
+    _require(isinstance(model, nn.Module), f"model must be a torch.nn.Module, not {type(model).__name__}.")
+    parameters = list(model.parameters())
+    _require(
+        not any(nn.parameter.is_lazy(parameter) for parameter in parameters),
+        "The model has lazy layers. Run one batch through it first, so that all workers start from the same weights.",
+    )
+    trained = {parameter for parameter in parameters if parameter.requires_grad}
+    _require(bool(trained), "The model has no parameter that requires a gradient.")
+    if optimizer is None:
+        optimizer = torch.optim.AdamW(parameters, fused=all(p.is_floating_point() for p in parameters))
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise UserError("optimizer must be an instance, such as torch.optim.AdamW(model.parameters()).")
+    _require(not isinstance(optimizer, torch.optim.LBFGS), "LBFGS needs many passes a step. Use another optimizer.")
+    _require(
+        any(parameter in trained for group in optimizer.param_groups for parameter in group["params"]),
+        "The optimizer holds none of this model's parameters. Make it from model.parameters().",
+    )
+    _require(getattr(scheduler, "optimizer", optimizer) is optimizer, "The scheduler belongs to another optimizer.")
+    return optimizer
+
+
+def _open_run(out: Path, course: Course, resume: bool, progress: Progress) -> run_folder.RunFolder:
+    _require(
+        resume or not run_folder.holds_any(out, (run_folder.CHECKPOINT, run_folder.STEPS)),
+        f"{out} already holds a run. Pass resume=True to carry on with it, or choose another folder.",
+    )
+    folder = run_folder.RunFolder(out)
+    if checkpoint := folder.load_checkpoint():
+        course.restore(checkpoint)
+        progress.status(f"Resuming after step {course.step}.")
+    elif resume:
+        progress.status(f"{out} has no checkpoint yet, so the run starts at step 1.")
+    tensor_files.flatten(course.checkpoint(), {})  # state that cannot be saved is refused now, not after an epoch
+    folder.rewind_log(course.step)
+    return folder

@@ -1,0 +1,133 @@
+"""One flat array of gradients, in buckets that can leave while the backward pass still runs."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+_BUCKET_BYTES = 4 << 20
+_ALIGNMENT = 16  # elements
+
+
+class Gradients:
+    """`own` is the sum over this worker's slices of a step. The exchange fills `total` with the whole team's.
+
+    `own` is never summed in place, so a step that loses a worker can be summed again with nothing recomputed.
+    """
+
+    def __init__(self, parameters: Sequence[torch.Tensor], device: torch.device, staged: bool) -> None:
+        """With `staged`, gradients gather on `device` and are copied to the host a bucket at a time."""
+        self._parameters = parameters
+        wide = any(parameter.dtype in (torch.float64, torch.complex128) for parameter in parameters)
+        dtype = torch.float64 if wide else torch.float32
+        self._spans, self._bucket_of, self.buckets = _lay_out(parameters, _BUCKET_BYTES // dtype.itemsize)
+        self._bucket_sizes = np.bincount(self._bucket_of)
+
+        self._gathered = torch.zeros(self.buckets[-1].stop, dtype=dtype, device=device)
+        host = partial(torch.empty, len(self._gathered), dtype=dtype, pin_memory=device.type == "cuda")
+        self._own = host() if staged else self._gathered
+        self._total = host()
+        self.own: NDArray[Any] = self._own.numpy()
+        self.total: NDArray[Any] = self._total.numpy()
+        self._own_views = self._views(self._gathered)
+        self._total_views = self._own_views if staged else self._views(self._total)
+
+        self.used = np.zeros(len(parameters), dtype=bool)
+        self.sent_too_soon = False
+        self._overlap = True
+        self._sparse: set[int] = set()
+        self._send: Callable[[int], None] | None = None
+        for at, parameter in enumerate(parameters):
+            parameter.grad = None
+            parameter.register_post_accumulate_grad_hook(partial(self._gather, at))
+
+    def send_when_whole(self, send: Callable[[int], None]) -> None:
+        """Call `send` with each bucket that the next backward pass completes. Follow with `send_the_rest`."""
+        self._send = send
+        self._unsent = set(range(len(self.buckets)))
+        self._awaited = self._bucket_sizes.copy()
+        self.sent_too_soon = False
+
+    def send_the_rest(self) -> None:
+        for at in np.flatnonzero(~self.used):
+            self._own_views[at].zero_()
+        for bucket in sorted(self._unsent):
+            self._release(bucket)
+        self._send = None
+
+    def hand_to_optimizer(self, scale: float, used: NDArray[np.bool_], exchanged: bool) -> None:
+        """Set each `grad` to the step's gradient. One that no slice used stays None, as in a plain loop."""
+        flat, views = (self._gathered, self._own_views)
+        if exchanged and self._own is self._gathered:
+            flat, views = self._total, self._total_views
+        elif exchanged:
+            flat.copy_(self._total)
+        if scale != 1:
+            flat.mul_(scale)
+        for at in np.flatnonzero(used).tolist():
+            gradient = views[at].to(self._parameters[at].dtype)
+            self._parameters[at].grad = gradient.to_sparse(1) if at in self._sparse else gradient
+
+    def expect_sparse(self, parameters: set[torch.Tensor]) -> None:
+        self._sparse = {at for at, parameter in enumerate(self._parameters) if parameter in parameters}
+
+    def clear(self) -> None:
+        self.used[:] = False
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    @torch.no_grad()
+    def _gather(self, at: int, parameter: torch.Tensor) -> None:
+        gradient, parameter.grad = parameter.grad, None
+        if gradient is None:
+            return
+        view = self._own_views[at]
+        if self.used[at]:
+            view.add_(gradient)
+        elif gradient.is_sparse:
+            view.zero_().add_(gradient)
+        else:
+            view.copy_(gradient)
+        self.used[at] = True
+
+        if self._send is None or not self._overlap:
+            return
+        bucket = self._bucket_of[at]
+        self._awaited[bucket] -= 1
+        if bucket not in self._unsent:
+            # Reentrant checkpointing can deliver one parameter's gradient in several parts.
+            self.sent_too_soon, self._overlap = True, False
+        elif not self._awaited[bucket] and self.used[self._bucket_of == bucket].all():
+            self._release(bucket)
+
+    def _release(self, bucket: int) -> None:
+        assert self._send is not None
+        self._unsent.remove(bucket)
+        if self._own is not self._gathered:
+            self._own[self.buckets[bucket]].copy_(self._gathered[self.buckets[bucket]])
+        self._send(int(bucket))
+
+    def _views(self, flat: torch.Tensor) -> list[torch.Tensor]:
+        """Each parameter's part of `flat`, in that parameter's own layout, as fused optimizers require."""
+        views = []
+        for parameter, span in zip(self._parameters, self._spans, strict=True):
+            part = torch.view_as_complex(flat[span].view(-1, 2)) if parameter.is_complex() else flat[span]
+            views.append(part.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride()))
+        return views
+
+
+def _lay_out(parameters: Sequence[torch.Tensor], bucket_length: int) -> tuple[list[slice], NDArray[Any], list[slice]]:
+    """Each parameter's span and bucket, and each bucket's span. The last layers come first, as they finish first."""
+    spans, bucket_of, buckets = [], [], [slice(0, 0)]
+    for parameter in reversed(parameters):
+        start = buckets[-1].stop
+        if start - buckets[-1].start >= bucket_length:
+            buckets.append(slice(start, start))
+        length = parameter.numel() * (2 if parameter.is_complex() else 1)
+        spans.append(slice(start, start + length))
+        bucket_of.append(len(buckets) - 1)
+        buckets[-1] = slice(buckets[-1].start, start + length + -length % _ALIGNMENT)
+    return spans[::-1], np.array(bucket_of[::-1]), buckets

@@ -1,0 +1,83 @@
+"""Running a model over a dataset without gradients. Each row is scored once, by whichever worker is free."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from oxteam.team.team import Team
+from oxteam.train import devices
+from oxteam.train import messages as m
+from oxteam.train.batches import Slice, cut, generators_kept
+from oxteam.train.crew import Crew, Lost
+from oxteam.train.job import Job
+from oxteam.train.progress import Progress
+from oxteam.train.replica import Replica
+from oxteam.train.sizing import Workload
+from oxteam.train.staffing import staff
+
+_QUEUED = 2  # slices a worker: one is decoded while the other is computed
+_INPUT = "input"
+_tickets = itertools.count()
+
+
+def spread(crew: Crew, dataset: str, slices: Sequence[Slice], keep_outputs: bool) -> Iterator[tuple[str, m.SliceResult]]:
+    """Yield each slice's result and its worker, as they finish. A lost worker's slices go to the others."""
+    waiting = deque(slices)
+    out: dict[int, tuple[str, Slice]] = {}
+    while waiting or out:
+        for depth, member in itertools.product(range(_QUEUED), crew.members.values()):
+            # The last slices wait for a free worker, so that a slow one does not sit on two.
+            worth_queueing = len(waiting) > depth * len(crew.members)
+            if worth_queueing and sum(name == member.name for name, _ in out.values()) == depth:
+                ticket = next(_tickets)
+                out[ticket] = member.name, waiting.popleft()
+                member.send(m.Infer(ticket, dataset, out[ticket][1], keep_outputs))
+        sender, message = crew.receive()
+        if isinstance(message, Lost):
+            waiting.extend(out.pop(ticket)[1] for ticket, (name, _) in list(out.items()) if name == sender.name)
+        elif isinstance(message, m.Inferred) and out.pop(message.ticket, None):
+            yield sender.name, message.result
+
+
+def joined_outputs(results: Sequence[m.SliceResult]) -> tuple[Any, Any]:
+    """The outputs and the targets of `results`, in the dataset's order."""
+
+    def join(*parts: Any) -> Any:
+        if not all(isinstance(part, torch.Tensor) for part in parts):
+            return None if parts[0] is None else list(parts)
+        if len({part.shape[1:] for part in parts}) > 1:  # padded to different lengths: one tensor a sample
+            return [row for part in parts for row in part]
+        return torch.cat([torch.atleast_1d(part) for part in parts])
+
+    ordered = sorted(results, key=lambda result: result.index)
+    output, target = pytree.tree_map(join, *(m.unpack(r.outputs) for r in ordered if r.outputs is not None))
+    return output, target
+
+
+def infer(model: nn.Module, dataset: Any, slice_size: int, team: Team, progress: Progress, title: str) -> Any:
+    """`model`'s output for every row of `dataset`, computed across `team`."""
+    slices = cut(range(len(dataset)), slice_size)
+    with Crew(team, Job(model, {_INPUT: dataset}), progress.note) as crew:
+        staff(crew, _INPUT, slices[0], Workload(slice_size, len(slices), steps=1, gradient_bytes=0))
+        results = (result for _, result in spread(crew, _INPUT, slices, keep_outputs=True))
+        return joined_outputs(list(progress.track(title, results, len(slices))))[0]
+
+
+def infer_here(model: nn.Module, dataset: Any, slice_size: int, device: str | None, progress: Progress, title: str) -> Any:
+    """The same in this process, for work that would be over before workers had started."""
+    slices = cut(range(len(dataset)), slice_size)
+    replica = Replica(Job(model, {_INPUT: dataset}), devices.choose(device, 0, needs_float64=False))
+    prefetch: Callable[[Sequence[int]], None] = getattr(dataset, "prefetch_rows", lambda rows: None)
+
+    def results() -> Iterator[m.SliceResult]:
+        for piece in slices:
+            prefetch([row for ahead in slices[piece.index : piece.index + _QUEUED] for row in ahead.rows])
+            yield replica.infer(_INPUT, piece, keep_outputs=True)
+
+    with generators_kept():
+        return joined_outputs(list(progress.track(title, results(), len(slices))))[0]

@@ -1,0 +1,163 @@
+"""Leading a run: steps, epochs, validation, callbacks and checkpoints, in their order."""
+
+from collections import Counter
+from statistics import fmean
+from threading import Event
+from time import monotonic
+from typing import Any
+
+from oxteam.errors import UserError, count
+from oxteam.train import inference
+from oxteam.train.batches import cut
+from oxteam.train.callbacks import Run
+from oxteam.train.course import Course
+from oxteam.train.crew import Crew
+from oxteam.train.interrupts import deferred_interrupt
+from oxteam.train.job import TRAINING
+from oxteam.train.progress import Progress, StepView, WorkerView
+from oxteam.train.run_folder import RunFolder
+from oxteam.train.shares import idle_workers_advice
+from oxteam.train.sizing import Workload
+from oxteam.train.staffing import staff
+from oxteam.train.steps import Committed, Stepper
+
+VALIDATION = "validation"
+
+# Within an epoch, a checkpoint is written this often, unless that would take over 2% of the time.
+_CHECKPOINT_SECONDS = 60
+_CHECKPOINT_COST_RATIO = 50
+
+
+class Leader:
+    def __init__(self, course: Course, crew: Crew, folder: RunFolder | None, progress: Progress) -> None:
+        self._course, self._crew, self._folder, self._progress = course, crew, folder, progress
+        self._batches, self._result = course.batches, course.result
+        self._stepper = Stepper(crew)
+        self._run = Run(course.job, course.result, course.batches.epoch_of, self._stepper.update_caller)
+        self._began = monotonic() - course.result.elapsed
+        self._next_checkpoint = monotonic() + _CHECKPOINT_SECONDS
+        self._saved = self._position()
+        self._interrupted = Event()
+
+    def lead(self) -> None:
+        if self._steps_remain() or self._epoch_is_open():
+            self._staff()
+        with deferred_interrupt() as self._interrupted:
+            while True:
+                if self._epoch_is_open() and self._course.step % self._batches.steps_per_epoch == 0:
+                    self._close_epoch()
+                    self._course.advance_scheduler("epoch")
+                    self._save()
+                self._pause_if_interrupted()
+                if not self._steps_remain():
+                    break
+                self._step()
+        self._save()
+        if self._epoch_is_open():  # after the checkpoint, as an unbroken run would not have validated here
+            self._close_epoch()
+        self._stepper.update_caller()
+        self._result.elapsed = monotonic() - self._began
+        for callback in self._course.callbacks:
+            callback.on_end(self._run)
+
+    def _steps_remain(self) -> bool:
+        return self._course.step < self._course.last_step and not self._result.stopped_early
+
+    def _epoch_is_open(self) -> bool:
+        return self._course.step > self._run.metrics.get("step", 0)
+
+    def _position(self) -> tuple[int, int]:
+        return self._course.step, len(self._result.history)
+
+    def _staff(self) -> None:
+        batches, crew = self._batches, self._crew
+        slices = batches.slices(1)
+        steps = self._course.last_step - self._course.step
+        staff(crew, TRAINING, slices[0], Workload(batches.slice_size, len(slices), steps, crew.job.gradient_bytes()))
+        workers = len(crew.members)
+        devices = ", ".join(sorted({member.ready.device for member in crew.members.values() if member.ready}))
+        self._progress.status(
+            f"Training on {count(workers, 'worker')} ({devices}; {count(crew.threads_each(workers), 'thread')} each), "
+            f"{count(batches.steps_per_epoch, 'step')} an epoch."
+        )
+        if advice := idle_workers_advice(workers, len(slices), batches.batch_size, batches.slice_size):
+            self._progress.note(advice)
+
+    def _step(self) -> None:
+        course, step = self._course, self._course.step + 1
+        next_slices = self._batches.slices(step + 1) if step < course.last_step else []
+        self._record(self._stepper.take(step, self._batches.slices(step), next_slices))
+        course.advance_scheduler("step")
+        for callback in course.callbacks:
+            callback.on_step(self._run)
+        if monotonic() > self._next_checkpoint:
+            self._save()
+
+    def _record(self, committed: Committed) -> None:
+        result, run = self._result, self._run
+        result.losses.append(committed.loss)
+        workers = {}
+        for name, slices in committed.slices.items():
+            member, samples = self._crew.members[name], sum(piece.samples for piece in slices)
+            result.samples[name] = result.samples.get(name, 0) + samples
+            result.seconds[name] = result.seconds.get(name, 0.0) + sum(piece.seconds for piece in slices)
+            pace = member.pace.seconds_per_sample
+            workers[name] = WorkerView(member.ready.device if member.ready else "", samples, pace and 1 / pace)
+        if self._folder:
+            shares = {name: worker.samples for name, worker in workers.items()}
+            now = round(monotonic() - self._began, 4)
+            self._folder.log_step(step=run.step, epoch=run.epoch, loss=run.loss, time=now, samples=shares)
+        last = self._course.last_step
+        self._progress.step(StepView(run.step, last, run.epoch, self._batches.epoch_of(last), run.loss, workers))
+
+    def _close_epoch(self) -> None:
+        run = self._run
+        losses = self._result.losses[(run.epoch - 1) * self._batches.steps_per_epoch :]
+        entry = {"epoch": run.epoch, "step": run.step, "loss": fmean(losses)}
+        if VALIDATION in self._course.job.datasets:
+            entry |= self._validate()
+        self._result.history.append(entry)
+        self._progress.epoch(entry)
+        for callback in self._course.callbacks:
+            callback.on_epoch(run)
+
+    def _validate(self) -> dict[str, Any]:
+        metrics, batches = self._course.metrics, self._batches
+        slices = cut(range(len(self._course.job.datasets[VALIDATION])), batches.slice_size, batches.seed, VALIDATION)
+        finished = inference.spread(self._crew, VALIDATION, slices, keep_outputs=bool(metrics))
+        results, scored = [], Counter(self._result.validated)
+        for name, result in self._progress.track("validating", finished, len(slices)):
+            self._pause_if_interrupted()
+            results.append(result)
+            scored[name] += result.samples
+        self._result.validated = dict(scored)
+
+        results.sort(key=lambda result: result.index)
+        weight = sum(result.weight for result in results)
+        figures = {"val_loss": sum(result.loss_sum for result in results) / weight if weight else 0.0}
+        if metrics:
+            output, target = inference.joined_outputs(results)
+            if output is None:
+                raise UserError("metrics need the step function to return a dict with 'loss', 'output' and 'target'.")
+            for name, metric in metrics.items():
+                value = metric(output, target)
+                figures[f"val_{name}"] = value.tolist() if hasattr(value, "tolist") else value
+        return figures
+
+    def _pause_if_interrupted(self) -> None:
+        if self._interrupted.is_set():
+            self._stepper.update_caller()
+            self._save()
+            if self._folder:
+                self._progress.note(f"Interrupted. Step {self._course.step} is saved; resume to carry on.")
+            raise KeyboardInterrupt
+
+    def _save(self) -> None:
+        if self._folder is None or self._saved == self._position():
+            return
+        started = monotonic()
+        self._stepper.update_caller()
+        self._result.elapsed = monotonic() - self._began
+        self._folder.save_checkpoint(self._course.checkpoint())
+        self._saved, cost = self._position(), monotonic() - started
+        self._next_checkpoint = monotonic() + max(_CHECKPOINT_SECONDS, _CHECKPOINT_COST_RATIO * cost)

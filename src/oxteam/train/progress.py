@@ -1,0 +1,132 @@
+"""Progress on standard error: a live table in a terminal, and plain lines in a log or a notebook."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any, Self, TypeVar
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+T = TypeVar("T")
+
+_SECONDS_BETWEEN_LINES = 15
+
+
+@dataclass(frozen=True)
+class WorkerView:
+    device: str
+    samples: int  # in the last step
+    samples_per_second: float | None
+
+
+@dataclass(frozen=True)
+class StepView:
+    step: int
+    steps: int
+    epoch: int
+    epochs: int
+    loss: float
+    workers: Mapping[str, WorkerView]
+
+
+def clock(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
+
+
+class Progress:
+    """With `shown` off, only notes are printed."""
+
+    def __init__(self, shown: bool = True) -> None:
+        self._shown = shown
+        self._console = Console(stderr=True, force_jupyter=False, markup=False, highlight=False, emoji=False)
+        self._live: Live | None = None
+        self._view: StepView | None = None
+        self._task: tuple[str, int, int] | None = None
+        self._step_times: deque[tuple[float, int]] = deque(maxlen=200)  # when, and how many samples
+        self._last_line = monotonic()
+
+    def __enter__(self) -> Self:
+        if self._shown and self._console.is_interactive:
+            self._live = Live(
+                console=self._console,
+                get_renderable=self._render,
+                refresh_per_second=2,
+                transient=True,
+                redirect_stdout=False,
+            )
+            self._live.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._live:
+            self._live.stop()
+
+    def note(self, text: str) -> None:
+        self._console.print(text, soft_wrap=True)
+
+    def status(self, text: str) -> None:
+        if self._shown:
+            self.note(text)
+            self._last_line = monotonic()
+
+    def step(self, view: StepView) -> None:
+        self._step_times.append((monotonic(), sum(worker.samples for worker in view.workers.values())))
+        self._view = view
+        if self._line_is_due():
+            shares = (f"{name} {share} at {speed}" for name, _, share, speed in self._rows(view))
+            self.status(f"{self._headline(view)}  ({', '.join(shares)})")
+
+    def epoch(self, entry: Mapping[str, Any]) -> None:
+        figures = (f"{name} {value:.4f}" for name, value in entry.items() if isinstance(value, float))
+        self.status(f"epoch {entry['epoch']}  {'  '.join(figures)}")
+
+    def track(self, title: str, items: Iterable[T], total: int) -> Iterator[T]:
+        self._task = title, 0, total
+        for done, item in enumerate(items, 1):
+            self._task = title, done, total
+            if self._line_is_due():
+                self.status(f"{title} {done / total:.0%}")
+            yield item
+        self._task = None
+
+    def _line_is_due(self) -> bool:
+        return self._live is None and monotonic() - self._last_line > _SECONDS_BETWEEN_LINES
+
+    def _headline(self, view: StepView) -> str:
+        text = f"epoch {view.epoch}/{view.epochs}  step {view.step}/{view.steps}  loss {view.loss:.4f}"
+        (first, _), *later = list(self._step_times)
+        if later and (seconds := later[-1][0] - first):
+            speed = sum(samples for _, samples in later) / seconds
+            text += f"  {speed:,.1f} samples/s  {clock((view.steps - view.step) * seconds / len(later))} left"
+        return text
+
+    def _rows(self, view: StepView) -> Iterator[tuple[str, str, str, str]]:
+        total = sum(worker.samples for worker in view.workers.values())
+        for name, worker in view.workers.items():
+            speed = "unknown" if worker.samples_per_second is None else f"{worker.samples_per_second:,.1f}/s"
+            yield name, worker.device, f"{worker.samples / total:.0%}", speed
+
+    def _render(self) -> RenderableType:
+        parts: list[RenderableType] = []
+        if view := self._view:
+            table = Table("worker", "device", box=None, pad_edge=False)
+            table.add_column("share", justify="right")
+            table.add_column("speed", justify="right")
+            for row in self._rows(view):
+                table.add_row(*row)
+            parts += [Text(self._headline(view)), _bar(view.step, view.steps), table]
+        if task := self._task:
+            parts += [Text(f"{task[0]} {task[1] / task[2]:.0%}"), _bar(task[1], task[2])]
+        return Group(*parts) if parts else Text("starting workers...", style="dim")
+
+
+def _bar(done: int, total: int) -> Table:
+    line = Table.grid()  # a bare bar ends no line
+    line.add_row(ProgressBar(total=total, completed=done, width=64))
+    return line

@@ -1,0 +1,111 @@
+"""One worker's copy of the model, and what it can do with a slice."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import nn
+
+from oxteam.train import devices, objective
+from oxteam.train.batches import Slice, seed_generators
+from oxteam.train.buffers import BufferKeeper
+from oxteam.train.gradients import Gradients
+from oxteam.train.job import TRAINING, Job
+from oxteam.train.messages import Commit, SliceResult, pack, unpack
+
+
+class Replica:
+    """Runs slices in evaluation mode."""
+
+    def __init__(self, job: Job, device: torch.device) -> None:
+        self.job = job
+        self.device = device
+        for module in (job.model, job.loss, job.step):
+            if isinstance(module, nn.Module):
+                module.to(device)
+
+    def infer(self, dataset: str, piece: Slice, keep_outputs: bool) -> SliceResult:
+        started = perf_counter()
+        with self._evaluating(), torch.no_grad():
+            outcome = self.forward(dataset, piece)
+        loss_sum = outcome.loss.item() * outcome.weight if outcome.loss is not None and outcome.weight else 0.0
+        outputs = pack((outcome.output, outcome.target)) if keep_outputs else None
+        return SliceResult(piece.index, len(piece.rows), loss_sum, outcome.weight, perf_counter() - started, None, outputs)
+
+    def rehearse(self, dataset: str, piece: Slice) -> None:
+        """Do a slice's work, and keep nothing of it."""
+        self.infer(dataset, piece, keep_outputs=False)
+
+    def forward(self, dataset: str, piece: Slice) -> objective.Outcome:
+        seed_generators(piece.seed)
+        devices.seed(self.device, piece.seed)
+        batch = objective.load_batch(self.job, dataset, piece.rows, self.device)
+        return objective.evaluate(self.job, batch, len(piece.rows))
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        modes = {module: module.training for module in self.job.model.modules()}
+        self.job.model.eval()
+        try:
+            yield
+        finally:
+            for module, training in modes.items():  # layers that the user froze stay frozen
+                module.training = training
+
+
+class LearningReplica(Replica):
+    """Computes gradients too. Its weights, buffers and optimizer change only at a commit."""
+
+    def __init__(self, job: Job, device: torch.device) -> None:
+        super().__init__(job, device)
+        assert job.optimizer is not None
+        self._optimizer = job.optimizer
+        for parameter in job.loose_parameters():
+            parameter.data = parameter.data.to(device)
+        if not job.model.training:
+            job.model.train()
+        self._parameters = job.trained_parameters()
+        self.gradients = Gradients(self._parameters, device, staged=device.type != "cpu")
+        embeddings = [module for module in job.model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
+        self.gradients.expect_sparse({embedding.weight for embedding in embeddings if embedding.sparse})
+        self._buffers = BufferKeeper(job.model)
+        self.load_state(job.state())  # moves the optimizer's state to the device
+
+    def compute(self, piece: Slice, batch_size: int) -> SliceResult:
+        """Add a slice's gradient, times its weight over `batch_size`, to those held."""
+        started = perf_counter()
+        outcome = self.forward(TRAINING, piece)
+        assert outcome.loss is not None
+        loss_sum = 0.0
+        if outcome.weight or outcome.loss.isfinite():
+            if outcome.loss.requires_grad:
+                (outcome.loss * (outcome.weight / batch_size)).backward()
+            loss_sum = outcome.loss.item() * outcome.weight
+        changes = self._buffers.take_changes()
+        buffers = None if changes is None else pack(changes)
+        return SliceResult(piece.index, len(piece.rows), loss_sum, outcome.weight, perf_counter() - started, buffers)
+
+    def rehearse(self, dataset: str, piece: Slice) -> None:
+        try:
+            self.compute(piece, len(piece.rows))
+        finally:
+            self._buffers.take_changes()
+            self.gradients.clear()
+
+    def commit(self, commit: Commit, exchanged: bool) -> None:
+        if commit.hyperparameters is not None:
+            for group, changes in zip(self._optimizer.param_groups, unpack(commit.hyperparameters), strict=True):
+                group.update(changes)
+        self.gradients.hand_to_optimizer(commit.scale, commit.used, exchanged)
+        if self.job.clip_grad_norm is not None:
+            nn.utils.clip_grad_norm_(self._parameters, self.job.clip_grad_norm)
+        self._optimizer.step()
+        self.gradients.clear()
+        if commit.buffers is not None:
+            self._buffers.adopt(unpack(commit.buffers))
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self.job.load_state(state)
+        self._buffers.rebase()

@@ -1,0 +1,66 @@
+"""Who computes which slices. Pure functions of numbers."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from statistics import median
+
+from oxteam.errors import count
+from oxteam.train.batches import Slice
+
+Shares = dict[str, list[Slice]]
+
+
+class Pace:
+    """A worker's recent timings. A median of three ignores one hiccup, and follows a real change in two steps."""
+
+    def __init__(self) -> None:
+        self._per_sample: deque[float] = deque(maxlen=3)
+        self._overhead: deque[float] = deque(maxlen=3)
+
+    def record(self, samples: int, seconds: float, overhead: float) -> None:
+        if samples:
+            self._per_sample.append(seconds / samples)
+        self._overhead.append(overhead)
+
+    @property
+    def seconds_per_sample(self) -> float | None:
+        return median(self._per_sample) if self._per_sample else None
+
+    @property
+    def overhead(self) -> float:
+        """Seconds a step that do not depend on the share: the optimizer's update."""
+        return median(self._overhead) if self._overhead else 0.0
+
+
+def share_out(slices: Sequence[Slice], paces: Mapping[str, Pace], held: Shares | None = None) -> Shares:
+    """Give each slice to the worker that would finish it first. Workers keep the slices that they have `held`.
+
+    While slices last, every worker gets one: that is also how its speed stays known.
+    """
+    known = [pace.seconds_per_sample for pace in paces.values() if pace.seconds_per_sample is not None]
+    hopeful = 0.99 * min(known, default=1.0)  # an unmeasured worker gets tried
+    speed = {name: pace.seconds_per_sample or hopeful for name, pace in paces.items()}
+    shares = {name: list((held or {}).get(name, [])) for name in paces}
+    finish = {name: paces[name].overhead + speed[name] * sum(len(s.rows) for s in shares[name]) for name in paces}
+
+    taken = {piece.index for share in shares.values() for piece in share}
+    waiting = sorted((piece for piece in slices if piece.index not in taken), key=lambda piece: -len(piece.rows))
+    for position, piece in enumerate(waiting):
+        idle = [name for name, share in shares.items() if not share]
+        candidates = idle if len(idle) >= len(waiting) - position else list(shares)
+        chosen = min(candidates, key=lambda name: finish[name] + speed[name] * len(piece.rows))
+        shares[chosen].append(piece)
+        finish[chosen] += speed[chosen] * len(piece.rows)
+    return shares
+
+
+def idle_workers_advice(workers: int, slices: int, batch_size: int, slice_size: int) -> str | None:
+    if workers <= slices:
+        return None
+    enough = workers * slice_size
+    cure = (
+        f"A batch size of {enough} would give every worker a slice."
+        if enough > batch_size
+        else f"The data set is too small for a batch size of {enough}, which would give every worker a slice."
+    )
+    return f"{workers} workers outnumber the {count(slices, 'slice')} of a batch, so some will be idle each step. {cure}"

@@ -1,0 +1,65 @@
+"""How many processes suit a machine, and whether a slice fits its memory. Pure functions of numbers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from oxteam.errors import UserError, count, size_in_words
+
+# Measured on the development machine: sending and receiving one byte over TLS on loopback, and summing it.
+_EXCHANGE_SECONDS_PER_BYTE = 2.5e-9
+_STEP_SECONDS_PER_PROCESS = 2e-3
+_START_SECONDS_PER_PROCESS = 1.0
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What one worker needs, in bytes."""
+
+    fixed: int  # weights, gradients and optimizer state
+    per_sample: int
+
+    def of_slice(self, size: int) -> int:
+        return self.fixed + self.per_sample * size
+
+
+@dataclass(frozen=True)
+class Workload:
+    slice_size: int
+    slices_per_step: int
+    steps: int
+    gradient_bytes: int  # 0 where nothing is exchanged
+
+
+def process_counts(cores: int, workload: Workload, footprint: Footprint, memory: int) -> list[int]:
+    """The numbers of processes worth timing: those that have work, fit, and divide the cores well."""
+    most = max(1, min(cores, workload.slices_per_step, memory // max(1, footprint.of_slice(workload.slice_size))))
+    return sorted({most, *(2**power for power in range(most.bit_length()))})
+
+
+def fastest_count(seconds_per_slice: Mapping[int, float], workload: Workload) -> int:
+    """Choose a number of processes, given how long a slice takes with each number's share of the threads."""
+
+    def seconds(processes: int) -> float:
+        compute = -(-workload.slices_per_step // processes) * seconds_per_slice[processes]
+        exchange = 2 * (processes - 1) / processes * workload.gradient_bytes * _EXCHANGE_SECONDS_PER_BYTE
+        step = compute + exchange + processes * _STEP_SECONDS_PER_PROCESS
+        return workload.steps * step + processes * _START_SECONDS_PER_PROCESS
+
+    return min(seconds_per_slice, key=seconds)
+
+
+def check_fit(footprint: Footprint, slice_size: int, workers: int, memory: int, device: str) -> None:
+    """Refuse `workers` workers that would need more than the `memory` that they share."""
+    need = footprint.of_slice(slice_size)
+    if need * workers <= memory:
+        return
+    cures = []
+    if (largest := (memory // workers - footprint.fixed) // max(1, footprint.per_sample)) >= 1:
+        cures.append(f"a slice size of {largest} or less (--slice-size)")
+    if need <= memory:
+        cures.append(f"at most {count(memory // need, 'worker')} (--processes)")
+    raise UserError(
+        f"A slice of {count(slice_size, 'sample')} does not fit in memory: a worker needs about {size_in_words(need)}, "
+        f"and {device} has {size_in_words(memory)} free for {count(workers, 'worker')}. "
+        f"Use {', or '.join([*cures, 'smaller inputs or a smaller model'])}."
+    )

@@ -30,7 +30,9 @@ def writing(path: Path) -> Iterator[None]:
                 f"Cannot write {path}: the disk is full, or a quota is reached ({error.strerror}). "
                 "What was saved before is intact. Free some space; a training run can then be resumed."
             ) from error
-        raise UserError(f"Cannot write {path}: {error.strerror or error}. Choose a place that you can write to.") from error
+        raise UserError(
+            f"Cannot write {path}: {error.strerror or error}. Choose a place that you can write to."
+        ) from error
 
 
 @contextmanager
@@ -79,4 +81,6 @@ def check_version(path: Path, version: int, newest_version: int) -> None:
 
 
 def damaged(path: Path, error: Exception) -> UserError:
-    return UserError(f"Cannot read {path}: it is damaged or was not written by oxteam ({error}). Restore it from a copy.")
+    return UserError(
+        f"Cannot read {path}: it is damaged or was not written by oxteam ({error}). Restore it from a copy."
+    )

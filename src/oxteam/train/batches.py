@@ -106,7 +106,9 @@ class Batches:
             try:
                 order = np.array([int(row) for row in self.sampler], dtype=np.int64)
             except TypeError as error:
-                raise UserError("sampler must yield single row numbers. Give batch_size in place of batches.") from error
+                raise UserError(
+                    "sampler must yield single row numbers. Give batch_size in place of batches."
+                ) from error
         if len(order) != self.samples_per_epoch:
             raise UserError(f"sampler gave {len(order)} rows, but its length is {self.samples_per_epoch}.")
         return order

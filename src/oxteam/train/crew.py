@@ -14,6 +14,7 @@ from oxteam.errors import UserError
 from oxteam.team import machine
 from oxteam.team.network import Closed, Link, Network
 from oxteam.team.team import Team
+from oxteam.train import TRAINER_IMPORTS
 from oxteam.train import messages as m
 from oxteam.train.job import Job
 from oxteam.train.shares import Pace
@@ -66,7 +67,7 @@ class Crew:
         self._inbox: SimpleQueue[tuple[Link | Member, Any]] = SimpleQueue()
         self._last_look = monotonic()
         self._stale = False
-        self.cluster.preload(trainer_modules(*(name for name in ("torchvision", "timm") if name in sys.modules)))
+        self.cluster.preload([*TRAINER_IMPORTS, *(name for name in ("torchvision", "timm") if name in sys.modules)])
         self._packed_job: m.Packed | None = self._pack_job()
         self._network = Network(self.cluster.security, lambda link, message: self._inbox.put((link, message)))
 
@@ -222,8 +223,3 @@ class Crew:
         if member.link is None:
             with suppress(Exception):
                 self.cluster.stop_helper(member.name, started.result()[0])
-
-
-def trainer_modules(*more: str) -> list[str]:
-    """What trainers import. Optimizers import torch._dynamo on first use, which takes seconds."""
-    return [_ENTRY.partition(":")[0], "torch._dynamo", *more]

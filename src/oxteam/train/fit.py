@@ -19,6 +19,7 @@ from oxteam.train.callbacks import Callback, EachStep, Run
 from oxteam.train.course import Course
 from oxteam.train.crew import Crew
 from oxteam.train.job import TRAINING, Job
+from oxteam.train.journal import Journal
 from oxteam.train.leader import VALIDATION, Leader
 from oxteam.train.progress import Progress
 from oxteam.train.result import Result
@@ -58,7 +59,9 @@ def fit(
     With `out`, checkpoints go to that folder, and `resume` carries on from the last. See docs/api.md for the rest.
     """
     require_positive(epochs=epochs, max_steps=max_steps, batch_size=batch_size, slice_size=slice_size)
-    _require((loss is None) != (step is None), "Pass either loss=function(output, target) or step=function(model, batch).")
+    _require(
+        (loss is None) != (step is None), "Pass either loss=function(output, target) or step=function(model, batch)."
+    )
     _require(schedule_every in ("step", "epoch"), f"schedule_every must be 'step' or 'epoch', not {schedule_every!r}.")
     _require(clip_grad_norm is None or clip_grad_norm > 0, f"clip_grad_norm must be above 0, not {clip_grad_norm}.")
     _require(not metrics or validation is not None, "metrics are computed on validation data: pass validation too.")
@@ -71,16 +74,18 @@ def fit(
     batches = Batches(len(dataset), int(batch_size), int(slice_size), seed, shuffle, sampler, has_batch_norm(model))
     last_step = max_steps if epochs is None and max_steps else (epochs or 1) * batches.steps_per_epoch
     hooks = [callback if isinstance(callback, Callback) else EachStep(callback) for callback in callbacks]
-    course = Course(job, batches, min(last_step, max_steps or last_step), scheduler, schedule_every, metrics or {}, hooks)
+    course = Course(
+        job, batches, min(last_step, max_steps or last_step), scheduler, schedule_every, metrics or {}, hooks
+    )
 
     with ExitStack() as stack:
         display = stack.enter_context(Progress(progress))
-        folder = None
+        journal = None
         if out is not None:
             stack.enter_context(run_folder.locked(Path(out)))
-            folder = _open_run(Path(out), course, resume, display)
+            journal = _open_run(Path(out), course, resume, display)
         crew = stack.enter_context(Crew(stack.enter_context(team_or_this_machine(team)), job, display.note))
-        Leader(course, crew, folder, display).lead()
+        Leader(course, crew, journal, display).lead()
     return course.result
 
 
@@ -121,17 +126,17 @@ def _checked_optimizer(model: nn.Module, optimizer: Any, scheduler: Any) -> torc
     return optimizer
 
 
-def _open_run(out: Path, course: Course, resume: bool, progress: Progress) -> run_folder.RunFolder:
+def _open_run(out: Path, course: Course, resume: bool, progress: Progress) -> Journal:
     _require(
         resume or not run_folder.holds_any(out, (run_folder.CHECKPOINT, run_folder.STEPS)),
         f"{out} already holds a run. Pass resume=True to carry on with it, or choose another folder.",
     )
-    folder = run_folder.RunFolder(out)
-    if checkpoint := folder.load_checkpoint():
+    journal = Journal(out)
+    if checkpoint := journal.load_checkpoint():
         course.restore(checkpoint)
         progress.status(f"Resuming after step {course.step}.")
     elif resume:
         progress.status(f"{out} has no checkpoint yet, so the run starts at step 1.")
     tensor_files.flatten(course.checkpoint(), {})  # state that cannot be saved is refused now, not after an epoch
-    folder.rewind_log(course.step)
-    return folder
+    journal.rewind_log(course.step)
+    return journal

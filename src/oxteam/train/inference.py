@@ -25,7 +25,9 @@ _INPUT = "input"
 _tickets = itertools.count()
 
 
-def spread(crew: Crew, dataset: str, slices: Sequence[Slice], keep_outputs: bool) -> Iterator[tuple[str, m.SliceResult]]:
+def spread(
+    crew: Crew, dataset: str, slices: Sequence[Slice], keep_outputs: bool
+) -> Iterator[tuple[str, m.SliceResult]]:
     """Yield each slice's result and its worker, as they finish. A lost worker's slices go to the others."""
     waiting = deque(slices)
     out: dict[int, tuple[str, Slice]] = {}
@@ -68,7 +70,9 @@ def infer(model: nn.Module, dataset: Any, slice_size: int, team: Team, progress:
         return joined_outputs(list(progress.track(title, results, len(slices))))[0]
 
 
-def infer_here(model: nn.Module, dataset: Any, slice_size: int, device: str | None, progress: Progress, title: str) -> Any:
+def infer_here(
+    model: nn.Module, dataset: Any, slice_size: int, device: str | None, progress: Progress, title: str
+) -> Any:
     """The same in this process, for work that would be over before workers had started."""
     slices = cut(range(len(dataset)), slice_size)
     replica = Replica(Job(model, {_INPUT: dataset}), devices.choose(device, 0, needs_float64=False))

@@ -14,8 +14,8 @@ from oxteam.train.course import Course
 from oxteam.train.crew import Crew
 from oxteam.train.interrupts import deferred_interrupt
 from oxteam.train.job import TRAINING
+from oxteam.train.journal import Journal
 from oxteam.train.progress import Progress, StepView, WorkerView
-from oxteam.train.run_folder import RunFolder
 from oxteam.train.shares import idle_workers_advice
 from oxteam.train.sizing import Workload
 from oxteam.train.staffing import staff
@@ -29,8 +29,8 @@ _CHECKPOINT_COST_RATIO = 50
 
 
 class Leader:
-    def __init__(self, course: Course, crew: Crew, folder: RunFolder | None, progress: Progress) -> None:
-        self._course, self._crew, self._folder, self._progress = course, crew, folder, progress
+    def __init__(self, course: Course, crew: Crew, journal: Journal | None, progress: Progress) -> None:
+        self._course, self._crew, self._journal, self._progress = course, crew, journal, progress
         self._batches, self._result = course.batches, course.result
         self._stepper = Stepper(crew)
         self._run = Run(course.job, course.result, course.batches.epoch_of, self._stepper.update_caller)
@@ -103,10 +103,10 @@ class Leader:
             result.seconds[name] = result.seconds.get(name, 0.0) + sum(piece.seconds for piece in slices)
             pace = member.pace.seconds_per_sample
             workers[name] = WorkerView(member.ready.device if member.ready else "", samples, pace and 1 / pace)
-        if self._folder:
+        if self._journal:
             shares = {name: worker.samples for name, worker in workers.items()}
             now = round(monotonic() - self._began, 4)
-            self._folder.log_step(step=run.step, epoch=run.epoch, loss=run.loss, time=now, samples=shares)
+            self._journal.log_step(step=run.step, epoch=run.epoch, loss=run.loss, time=now, samples=shares)
         last = self._course.last_step
         self._progress.step(StepView(run.step, last, run.epoch, self._batches.epoch_of(last), run.loss, workers))
 
@@ -148,16 +148,16 @@ class Leader:
         if self._interrupted.is_set():
             self._stepper.update_caller()
             self._save()
-            if self._folder:
+            if self._journal:
                 self._progress.note(f"Interrupted. Step {self._course.step} is saved; resume to carry on.")
             raise KeyboardInterrupt
 
     def _save(self) -> None:
-        if self._folder is None or self._saved == self._position():
+        if self._journal is None or self._saved == self._position():
             return
         started = monotonic()
         self._stepper.update_caller()
         self._result.elapsed = monotonic() - self._began
-        self._folder.save_checkpoint(self._course.checkpoint())
+        self._journal.save_checkpoint(self._course.checkpoint())
         self._saved, cost = self._position(), monotonic() - started
         self._next_checkpoint = monotonic() + max(_CHECKPOINT_SECONDS, _CHECKPOINT_COST_RATIO * cost)

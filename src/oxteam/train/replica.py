@@ -32,7 +32,9 @@ class Replica:
             outcome = self.forward(dataset, piece)
         loss_sum = outcome.loss.item() * outcome.weight if outcome.loss is not None and outcome.weight else 0.0
         outputs = pack((outcome.output, outcome.target)) if keep_outputs else None
-        return SliceResult(piece.index, len(piece.rows), loss_sum, outcome.weight, perf_counter() - started, None, outputs)
+        return SliceResult(
+            piece.index, len(piece.rows), loss_sum, outcome.weight, perf_counter() - started, None, outputs
+        )
 
     def rehearse(self, dataset: str, piece: Slice) -> None:
         """Do a slice's work, and keep nothing of it."""

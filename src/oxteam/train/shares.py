@@ -63,4 +63,6 @@ def idle_workers_advice(workers: int, slices: int, batch_size: int, slice_size: 
         if enough > batch_size
         else f"The data set is too small for a batch size of {enough}, which would give every worker a slice."
     )
-    return f"{workers} workers outnumber the {count(slices, 'slice')} of a batch, so some will be idle each step. {cure}"
+    return (
+        f"{workers} workers outnumber the {count(slices, 'slice')} of a batch, so some will be idle each step. {cure}"
+    )

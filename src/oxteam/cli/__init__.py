@@ -1,0 +1,36 @@
+"""The `oxteam` command. Heavy imports wait until a command runs."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import oxteam
+from oxteam.cli import photographs
+from oxteam.errors import UserError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.add_typer(photographs.app)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"oxteam {oxteam.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _top(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Turn a small lab's mismatched computers into one machine-learning cluster."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="oxteam")
+    except UserError as error:
+        print(f"oxteam: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,142 @@
+"""The classes, and the images for training, validation and test."""
+
+import hashlib
+import random
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Self
+
+from oxteam.errors import UserError, count, some
+from oxteam.vision import labels
+from oxteam.vision.folders import ImageFinder
+
+VALIDATION_SHARE = 0.15
+MAX_CLASSES = 10_000
+
+
+@dataclass(frozen=True)
+class Sources:
+    """The paths that the user gave."""
+
+    images: Path
+    labels: Path | None = None
+    val: Path | None = None
+    test: Path | None = None
+
+
+@dataclass(frozen=True)
+class Split:
+    paths: list[Path]
+    targets: list[int]
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def select(self, rows: list[int]) -> "Split":
+        return Split([self.paths[row] for row in rows], [self.targets[row] for row in rows])
+
+
+@dataclass(frozen=True)
+class Classes:
+    """In the order of the model's outputs. `names` are shown; they differ from `labels` where those are codes."""
+
+    labels: list[str]
+    names: list[str]
+
+    @classmethod
+    def of(cls, found: labels.Labelled) -> Self:
+        present = sorted(set(found.labels.values()), key=_natural_order)
+        if len(present) < 2:
+            raise UserError(
+                f"{found.source} has only one class ({some(present)}), and a classifier needs two or more. "
+                "Add images of another class, such as plants that are not the weed."
+            )
+        if len(present) > MAX_CLASSES:
+            raise UserError(
+                f"{found.source} has {len(present):,} classes; the limit is {MAX_CLASSES:,}. Check the labels."
+            )
+        return cls(present, [found.names.get(label, label) for label in present])
+
+    def encode(self, found: labels.Labelled) -> Split:
+        index: dict[str, int] = {}
+        for spelling in (str.casefold, str):  # an exact match wins
+            for known in (self.names, self.labels):
+                index |= {spelling(label): at for at, label in enumerate(known)}
+        targets = {label: index.get(label, index.get(label.casefold(), -1)) for label in set(found.labels.values())}
+        if unknown := sorted(label for label, target in targets.items() if target < 0):
+            raise UserError(
+                f"{found.source} has labels that the training images lack: {some(unknown)}. "
+                f"The classes are {some(self.names, 12)}. Correct the labels, or remove those images."
+            )
+        return Split(list(found.labels), [targets[label] for label in found.labels.values()])
+
+
+@dataclass(frozen=True)
+class Catalog:
+    classes: Classes
+    train: Split
+    val: Split
+    test: Split
+
+    def fingerprint(self) -> str:
+        """Changes with the images that a run learns from and their labels, but not when their folder moves."""
+        digest = hashlib.sha256(repr(self.classes.labels).encode())
+        for split in (self.train, self.val):
+            digest.update(repr(([path.name for path in split.paths], split.targets)).encode())
+        return digest.hexdigest()
+
+    def overlap_warnings(self) -> list[str]:
+        trained_on = set(self.train.paths)
+        return [
+            f"{count(len(shared), 'image')} ({some(shared, 3)}) stand in both the training and the {name} set, "
+            f"so the {name} figures will flatter the model."
+            for name, split in (("validation", self.val), ("test", self.test))
+            if (shared := [path.name for path in split.paths if path in trained_on])
+        ]
+
+
+def reader(images: Path) -> Callable[[Path | None], labels.Labelled]:
+    """Reads a table about `images`, another folder of classes, or (given None) `images` as a folder of classes."""
+    finder = cache(lambda: ImageFinder(images))
+
+    def read(source: Path | None) -> labels.Labelled:
+        if source is None or source.is_dir():
+            return labels.from_folders(source or images)
+        return labels.from_table(source, images, finder())
+
+    return read
+
+
+def read_catalog(sources: Sources, seed: int) -> Catalog:
+    read = reader(sources.images)
+    found = read(sources.labels)
+    classes = Classes.of(found)
+    train = classes.encode(found)
+    test = classes.encode(read(sources.test)) if sources.test else Split([], [])
+    if sources.val:
+        return Catalog(classes, train, classes.encode(read(sources.val)), test)
+    return Catalog(classes, *stratify(train, seed), test)
+
+
+def stratify(split: Split, seed: int) -> tuple[Split, Split]:
+    """Hold the same share of each class out for validation. A class of one image stays in training."""
+    sizes = Counter(split.targets)
+    wanted = {target: max(1, round(VALIDATION_SHARE * size)) if size > 1 else 0 for target, size in sizes.items()}
+    if not any(wanted.values()):
+        raise UserError("Every class has one image, so none can be held out for validation. Check the labels.")
+    draws = random.Random(seed)
+    held_out = set()
+    for row in sorted(range(len(split)), key=lambda _: draws.random()):
+        if wanted[split.targets[row]]:
+            wanted[split.targets[row]] -= 1
+            held_out.add(row)
+    return split.select([row for row in range(len(split)) if row not in held_out]), split.select(sorted(held_out))
+
+
+def _natural_order(label: str) -> tuple[bool, int, str, str]:
+    is_number = re.fullmatch(r"-?\d{1,18}", label) is not None
+    return not is_number, int(label) if is_number else 0, label.casefold(), label

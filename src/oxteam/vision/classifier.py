@@ -1,0 +1,175 @@
+"""A timm network with its classes and its preprocessing: building it, saving it and loading it."""
+
+import difflib
+import logging
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import timm
+import torch
+from torch import nn
+
+from oxteam import storage
+from oxteam.errors import UserError, some
+from oxteam.ops import to_normalized
+from oxteam.train import tensor_files
+from oxteam.train.batches import derive_seed, generators_kept, seed_generators
+from oxteam.train.run_folder import MODEL
+from oxteam.vision.catalog import Classes
+from oxteam.vision.recipe import Recipe
+from oxteam.vision.request import TIMM_CONFIG
+
+MODEL_VERSION = 1
+MAX_IMAGE_SIZE = 4096
+
+
+@dataclass(frozen=True)
+class Card:
+    """All that it takes, beside the weights, to rebuild a classifier."""
+
+    architecture: str
+    labels: list[str]
+    names: list[str]
+    image_size: int
+    mean: list[float]
+    std: list[float]
+    model_args: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def classes(self) -> Classes:
+        return Classes(self.labels, self.names)
+
+
+class Classifier(nn.Module):
+    """Takes uint8 NHWC images, which are a quarter of the bytes to cache and to move to a GPU."""
+
+    def __init__(self, network: Any, card: Card) -> None:
+        super().__init__()
+        self.network: Any = network
+        self.card = card
+        if all(parameter.ndim <= 4 for parameter in network.parameters()):
+            network.to(memory_format=torch.channels_last)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        inputs = torch.empty(images.shape, dtype=torch.float32, device=images.device).permute(0, 3, 1, 2)
+        scores: torch.Tensor = self.network(to_normalized(images, self.card.mean, self.card.std, out=inputs))
+        return scores
+
+    @classmethod
+    def build(cls, recipe: Recipe, classes: Classes, load_weights: bool) -> Self:
+        defaults = _timm_defaults(recipe.model)
+        size = recipe.image_size or defaults.input_size[-1]
+        if size > MAX_IMAGE_SIZE:
+            raise UserError(f"--image-size {size} is over the limit of {MAX_IMAGE_SIZE}.")
+        model_args = {"img_size": size} if defaults.fixed_input_size and size != defaults.input_size[-1] else {}
+        card = Card(recipe.model, classes.labels, classes.names, size, [*defaults.mean], [*defaults.std], model_args)
+        with generators_kept():
+            seed_generators(derive_seed(recipe.seed, "weights"))
+            classifier = cls(_create(recipe, card, load_weights), card)
+        classifier._check_image_size()
+        return classifier
+
+    def save(self, run: Path) -> None:
+        card = self.card
+        tensor_files.write(run / MODEL, self.network.state_dict(), {"version": MODEL_VERSION, **asdict(card)})
+        preprocessing = {
+            "input_size": [3, card.image_size, card.image_size],
+            "interpolation": "bilinear",
+            "crop_pct": 1.0,
+            "crop_mode": "squash",
+            "mean": card.mean,
+            "std": card.std,
+            **{key: self.network.pretrained_cfg.get(key) for key in ("first_conv", "classifier")},
+        }
+        config = {
+            "architecture": card.architecture.partition(".")[0],
+            "num_classes": len(card.names),
+            "label_names": card.names,
+            "model_args": card.model_args,
+            "pretrained_cfg": preprocessing,
+        }
+        storage.write_json(run / TIMM_CONFIG, config)
+
+    @classmethod
+    def load(cls, run: Path) -> Self:
+        if not (run / MODEL).is_file():
+            problem = f"has no {MODEL}" if run.is_dir() else "is not a folder"
+            raise UserError(f"The run {run} {problem}. Give the --out of `oxteam train`; if that stopped, --resume it.")
+        weights, header = tensor_files.read(run / MODEL, MODEL_VERSION)
+        try:
+            card = Card(**{key: value for key, value in header.items() if key != "version"})
+            network = timm.create_model(card.architecture, num_classes=len(card.labels), **card.model_args)
+            network.load_state_dict(weights)
+        except (TypeError, RuntimeError) as error:
+            raise storage.damaged(run / MODEL, error) from error
+        return cls(network, card)
+
+    @torch.no_grad()
+    def _check_image_size(self) -> None:
+        size = self.card.image_size
+        if size > 512 and not self.card.model_args:
+            return  # not too small for any network, and slow to try
+        try:
+            self.network.eval()(torch.zeros(1, 3, size, size))
+        except (RuntimeError, AssertionError, ValueError) as error:
+            raise _wrong_size(self.card, error) from error
+        finally:
+            self.network.train()
+
+
+def _timm_defaults(name: str) -> Any:
+    if not timm.is_model(name):
+        close = difflib.get_close_matches(name.lower(), timm.list_models(), n=3)
+        hint = f"Did you mean {some(close)}?" if close else "timm.list_models() gives the names."
+        if Path(name).is_file():
+            hint = "For a file of weights, pass it as --weights and name its architecture with --model."
+        raise UserError(f"Unknown model {name!r}. {hint}")
+    try:
+        return timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+    except RuntimeError as error:
+        known = timm.list_pretrained(f"{name.partition('.')[0]}.*")
+        raise UserError(f"Unknown model {name!r}. Its known weights are: {some(known, 10) or 'none'}.") from error
+
+
+def _create(recipe: Recipe, card: Card, load_weights: bool) -> nn.Module:
+    arguments: dict[str, Any] = {"num_classes": len(card.labels), **card.model_args}
+    try:
+        network = timm.create_model(recipe.model, **arguments)
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise _wrong_size(card, error) from error
+    if not load_weights or not recipe.has_weights:
+        return network
+
+    for noisy in ("huggingface_hub", "timm"):
+        logging.getLogger(noisy).setLevel(logging.ERROR)
+    if recipe.weights:
+        if not Path(recipe.weights).is_file():
+            raise UserError(f"The weights file {recipe.weights} does not exist. Check the path.")
+        # No number of classes matches -1, so timm drops the file's own head.
+        arguments["pretrained_cfg_overlay"] = {"file": recipe.weights, "custom_load": False, "num_classes": -1}
+    try:
+        return timm.create_model(recipe.model, pretrained=True, **arguments)
+    except Exception as error:
+        cause = _in_brief(error)
+        if recipe.weights:
+            raise UserError(
+                f"Cannot load {recipe.weights} into {recipe.model}: {cause}. "
+                "It must be that architecture's state dict, as .safetensors or .pth. Check --model."
+            ) from error
+        raise UserError(
+            f"Cannot download pretrained weights for {recipe.model}: {cause}. "
+            "Connect to the internet, pass a file with --weights, or train from scratch with --no-pretrained."
+        ) from error
+
+
+def _wrong_size(card: Card, error: Exception) -> UserError:
+    usual = _timm_defaults(card.architecture).input_size[-1]
+    return UserError(
+        f"{card.architecture} cannot take images of {card.image_size} pixels: {_in_brief(error)}. "
+        f"Use another --image-size; it was made for {usual}."
+    )
+
+
+def _in_brief(error: Exception) -> str:
+    return " ".join(str(error).split())[:200].rstrip(".") or type(error).__name__

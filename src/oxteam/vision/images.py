@@ -1,0 +1,76 @@
+"""The one image loader, and a bounded cache that decodes ahead of need."""
+
+import threading
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from oxteam.errors import UserError
+from oxteam.team import machine
+
+Pixels = NDArray[np.uint8]  # (size, size, 3)
+
+_AHEAD_BYTES = 64_000_000
+_MOST_DECODERS = 8
+
+
+def load(path: str | Path, size: int) -> Pixels:
+    """The whole picture, upright, in RGB, squeezed into a square: a weed at the edge must not be cropped off."""
+    try:
+        with Image.open(path) as opened:
+            opened.draft("RGB", (2 * size, 2 * size))  # large JPEGs decode ten times as fast at a reduced size
+            ImageOps.exif_transpose(opened, in_place=True)
+            image: Image.Image = opened
+            if image.mode.startswith("I;16"):  # convert() would clip
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            return np.asarray(image.convert("RGB").resize((size, size), Image.Resampling.BILINEAR))
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise UserError(f"Cannot read the image {path}: {error}. Replace it, or remove it and its label.") from error
+
+
+class ImageStore:
+    """Resized images by number. The first to be read stay, up to `cache_bytes`.
+
+    Every epoch reads every image in a new order, so evicting one to keep another would gain nothing.
+    """
+
+    def __init__(self, paths: Sequence[str | Path], size: int, cache_bytes: int) -> None:
+        self._paths = [str(path) for path in paths]
+        self._size, self._cache_bytes = size, cache_bytes
+        image_bytes = size * size * 3
+        self._most_ahead = max(1, _AHEAD_BYTES // image_bytes)
+        self._cache = np.empty((min(len(paths), cache_bytes // image_bytes), size, size, 3), dtype=np.uint8)
+        self._slots: dict[int, int] = {}
+        self._ahead: dict[int, Future[Pixels]] = {}
+        self._lock = threading.Lock()
+        self._decoders = ThreadPoolExecutor(min(machine.cores(), _MOST_DECODERS), "oxteam-decode")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ImageStore, (self._paths, self._size, self._cache_bytes)
+
+    def prefetch(self, numbers: Iterable[int]) -> None:
+        """Start to decode these. Guesses that were never read make way for them."""
+        wanted = [number for number in dict.fromkeys(numbers) if number not in self._slots][: self._most_ahead]
+        with self._lock:
+            for number in wanted:
+                started = self._ahead.pop(number, None)
+                self._ahead[number] = started or self._decoders.submit(load, self._paths[number], self._size)
+            while len(self._ahead) > self._most_ahead:
+                self._ahead.pop(next(iter(self._ahead))).cancel()
+
+    def __getitem__(self, number: int) -> Pixels:
+        if number in self._slots:
+            cached: Pixels = self._cache[self._slots[number]]
+            return cached
+        with self._lock:
+            started = self._ahead.pop(number, None)
+        pixels = started.result() if started and not started.cancel() else load(self._paths[number], self._size)
+        if (slot := len(self._slots)) < len(self._cache):
+            self._cache[slot] = pixels
+            self._slots[number] = slot
+        return pixels

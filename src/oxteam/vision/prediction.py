@@ -1,0 +1,44 @@
+"""`oxteam predict` and `oxteam evaluate`: a finished run's answers for other images."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from oxteam.team.team import Team
+from oxteam.train.inference import infer, infer_here
+from oxteam.train.progress import Progress
+from oxteam.vision import scores
+from oxteam.vision.classifier import Classifier
+from oxteam.vision.dataset import Photographs
+from oxteam.vision.images import ImageStore
+from oxteam.vision.labels import Labelled
+
+_PIXELS_A_SLICE = 32 * 224 * 224
+
+
+def predict(run: Path, paths: Sequence[Path], team: Team | None, device: str | None) -> list[tuple[str, float]]:
+    """Each image's class, and the probability that the model gives it."""
+    classifier = Classifier.load(run)
+    confidences, answers = _logits(classifier, paths, team, device).softmax(1).max(1)
+    return [(classifier.card.names[at], p) for at, p in zip(answers.tolist(), confidences.tolist(), strict=True)]
+
+
+def evaluate(run: Path, found: Labelled, team: Team | None, device: str | None) -> dict[str, Any]:
+    classifier = Classifier.load(run)
+    split = classifier.card.classes.encode(found)
+    return scores.summarise(_logits(classifier, split.paths, team, device), split.targets, classifier.card.names)
+
+
+def _logits(classifier: Classifier, paths: Sequence[Path], team: Team | None, device: str | None) -> torch.Tensor:
+    size = classifier.card.image_size
+    images = Photographs(ImageStore(paths, size, 0), range(len(paths)))
+    slice_size = max(1, min(32, _PIXELS_A_SLICE // size**2))
+    with Progress() as progress:
+        logits: torch.Tensor = (
+            infer(classifier, images, slice_size, team, progress, "scoring")
+            if team
+            else infer_here(classifier, images, slice_size, device, progress, "scoring")
+        )
+    return logits

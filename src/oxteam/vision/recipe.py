@@ -1,0 +1,70 @@
+"""The choices that decide what a run learns. They are kept with the run, so that a resume makes the same ones."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Any, Self
+
+from oxteam import storage
+from oxteam.errors import UserError
+
+RECIPE = "oxteam.json"
+RECIPE_VERSION = 1
+_FREE_TO_CHANGE = ("epochs", "patience", "weights")
+
+
+class Tune(StrEnum):
+    all = "all"
+    head = "head"
+
+
+class Augment(StrEnum):
+    overhead = "overhead"
+    upright = "upright"
+    none = "none"
+
+
+class ClassWeights(StrEnum):
+    none = "none"
+    balanced = "balanced"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Named as the flags of `oxteam train` are. What is None is chosen to suit the model."""
+
+    model: str = "resnet18"
+    pretrained: bool = True
+    weights: str | None = None
+    tune: Tune = Tune.all
+    image_size: int | None = None
+    augment: Augment = Augment.overhead
+    class_weights: ClassWeights = ClassWeights.none
+    epochs: int | None = None
+    patience: int | None = None
+    batch_size: int = 64
+    slice_size: int = 32
+    lr: float | None = None
+    seed: int = 0
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether the network starts from trained weights."""
+        return self.pretrained or self.weights is not None
+
+    def save(self, run: Path, fingerprint: str) -> None:
+        storage.write_json(run / RECIPE, {"version": RECIPE_VERSION, "recipe": asdict(self), "data": fingerprint})
+
+    @classmethod
+    def resumed(cls, run: Path, given: Mapping[str, Any], must_agree: bool) -> tuple[Self, str]:
+        """The run's own recipe with the flags `given`, and its data's fingerprint."""
+        saved = storage.read_json(run / RECIPE, RECIPE_VERSION)
+        recipe = cls(**saved["recipe"])
+        for name, value in given.items():
+            if must_agree and name not in _FREE_TO_CHANGE and value != (then := getattr(recipe, name)):
+                raise UserError(
+                    f"Cannot resume {run}: it was started with --{name.replace('_', '-')} {then}, not {value}. "
+                    "Leave the flag out, or start a new run with another --out."
+                )
+        return cls(**saved["recipe"] | dict(given)), saved["data"]

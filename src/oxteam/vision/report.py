@@ -1,0 +1,97 @@
+"""A run's report.html."""
+
+import io
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from oxteam.report import plots
+from oxteam.report.page import data_uri, write_page
+from oxteam.train.progress import clock
+from oxteam.vision import images
+from oxteam.vision.catalog import Catalog, Split
+from oxteam.vision.learning import Learnt
+
+_MISTAKES = 18
+_THUMBNAIL_PIXELS = 192
+_MOST_CLASSES_IN_MATRIX = 40
+_MOST_POINTS = 1000
+
+
+def write(path: Path, summary: Mapping[str, Any], catalog: Catalog, learnt: Learnt) -> None:
+    """The detail is of the test images, or of the validation images where there are none."""
+    if learnt.test_logits is None:
+        kind, figures, split, logits = "validation", summary["val"], catalog.val, learnt.val_logits
+    else:
+        kind, figures, split, logits = "test", summary["test"], catalog.test, learnt.test_logits
+    write_page(
+        path,
+        __package__,
+        "report.html",
+        title=f"{path.resolve().parent.name}: {summary['recipe']['model']}",
+        run=summary,
+        duration=clock(summary["seconds"]),
+        kind=kind,
+        figures=figures,
+        curves=_curves(learnt.result.losses, summary["history"]),
+        matrix=_matrix(np.array(figures["confusion"]), catalog.classes.names),
+        mistakes=_worst_mistakes(logits, split, catalog.classes.names),
+    )
+
+
+def _curves(losses: Sequence[float], history: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+    steps_per_epoch = history[0]["step"]
+    ends = [entry["step"] / steps_per_epoch for entry in history]
+    shown = range(0, len(losses), 1 + len(losses) // _MOST_POINTS)
+
+    def by_epoch(label: str, key: str, colour: str) -> plots.Curve:
+        return plots.Curve(label, ends, [entry[key] for entry in history], colour)
+
+    by_step = plots.Curve(
+        "each step", [(at + 1) / steps_per_epoch for at in shown], [losses[at] for at in shown], plots.PALE_BLUE, False
+    )
+    loss = [by_step, by_epoch("training", "loss", plots.BLUE), by_epoch("validation", "val_loss", plots.ORANGE)]
+    return {
+        "Loss by epoch": plots.line_plot(loss, "epoch", "loss"),
+        "Accuracy by epoch": plots.line_plot(
+            [by_epoch("validation", "val_accuracy", plots.ORANGE)], "epoch", "accuracy"
+        ),
+    }
+
+
+def _matrix(confusion: Any, names: Sequence[str]) -> dict[str, Any]:
+    """The confusion matrix; of many classes, the part with the most mistakes."""
+    mistakes = confusion.sum(0) + confusion.sum(1) - 2 * confusion.diagonal()
+    shown = np.sort(np.argsort(-mistakes, kind="stable")[:_MOST_CLASSES_IN_MATRIX])
+    return {
+        "names": [names[at] for at in shown],
+        "rows": [
+            [(int(confusion[row, at]), confusion[row, at] / max(1, confusion[row].sum())) for at in shown]
+            for row in shown
+        ],
+    }
+
+
+def _worst_mistakes(logits: torch.Tensor, split: Split, names: Sequence[str]) -> list[dict[str, Any]]:
+    confidences, answers = logits.softmax(1).max(1)
+    wrong = [row for row in confidences.argsort(descending=True).tolist() if answers[row] != split.targets[row]]
+    return [
+        {
+            "file": split.paths[row].name,
+            "picture": _thumbnail(split.paths[row]),
+            "label": names[split.targets[row]],
+            "answer": names[answers[row]],
+            "confidence": float(confidences[row]),
+        }
+        for row in wrong[:_MISTAKES]
+    ]
+
+
+def _thumbnail(path: Path) -> str:
+    picture = io.BytesIO()
+    Image.fromarray(images.load(path, _THUMBNAIL_PIXELS)).save(picture, "JPEG", quality=85)
+    return data_uri(picture.getvalue(), "image/jpeg")

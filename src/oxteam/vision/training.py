@@ -1,0 +1,80 @@
+"""`oxteam train`: from a plan to a finished run."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from oxteam import storage
+from oxteam.errors import count
+from oxteam.team.team import Team
+from oxteam.train import run_folder
+from oxteam.train.progress import Progress
+from oxteam.train.run_folder import CHECKPOINT, REPORT, RESULT
+from oxteam.vision import optimization, report, scores
+from oxteam.vision.catalog import Catalog
+from oxteam.vision.classifier import Classifier
+from oxteam.vision.learning import Learner, Learnt
+from oxteam.vision.recipe import Recipe, Tune
+from oxteam.vision.request import Plan, claim_folder
+
+RESULT_VERSION = 1
+
+
+def train(plan: Plan, team: Team) -> dict[str, Any]:
+    """Returns what it writes to result.json."""
+    request, recipe, catalog, out = plan.request, plan.recipe, plan.catalog, plan.request.out
+    weights_in_checkpoint = request.resume and recipe.tune == Tune.all and (out / CHECKPOINT).exists()
+    classifier = Classifier.build(recipe, catalog.classes, load_weights=not weights_in_checkpoint)
+    recipe = replace(
+        recipe,
+        image_size=classifier.card.image_size,
+        lr=recipe.lr or optimization.default_lr(recipe, classifier.network),
+        weights=recipe.weights and str(Path(recipe.weights).absolute()),
+    )
+    with run_folder.locked(out):
+        claim_folder(request)
+        _describe(catalog, Progress())
+        recipe.save(out, catalog.fingerprint())
+        learnt = Learner(classifier, catalog, recipe, request, team).learn()
+        classifier.save(out)
+        summary = _summarise(recipe, catalog, learnt)
+        storage.write_json(out / RESULT, summary)
+        report.write(out / REPORT, summary, catalog, learnt)
+    return summary
+
+
+def _describe(catalog: Catalog, progress: Progress) -> None:
+    progress.status(
+        f"{len(catalog.classes.labels)} classes: {count(len(catalog.train), 'image')} to train on, "
+        f"{len(catalog.val):,} to validate, {len(catalog.test):,} to test."
+    )
+    for warning in catalog.overlap_warnings():
+        progress.note(warning)
+
+
+def _summarise(recipe: Recipe, catalog: Catalog, learnt: Learnt) -> dict[str, Any]:
+    result, names = learnt.result, catalog.classes.names
+    test = None if learnt.test_logits is None else scores.summarise(learnt.test_logits, catalog.test.targets, names)
+    return {
+        "version": RESULT_VERSION,
+        "recipe": asdict(recipe),
+        "classes": names,
+        "training_images": len(catalog.train),
+        "steps": len(result.losses),
+        "epochs": len(result.history),
+        "best_epoch": learnt.best_epoch,
+        "stopped_early": result.stopped_early,
+        "seconds": result.elapsed,
+        "workers": [
+            {
+                "name": name,
+                "samples": result.samples.get(name, 0),
+                "seconds": result.seconds.get(name, 0.0),
+                "validated": result.validated.get(name, 0),
+            }
+            for name in result.samples | result.validated
+        ],
+        "history": result.history,
+        "val": scores.summarise(learnt.val_logits, catalog.val.targets, names),
+        "test": test,
+    }

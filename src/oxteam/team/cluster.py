@@ -70,9 +70,9 @@ class Cluster:
     def workers(self) -> list[str]:
         return list(self._names)
 
-    def start_helper(self, worker: str, entry: str) -> Future[tuple[int, str]]:
+    def start_helper(self, worker: str, entry: str, imports: Sequence[str]) -> Future[tuple[int, str]]:
         """Run `entry` in a new process of `worker`. The future gives its process id and address."""
-        errand = helpers.Errand(entry, str(Path.cwd()), list(sys.path))
+        errand = helpers.Errand(entry, imports, str(Path.cwd()), list(sys.path))
         return self._loop.submit(asyncio.wait_for(self._run_on(worker, helpers.start, errand), _START_SECONDS))
 
     def stop_helper(self, worker: str, pid: int) -> Future[None]:
@@ -95,7 +95,7 @@ class Cluster:
                 security=self.security,
                 dashboard=False,
                 dashboard_address=host.UNUSED_HTTP_PORT,
-                worker_ttl="1000d",  # a paused caller (Ctrl-Z, a closed lid) must not lose its workers
+                worker_ttl=1e8,  # a paused caller (Ctrl-Z, a closed lid) must not lose its workers
             )
         self._client = await Client(
             self._scheduler.address, security=self.security, asynchronous=True, set_as_default=False

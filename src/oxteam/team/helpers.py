@@ -26,6 +26,7 @@ class Errand:
     """What a helper is to run, and the caller's surroundings, so that the user's own modules and paths work."""
 
     entry: str  # "module:function", called with a `Post`
+    imports: Sequence[str]  # worth loading once for all helpers
     folder: str
     import_path: Sequence[str]
 
@@ -57,6 +58,7 @@ async def start(errand: Errand, dask_worker: Worker) -> tuple[int, str]:
     """Runs on a Dask worker. Returns the new helper's process id and address."""
 
     def launch() -> tuple[int, str]:
+        preload(errand.imports)
         answer, reply = _context().Pipe(duplex=False)
         helper = _context().Process(target=_run, args=(errand, dask_worker.ip, dask_worker.security, reply))
         with answer:

@@ -5,7 +5,7 @@ order, which gives what one machine would hold had it run the slices one after a
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -71,7 +71,8 @@ class BufferKeeper:
 
     def adopt(self, committed: Buffers) -> None:
         self._write(committed, committed.others)
-        self._start.statistics, self._start.updates = committed.statistics, committed.updates
+        # Read back, rounded to the model's precision: a resumed run would start from that.
+        self._start = replace(_read(self._layers), others=self._start.others)
         self._start.others |= {name: self._model.get_buffer(name).clone() for name in committed.others}
 
     @torch.no_grad()

@@ -67,7 +67,7 @@ class Crew:
         self._inbox: SimpleQueue[tuple[Link | Member, Any]] = SimpleQueue()
         self._last_look = monotonic()
         self._stale = False
-        self.cluster.preload([*TRAINER_IMPORTS, *(name for name in ("torchvision", "timm") if name in sys.modules)])
+        self._imports = [*TRAINER_IMPORTS, *(name for name in ("torchvision", "timm") if name in sys.modules)]
         self._packed_job: m.Packed | None = self._pack_job()
         self._network = Network(self.cluster.security, lambda link, message: self._inbox.put((link, message)))
 
@@ -166,7 +166,7 @@ class Crew:
 
     def _recruit(self, name: str) -> None:
         if name not in self._everyone:
-            recruit = Member(name, self.cluster.start_helper(name, _ENTRY))
+            recruit = Member(name, self.cluster.start_helper(name, _ENTRY, self._imports))
             self._recruits[name] = self._everyone[name] = recruit
             recruit.started.add_done_callback(lambda started: self._inbox.put((recruit, started)))
 

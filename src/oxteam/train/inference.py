@@ -42,7 +42,8 @@ def spread(
         sender, message = crew.receive()
         if isinstance(message, Lost):
             waiting.extend(out.pop(ticket)[1] for ticket, (name, _) in list(out.items()) if name == sender.name)
-        elif isinstance(message, m.Inferred) and out.pop(message.ticket, None):
+        elif isinstance(message, m.Inferred) and message.ticket in out:
+            del out[message.ticket]
             yield sender.name, message.result
 
 

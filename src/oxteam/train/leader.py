@@ -64,7 +64,7 @@ class Leader:
         return self._course.step < self._course.last_step and not self._result.stopped_early
 
     def _epoch_is_open(self) -> bool:
-        return self._course.step > self._run.metrics.get("step", 0)
+        return self._course.step > int(self._run.metrics.get("step", 0))
 
     def _position(self) -> tuple[int, int]:
         return self._course.step, len(self._result.history)

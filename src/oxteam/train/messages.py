@@ -25,7 +25,7 @@ def pack(value: object) -> Packed:
 
 
 def unpack(packed: Packed) -> Any:
-    return torch.load(io.BytesIO(packed), map_location="cpu", weights_only=False)
+    return torch.load(io.BytesIO(packed.data), map_location="cpu", weights_only=False)
 
 
 # From the leader

@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.data import default_collate
 
 from oxteam.errors import UserError, some
+from oxteam.train.devices import is_out_of_memory
 from oxteam.train.job import Job
 
 _TARGET_KEYS = ("target", "targets", "label", "labels", "y")
@@ -52,9 +53,9 @@ def load_batch(job: Job, dataset: str, rows: Sequence[int], device: torch.device
             for row in rows:
                 where = f"row {row}"
                 samples.append(source[row])
-    except (UserError, MemoryError):
-        raise
     except Exception as error:
+        if isinstance(error, UserError) or is_out_of_memory(error):
+            raise
         raise UserError(f"The {dataset} dataset failed on {where}: {type(error).__name__}: {error}") from error
     batch = (job.collate_fn or default_collate)(samples)
     if device.type == "cpu":

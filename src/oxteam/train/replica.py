@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from oxteam.train import devices, objective
-from oxteam.train.batches import Slice, seed_generators
+from oxteam.train.batches import Slice, derive_seed, seed_generators
 from oxteam.train.buffers import BufferKeeper
 from oxteam.train.gradients import Gradients
 from oxteam.train.job import TRAINING, Job
@@ -42,8 +42,10 @@ class Replica:
 
     def forward(self, dataset: str, piece: Slice) -> objective.Outcome:
         seed_generators(piece.seed)
-        devices.seed(self.device, piece.seed)
         batch = objective.load_batch(self.job, dataset, piece.rows, self.device)
+        # Seeded afresh, so that dropout does not depend on where the batch was loaded.
+        seed_generators(model_seed := derive_seed(piece.seed, "model"))
+        devices.seed(self.device, model_seed)
         return objective.evaluate(self.job, batch, len(piece.rows))
 
     @contextmanager

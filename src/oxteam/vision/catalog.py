@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Self
 
 from oxteam.errors import UserError, count, some
-from oxteam.vision import labels
 from oxteam.vision.folders import ImageFinder
+from oxteam.vision.labels import Labelled, from_folders, from_table
 
 VALIDATION_SHARE = 0.15
 MAX_CLASSES = 10_000
@@ -48,7 +48,7 @@ class Classes:
     names: list[str]
 
     @classmethod
-    def of(cls, found: labels.Labelled) -> Self:
+    def of(cls, found: Labelled) -> Self:
         present = sorted(set(found.labels.values()), key=_natural_order)
         if len(present) < 2:
             raise UserError(
@@ -61,7 +61,7 @@ class Classes:
             )
         return cls(present, [found.names.get(label, label) for label in present])
 
-    def encode(self, found: labels.Labelled) -> Split:
+    def encode(self, found: Labelled) -> Split:
         index: dict[str, int] = {}
         for spelling in (str.casefold, str):  # an exact match wins
             for known in (self.names, self.labels):
@@ -99,14 +99,14 @@ class Catalog:
         ]
 
 
-def reader(images: Path) -> Callable[[Path | None], labels.Labelled]:
+def reader(images: Path) -> Callable[[Path | None], Labelled]:
     """Reads a table about `images`, another folder of classes, or (given None) `images` as a folder of classes."""
     finder = cache(lambda: ImageFinder(images))
 
-    def read(source: Path | None) -> labels.Labelled:
+    def read(source: Path | None) -> Labelled:
         if source is None or source.is_dir():
-            return labels.from_folders(source or images)
-        return labels.from_table(source, images, finder())
+            return from_folders(source or images)
+        return from_table(source, images, finder())
 
     return read
 

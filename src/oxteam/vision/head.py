@@ -46,7 +46,8 @@ class Head(nn.Module):
     def __init__(self, training_features: torch.Tensor, classes: int) -> None:
         super().__init__()
         self.register_buffer("centre", training_features.mean(0))
-        self.register_buffer("spread", training_features.std(0, correction=0).mean().clamp(min=1e-12))
+        floor = 1e-3 * float(training_features.abs().mean()) + 1e-12  # or rounding noise would pass for a signal
+        self.register_buffer("spread", training_features.std(0, correction=0).mean().clamp(min=floor))
         self.dropout = nn.Dropout(_DROPOUT)
         self.linear = nn.Linear(training_features.shape[1], classes)
         for parameter in self.linear.parameters():

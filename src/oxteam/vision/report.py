@@ -84,7 +84,7 @@ def _worst_mistakes(logits: torch.Tensor, split: Split, names: Sequence[str]) ->
             "file": split.paths[row].name,
             "picture": _thumbnail(split.paths[row]),
             "label": names[split.targets[row]],
-            "answer": names[answers[row]],
+            "answer": names[int(answers[row])],
             "confidence": float(confidences[row]),
         }
         for row in wrong[:_MISTAKES]

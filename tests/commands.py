@@ -1,0 +1,73 @@
+"""Running oxteam as a user does, and seeing that it leaves nothing running."""
+
+import os
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import contextmanager, suppress
+
+import psutil
+
+OXTEAM = [sys.executable, "-m", "oxteam"]
+
+
+def marked_processes(mark):
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.environ().get("OXTEAM_TEST_MARK") == mark:
+                found.append(process)
+    return found
+
+
+@contextmanager
+def started(command, grace=0, env=None, **options):
+    """A process whose descendants must all have ended, `grace` seconds after it has."""
+    mark = uuid.uuid4().hex
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
+    environment = os.environ | {"OXTEAM_TEST_MARK": mark} | (env or {})
+    with subprocess.Popen([str(word) for word in command], env=environment, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+            process.wait()
+            psutil.wait_procs(marked_processes(mark), timeout=grace)
+            strays = marked_processes(mark)
+            described = [stray.cmdline() for stray in strays]
+            for stray in strays:
+                stray.kill()
+    assert not described
+
+
+def run(command, **options):
+    with started(command, **options) as process:
+        out, err = process.communicate()
+    return subprocess.CompletedProcess(command, process.returncode, out, err)
+
+
+def oxteam(*words, **options):
+    return run([*OXTEAM, *words], **options)
+
+
+def succeed(*words, **options):
+    done = oxteam(*words, **options)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def refusal(*words, **options):
+    """The message of a command that must end as a user's mistake does."""
+    done = oxteam(*words, **options)
+    assert (done.returncode, done.stdout) == (2, ""), done.stderr
+    assert "Traceback" not in done.stderr
+    return done.stderr
+
+
+def wait_until(condition, process=None):
+    """For events that nothing announces, such as a file's growth. The test's timeout bounds it."""
+    while not (value := condition()):
+        assert process is None or process.poll() is None, process.communicate()
+        time.sleep(0.02)
+    return value

@@ -1,0 +1,45 @@
+import os
+from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
+
+import psutil
+import pytest
+from hypothesis import settings
+from photos import make_photos
+
+import oxteam
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_home_and_no_stray_process(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OXTEAM_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+        patch.delenv("OXTEAM_TEAM", raising=False)
+        yield
+    assert not psutil.Process().children(recursive=True)
+
+
+@pytest.fixture(scope="session")
+def team_of(private_home_and_no_stray_process):
+    """Teams by size, shared by all tests, since each takes seconds to start."""
+    with ExitStack() as teams:
+        yield cache(lambda size: teams.enter_context(oxteam.Team.local(size, threads=1, device="cpu")))
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """Three classes of 20 pictures, a folder each."""
+    return make_photos(tmp_path_factory.mktemp("photos"))
+
+
+@pytest.fixture(scope="session")
+def weeds():
+    folder = Path(os.environ.get("OXTEAM_DATA", "unset")) / "deepweeds"
+    if not folder.is_dir():
+        pytest.skip("OXTEAM_DATA does not name a folder with deepweeds/ in it")
+    return folder

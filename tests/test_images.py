@@ -12,7 +12,7 @@ from oxteam.vision.recipe import Augment
 @pytest.fixture
 def decodes(monkeypatch):
     seen, load = [], images.load
-    monkeypatch.setattr(images, "load", lambda path, size: (seen.append(path), load(path, size))[1])
+    monkeypatch.setattr(images, "load", lambda path, *more: (seen.append(path), load(path, *more))[1])
     return seen
 
 

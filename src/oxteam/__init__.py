@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from oxteam import ops
     from oxteam.errors import UserError
+    from oxteam.team.hosting import join
     from oxteam.team.team import Team
     from oxteam.train.callbacks import Callback, EarlyStopping
     from oxteam.train.fit import fit
     from oxteam.train.result import Result
 
-__all__ = ["Callback", "EarlyStopping", "Result", "Team", "UserError", "fit", "ops"]
+__all__ = ["Callback", "EarlyStopping", "Result", "Team", "UserError", "fit", "join", "ops"]
 
 # Exports are lazy, so that `--help` and the team's own processes never import torch.
 _HOMES = {
@@ -21,6 +22,7 @@ _HOMES = {
     "Team": "oxteam.team.team",
     "UserError": "oxteam.errors",
     "fit": "oxteam.train.fit",
+    "join": "oxteam.team.hosting",
 }
 
 

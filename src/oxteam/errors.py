@@ -7,6 +7,16 @@ class UserError(Exception):
     """A problem that the user can mend. The message names the cause and the cure."""
 
 
+class NoWorkerLeft(UserError):
+    """A job lost its last worker."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Python's own error, or one of torch's."""
+    signs = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(s in str(error) for s in signs))
+
+
 def some(items: Sequence[object], limit: int = 5) -> str:
     """List the first few of `items`, and count the rest."""
     shown = ", ".join(str(item) for item in items[:limit])

@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,31 @@ from oxteam.errors import UserError
 def cache_folder() -> Path:
     home = os.environ.get("OXTEAM_HOME")
     return Path(home) / "cache" if home else platformdirs.user_cache_path("oxteam", appauthor=False)
+
+
+def state_folder() -> Path:
+    """For keys."""
+    home = os.environ.get("OXTEAM_HOME")
+    return Path(home) if home else platformdirs.user_state_path("oxteam", appauthor=False)
+
+
+def private_folder(folder: Path) -> Path:
+    with writing(folder):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder
+
+
+def trim(folder: Path, bound: int, wanted: int) -> None:
+    """Delete the least recently used files until `wanted` more bytes fit within `bound`."""
+    files = []
+    for file in folder.glob("*"):
+        with suppress(OSError):  # another process may be trimming too
+            files.append((file.stat().st_mtime, file.stat().st_size, file))
+    total = wanted
+    for _, size, file in sorted(files, reverse=True):
+        if (total := total + size) > bound:
+            with suppress(OSError):
+                file.unlink()
 
 
 @contextmanager
@@ -36,7 +61,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, private: bool = False) -> Iterator[Path]:
     """Yield a draft to write, which replaces `path` once it is whole and on disk."""
     # A folder of a fixed name: the next write clears what a killed one left, libraries' own temporary files too.
     scratch = path.with_name(f".{path.name}.partial")
@@ -44,7 +69,7 @@ def replacing(path: Path) -> Iterator[Path]:
     with writing(path):
         try:
             scratch.mkdir(parents=True, exist_ok=True)
-            draft.touch()
+            draft.touch(0o600 if private else 0o666)
             usual_mode = draft.stat().st_mode
             yield draft
             draft.chmod(usual_mode)  # safetensors ignores the umask
@@ -55,13 +80,13 @@ def replacing(path: Path) -> Iterator[Path]:
             shutil.rmtree(scratch, ignore_errors=True)
 
 
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as draft:
+def write_text(path: Path, text: str, private: bool = False) -> None:
+    with replacing(path, private) as draft:
         draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
 
 
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    write_text(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+def write_json(path: Path, content: Mapping[str, Any], private: bool = False) -> None:
+    write_text(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n", private)
 
 
 def read_json(path: Path, newest_version: int) -> dict[str, Any]:

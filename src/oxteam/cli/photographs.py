@@ -15,6 +15,18 @@ import typer
 from typer import Argument, Option
 
 from oxteam import storage
+from oxteam.cli.options import (
+    AsJson,
+    Compress,
+    Device,
+    Processes,
+    SyncEvery,
+    TeamName,
+    local_team,
+    open_team,
+    parse_syncing,
+    print_table,
+)
 from oxteam.errors import UserError
 from oxteam.vision.recipe import Augment, ClassWeights, Recipe, Tune
 
@@ -28,8 +40,6 @@ _IMAGES_WORTH_WORKERS = 1000  # fewer are scored before workers would have start
 RunFolder = Annotated[Path, Argument(metavar="RUN", help="The --out folder of `oxteam train`.")]
 Images = Annotated[Path, Argument(metavar="IMAGES", help="One folder a class, or any folder with --labels.")]
 Labels = Annotated[Path | None, Option(metavar="TABLE", help="A CSV of file names and labels.")]
-Processes = Annotated[int | None, Option(min=1, metavar="N", help="Workers on this machine.", show_default="measured")]
-Device = Annotated[str | None, Option(metavar="D", help="cpu, cuda, cuda:1 or mps.", show_default="the best")]
 
 
 def _number(text: str, default: object) -> Any:
@@ -44,6 +54,8 @@ def train(
     labels: Labels = None,
     val: Annotated[Path | None, Option(metavar="TABLE|DIR", help="Validation images.", show_default="15%")] = None,
     test: Annotated[Path | None, Option(metavar="TABLE|DIR", help="Images to score once, at the end.")] = None,
+    folds: Annotated[int | None, Option(min=2, metavar="K", help="Cross-validate, in place of one model.")] = None,
+    group_column: Annotated[str | None, Option(metavar="C", help="Keep each of its values within one fold.")] = None,
     model: Annotated[str | None, Option(metavar="NAME", help="Any timm model.", show_default=Recipe.model)] = None,
     pretrained: Annotated[
         bool | None, Option("--pretrained/--no-pretrained", help="Start from published weights.", show_default="yes")
@@ -67,6 +79,10 @@ def train(
     resume: Annotated[bool, Option("--resume", help="Carry on from the run's checkpoint.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Discard a run that is already in --out.")] = False,
     cache_mb: Annotated[int, Option(min=0, metavar="N", help="Resized images that each worker keeps.")] = 256,
+    sync_every: SyncEvery = None,
+    compress: Compress = None,
+    transport: Annotated[str | None, Option(metavar="tls|gloo|nccl", help="gloo and nccl are not encrypted.")] = None,
+    team: TeamName = None,
     processes: Processes = None,
     device: Device = None,
 ) -> None:
@@ -78,11 +94,12 @@ def train(
     from oxteam.vision.catalog import Sources
     from oxteam.vision.request import Request, prepare
 
-    plan = prepare(Sources(images, labels, val, test), choices, Request(out, resume, overwrite, max_steps, cache_mb))
-    with _start_team(processes, device) as team:
+    request = Request(out, resume, overwrite, max_steps, cache_mb, parse_syncing(sync_every, compress, transport))
+    plan = prepare(Sources(images, labels, val, test), choices, request)
+    with open_team(team, processes, device) as chosen:
         from oxteam.vision import training
 
-        _print_outcome(training.train(plan, team), out)
+        _print_outcome(training.train(plan, chosen), out)
 
 
 @app.command()
@@ -90,7 +107,8 @@ def evaluate(
     run: RunFolder,
     images: Images,
     labels: Labels = None,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
+    team: TeamName = None,
     processes: Processes = None,
     device: Device = None,
 ) -> None:
@@ -98,20 +116,20 @@ def evaluate(
     from oxteam.vision.catalog import reader
 
     found = reader(images)(labels)
-    with _team_for(len(found.labels), processes, device) as team:
+    with _team_for(len(found.labels), team, processes, device) as chosen:
         from oxteam.vision import prediction
 
-        figures = prediction.evaluate(run, found, team, device)
+        figures = prediction.evaluate(run, found, chosen, device)
     if as_json:
         print(json.dumps(figures))
         return
     print(_headline(figures))
-    width = max(len("class"), *(len(row["name"]) for row in figures["classes"]))
-    print(f"\n{'class':{width}}  images  precision  recall     F1")
-    for row in figures["classes"]:
-        print(
-            f"{row['name']:{width}}  {row['images']:6}  {row['precision']:9.3f}  {row['recall']:6.3f}  {row['f1']:.3f}"
-        )
+    print()
+    rows = [
+        (c["name"], c["images"], *(f"{c[key]:.3f}" for key in ("precision", "recall", "f1")))
+        for c in figures["classes"]
+    ]
+    print_table(("class", "images", "precision", "recall", "F1"), rows)
 
 
 @app.command()
@@ -119,6 +137,7 @@ def predict(
     run: RunFolder,
     paths: Annotated[list[Path], Argument(metavar="PATH...", help="Images, or folders of them.")],
     out: Annotated[Path | None, Option(metavar="FILE", help="Write the CSV here.", show_default="print it")] = None,
+    team: TeamName = None,
     processes: Processes = None,
     device: Device = None,
 ) -> None:
@@ -129,10 +148,10 @@ def predict(
     files = expand(paths)
     if out is not None and out.is_dir():
         raise UserError(f"--out {out} is a folder. Give a file name, such as {out / 'predictions.csv'}.")
-    with _team_for(len(files), processes, device) as team:
+    with _team_for(len(files), team, processes, device) as chosen:
         from oxteam.vision import prediction
 
-        answers = prediction.predict(run, files, team, device)
+        answers = prediction.predict(run, files, chosen, device)
     rows = ((str(file), label, f"{confidence:.4f}") for file, (label, confidence) in zip(files, answers, strict=True))
     table = csv_text([("file", "label", "confidence"), *rows])
     if out is None:
@@ -150,7 +169,7 @@ def demo(
 
     names = itertools.chain(["demo"], (f"demo-{number}" for number in itertools.count(2)))
     out = out or next(Path("runs", name) for name in names if not Path("runs", name).exists())
-    with _start_team(2, None) as team:
+    with local_team(2, None) as team:
         from oxteam.vision import digits, training
 
         sources = digits.write_digits(out / "digits")
@@ -158,18 +177,13 @@ def demo(
     print(f"try:    oxteam predict {shlex.quote(str(out))} {shlex.quote(str(sources.test))}")
 
 
-def _start_team(processes: int | None, device: str | None) -> "Team":
-    """Call this before importing torch: the workers then import it at the same time."""
-    from oxteam.team.team import Team
-    from oxteam.train import TRAINER_IMPORTS
-
-    team = Team.local(processes, device=device)
-    team._cluster.preload([*TRAINER_IMPORTS, "oxteam.vision.head", "oxteam.vision.dataset"])
-    return team
-
-
-def _team_for(images: int, processes: int | None, device: str | None) -> AbstractContextManager["Team | None"]:
-    return _start_team(processes, device) if processes or images >= _IMAGES_WORTH_WORKERS else nullcontext()
+def _team_for(
+    images: int, team: str | None, processes: int | None, device: str | None
+) -> AbstractContextManager["Team | None"]:
+    """Scoring stays on this machine unless a team is named: sending an image takes about as long as scoring it."""
+    if team:
+        return open_team(team, processes, device)
+    return local_team(processes, device) if processes or images >= _IMAGES_WORTH_WORKERS else nullcontext()
 
 
 def _headline(figures: Mapping[str, Any]) -> str:
@@ -177,8 +191,14 @@ def _headline(figures: Mapping[str, Any]) -> str:
 
 
 def _print_outcome(summary: Mapping[str, Any], out: Path) -> None:
-    print(f"kept:   epoch {summary['best_epoch']} of {summary['epochs']}")
-    print(f"val:    {_headline(summary['val'])}")
-    if summary["test"]:
+    if "folds" in summary:
+        for fold in summary["folds"]:
+            print(f"fold {fold['fold']}: {_headline(fold)}")
+        accuracy, f1 = (f"{summary[key]['mean']:.4f} +/- {summary[key]['std']:.4f}" for key in ("accuracy", "macro_f1"))
+        print(f"mean:   accuracy {accuracy}, macro-F1 {f1}")
+    else:
+        print(f"kept:   epoch {summary['best_epoch']} of {summary['epochs']}")
+        print(f"val:    {_headline(summary['val'])}")
+    if summary.get("test"):
         print(f"test:   {_headline(summary['test'])}")
     print(f"report: {out / 'report.html'}")

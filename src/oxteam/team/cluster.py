@@ -1,123 +1,117 @@
-"""A Dask scheduler in this process, and its workers in another on this machine."""
+"""A team as one of its callers sees it: who is on the roll, and starting helpers on them."""
 
 import asyncio
-import json
-import logging
-import os
-import subprocess
-import sys
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
-from pathlib import Path
+from contextlib import ExitStack, aclosing, suppress
+from dataclasses import asdict
 from typing import Any
 
-import dask
-from distributed import Client, Scheduler, Security
-
+from oxteam import tls
 from oxteam.errors import UserError
-from oxteam.team import helpers, host
+from oxteam.team import addresses, roll
+from oxteam.team.head import Entry, Head
+from oxteam.team.hosting import HostProcess
 from oxteam.team.loop import BackgroundLoop
+from oxteam.team.machine import Seat
+from oxteam.team.security import DIAL_SECONDS, LOOPBACK, TeamSecurity, quieten_dask
 
 _START_SECONDS = 300  # importing torch from a cold network disk takes minutes
-_STOP_SECONDS = 10
-
-# glibc hands large blocks back to the system, and faulting them in again each step costs more than the arithmetic.
-_MALLOC_SETTINGS = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+_RETRY_SECONDS = 1
 
 
 class Cluster:
-    """Everything listens on loopback, and admits only holders of a key that is made for this cluster."""
+    """Follows the roll in the background, until `held` closes. If the leader is lost, the last roll stands."""
 
-    def __init__(self) -> None:
-        self.security = Security.temporary()
-        self._names: list[str] = []
-        with ExitStack() as undo:
-            self._host = subprocess.Popen(
-                [sys.executable, "-P", "-m", host.__name__],
-                stdin=subprocess.PIPE,
-                stdout=2,  # users' prints must not mix with results
-                env=_MALLOC_SETTINGS | os.environ,
-                # Ctrl-C is for the caller alone, who still needs the workers to save a checkpoint.
-                start_new_session=True,
-                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
-            )
-            undo.callback(self._stop_host)
-            dask_log = logging.getLogger("distributed")
-            undo.callback(dask_log.setLevel, dask_log.level)
-            dask_log.setLevel(logging.CRITICAL)
-            self._loop = BackgroundLoop("oxteam-scheduler")
-            undo.callback(self._loop.close)
-            self._loop.submit(self._start()).result()
-            undo.callback(lambda: self._loop.submit(self._stop()).result())
-            self._undo = undo.pop_all()
+    def __init__(self, identity: tls.Identity, find_scheduler: Callable[[], str], held: ExitStack) -> None:
+        quieten_dask()
+        self.security = TeamSecurity(identity)
+        self._entries: list[Entry] | None = None
+        self._changed = threading.Condition()
+        self._loop = BackgroundLoop("oxteam-roll")
+        held.callback(self._loop.close)
+        self._loop.submit(self._follow(find_scheduler))
 
-    def close(self) -> None:
-        self._undo.close()
+    def workers(self) -> list[Entry]:
+        return self.wait_until(lambda entries: True, 2 * DIAL_SECONDS)
 
-    def preload(self, modules: Sequence[str]) -> None:
-        self._order(preload=list(modules))
+    def wait_until(self, condition: Callable[[list[Entry]], bool], seconds: float | None) -> list[Entry]:
+        """Returns the roll once it meets `condition`, or the time is up."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._entries is not None and condition(self._entries), seconds)
+            if self._entries is None:
+                raise UserError(
+                    "The leader answers, but its scheduler does not. Check that its firewall admits the "
+                    f"{addresses.PORTS - 1} TCP ports after the leader's own."
+                )
+            return self._entries
+
+    def start_helper(self, worker: Entry, entry: str, imports: Sequence[str]) -> Future[tuple[int, str]]:
+        """Run `entry` in a new process of `worker`. The future gives its process id and address."""
+        return self._loop.submit(self._call(worker, _START_SECONDS, "start_helper", entry=entry, imports=list(imports)))
+
+    def stop_helper(self, worker: Entry, pid: int) -> Future[None]:
+        return self._loop.submit(self._call(worker, DIAL_SECONDS, "stop_helper", pid=pid))
+
+    async def _call(self, worker: Entry, seconds: int, op: str, **arguments: Any) -> Any:
+        calling = asyncio.ensure_future(roll.call(worker.address, self.security, op, **arguments))
+        try:
+            for _ in range(seconds):
+                if (await asyncio.wait([calling], timeout=1))[0]:
+                    return calling.result()
+                if worker not in (self._entries or []):
+                    break
+        finally:
+            calling.cancel()
+        raise TimeoutError
+
+    async def _follow(self, find_scheduler: Callable[[], str]) -> None:
+        while True:
+            with suppress(OSError, UserError):
+                scheduler = await asyncio.to_thread(find_scheduler)
+                async with aclosing(roll.follow_roll(scheduler, self.security)) as rolls:
+                    async for entries in rolls:
+                        with self._changed:
+                            self._entries = sorted(entries, key=lambda entry: (entry.machine, entry.slot))
+                            self._changed.notify_all()
+            await asyncio.sleep(_RETRY_SECONDS)
+
+
+class LocalCluster(Cluster):
+    """A team of this machine alone. It listens on loopback, and admits only a key that is made for it."""
+
+    def __init__(self, workers: int | None, threads: int | None, device: str | None, held: ExitStack) -> None:
+        self.counted_out, self.threads, self.device = workers is not None, threads, device
+        self._size = 0
+        # In a session of its own, it can tidy up even after the caller's whole group is killed.
+        self._host = HostProcess(own_session=True)
+        held.callback(self._host.stop)
+        quieten_dask()
+        identity = tls.Authority.create().new_identity()
+        head, loop = Head(TeamSecurity(identity)), BackgroundLoop("oxteam-scheduler")
+        held.callback(loop.close)
+        # A paused caller (Ctrl-Z, a closed lid) must not lose its workers.
+        self._scheduler = loop.submit(head.open(LOOPBACK, addresses.ANY_PORT, evict_silent=False)).result()
+        held.callback(lambda: loop.submit(head.shut()).result())
+        held.callback(self._host.stop)
+        super().__init__(identity, lambda: self._scheduler, held)
+        self.grow_to(workers or 1)
+
+    def preload(self, imports: Sequence[str]) -> None:
+        self._host.order(preload=list(imports))
 
     def grow_to(self, size: int) -> None:
-        """Add workers until there are `size`. They start in the background."""
-        keys = {"require_encryption": True} | {
-            field: getattr(self.security, field) for field in ("tls_ca_file", "tls_worker_cert", "tls_worker_key")
-        }
-        while len(self._names) < size:
-            self._names.append(f"worker-{len(self._names) + 1}")
-            self._order(scheduler=self._scheduler.address, name=self._names[-1], security=keys)
+        """Add workers until there are `size`."""
+        while self._size < size:
+            self._size += 1
+            seat = Seat(f"worker-{self._size}", self.device, self.threads)
+            self._host.order(scheduler=self._scheduler, identity=asdict(self.security.identity), seat=vars(seat))
 
-    def workers(self) -> list[str]:
-        return list(self._names)
-
-    def start_helper(self, worker: str, entry: str, imports: Sequence[str]) -> Future[tuple[int, str]]:
-        """Run `entry` in a new process of `worker`. The future gives its process id and address."""
-        errand = helpers.Errand(entry, imports, str(Path.cwd()), list(sys.path))
-        return self._loop.submit(asyncio.wait_for(self._run_on(worker, helpers.start, errand), _START_SECONDS))
-
-    def stop_helper(self, worker: str, pid: int) -> Future[None]:
-        return self._loop.submit(asyncio.wait_for(self._run_on(worker, helpers.stop, pid), _STOP_SECONDS))
-
-    async def _run_on(self, worker: str, function: Callable[..., Any], argument: object) -> Any:
-        while self._host.poll() is None and worker not in self._scheduler.aliases:
-            await asyncio.sleep(0.02)
-        if self._host.poll() is not None:
-            raise UserError("The process that holds this team's workers has ended. Start a new team.")
-        address = self._scheduler.aliases[worker]
-        return (await self._client.run(function, argument, workers=[address]))[address]
-
-    async def _start(self) -> None:
-        with dask.config.set(host.DASK_SETTINGS):
-            self._scheduler = await Scheduler(
-                host=host.LOOPBACK,
-                port=0,
-                protocol="tls",
-                security=self.security,
-                dashboard=False,
-                dashboard_address=host.UNUSED_HTTP_PORT,
-                worker_ttl=1e8,  # a paused caller (Ctrl-Z, a closed lid) must not lose its workers
-            )
-        self._client = await Client(
-            self._scheduler.address, security=self.security, asynchronous=True, set_as_default=False
-        )
-
-    async def _stop(self) -> None:
-        await asyncio.to_thread(self._stop_host)
-        await self._client.close()
-        await self._scheduler.close()
-
-    def _order(self, **order: object) -> None:
-        assert self._host.stdin is not None
-        with suppress(BrokenPipeError):  # reported when a worker is next needed
-            self._host.stdin.write(json.dumps(order).encode() + b"\n")
-            self._host.stdin.flush()
-
-    def _stop_host(self) -> None:
-        assert self._host.stdin is not None
-        with suppress(BrokenPipeError):
-            self._host.stdin.close()
-        try:
-            self._host.wait(_STOP_SECONDS)
-        except subprocess.TimeoutExpired:
-            self._host.kill()
-            self._host.wait()
+    def workers(self) -> list[Entry]:
+        entries = super().workers()
+        while len(entries) < self._size:
+            if self._host.process.poll() is not None:
+                raise UserError("The process that holds this team's workers has ended. Start a new team.")
+            entries = self.wait_until(lambda entries: len(entries) >= self._size, 0.5)
+        return entries

@@ -3,90 +3,104 @@
 The work then cannot hold the Dask worker's GIL, a crash costs only the helper, and each job starts clean.
 """
 
-import asyncio
 import multiprocessing
 import multiprocessing.forkserver
 import os
 import pkgutil
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
-from distributed import Security, Worker
-
-_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+from oxteam.team import machine
+from oxteam.team.attendant import Attendant
+from oxteam.team.security import TeamSecurity, quieten_dask
+from oxteam.tls import Identity
 
 
 @dataclass(frozen=True)
 class Errand:
-    """What a helper is to run, and the caller's surroundings, so that the user's own modules and paths work."""
-
-    entry: str  # "module:function", called with a `Post`
-    imports: Sequence[str]  # worth loading once for all helpers
-    folder: str
-    import_path: Sequence[str]
-
-
-@dataclass(frozen=True)
-class Post:
-    """What a helper needs to open for business."""
-
+    entry: str  # "module:function", called with an `Attendant`
+    imports: Sequence[str]  # heavy ones, worth loading once for all helpers
     host: str
-    security: Security
-    announce: Callable[[str], None]  # tells the caller which address to dial
+    ports: Sequence[int]
+    identity: Identity
+    scratch: str
 
 
-def _context() -> Any:
-    # Forking from one server that has imported the libraries starts a helper in milliseconds and shares their
-    # memory. It is not safe on macOS, nor beside a GPU driver, which some libraries touch as they are imported.
-    can_fork = sys.platform == "linux" and not any(Path(driver).exists() for driver in _GPU_DRIVERS)
-    return multiprocessing.get_context("forkserver" if can_fork else "spawn")
+class Helpers:
+    """Those of one machine. Safe to call from several threads."""
 
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._running: dict[int, tuple[Any, Connection]] = {}
+        self._revoked: frozenset[str] = frozenset()
 
-def preload(modules: Sequence[str]) -> None:
-    """Begin to import `modules` for all later helpers. Only the first call counts."""
-    if _context().get_start_method() == "forkserver":
-        multiprocessing.set_forkserver_preload([__name__, *modules])
+    def preload(self, imports: Sequence[str]) -> Any:
+        """Begin to import these for later helpers, if none was asked for before. Returns the way to start them.
+
+        Forking from one server that has imported the libraries starts a helper in milliseconds and shares their
+        memory. It is not safe on macOS, nor beside a GPU driver, which some libraries touch as they are imported.
+        """
+        if not imports or sys.platform != "linux" or machine.may_have_gpu():
+            return multiprocessing.get_context("spawn")
+        multiprocessing.set_forkserver_preload([__name__, *imports])
         multiprocessing.forkserver.ensure_running()
+        return multiprocessing.get_context("forkserver")
 
+    def start(self, errand: Errand) -> tuple[int, str]:
+        """Returns the new helper's process id and address."""
+        context = self.preload(errand.imports)
+        ours, theirs = context.Pipe()
+        helper = context.Process(target=_run, args=(errand, theirs))
+        with theirs:
+            helper.start()
+        with self._lock:
+            for pid in [pid for pid, (process, _) in self._running.items() if not process.is_alive()]:
+                self._end(pid)
+            self._running[helper.pid] = helper, ours
+            ours.send(self._revoked)
+        return helper.pid, ours.recv()
 
-async def start(errand: Errand, dask_worker: Worker) -> tuple[int, str]:
-    """Runs on a Dask worker. Returns the new helper's process id and address."""
+    def revoke(self, serials: frozenset[str]) -> None:
+        with self._lock:
+            if serials != self._revoked:
+                self._revoked = serials
+                for _, pipe in self._running.values():
+                    with suppress(OSError):
+                        pipe.send(serials)
 
-    def launch() -> tuple[int, str]:
-        preload(errand.imports)
-        answer, reply = _context().Pipe(duplex=False)
-        helper = _context().Process(target=_run, args=(errand, dask_worker.ip, dask_worker.security, reply))
-        with answer:
-            with reply:
-                helper.start()
-            return helper.pid, answer.recv()
+    def stop(self, pid: int | None = None) -> None:
+        """End the helper `pid`, or all of them, even if frozen or busy."""
+        with self._lock:
+            for running in [running for running in self._running if pid in (None, running)]:
+                self._end(running)
 
-    return await asyncio.to_thread(launch)
-
-
-def stop(pid: int | None = None) -> None:
-    """End the helper `pid`, or all of them, even if frozen or busy."""
-    for helper in multiprocessing.active_children():
-        if pid in (None, helper.pid):
+    def _end(self, pid: int) -> None:
+        helper, pipe = self._running.pop(pid)
+        if helper.is_alive():
             helper.kill()
-            helper.join()
+        helper.join()
+        helper.close()
+        pipe.close()
 
 
-def _run(errand: Errand, host: str, security: Security, reply: Connection) -> None:
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+def _run(errand: Errand, parent: Connection) -> None:
+    quieten_dask()
+    security = TeamSecurity(errand.identity)
+    security.guard.revoke(parent.recv())
+
+    def follow_parent() -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                security.guard.revoke(parent.recv())
+        os._exit(1)
+
     entry = pkgutil.resolve_name(errand.entry)
-    os.chdir(errand.folder)
-    sys.path[:] = errand.import_path
-    entry(Post(host, security, reply.send))
-
-
-def _exit_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
+    attendant = Attendant(security, errand.host, errand.ports, errand.scratch)
+    parent.send(attendant.address)
+    threading.Thread(target=follow_parent, daemon=True).start()
+    attendant.run(entry)

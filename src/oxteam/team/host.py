@@ -1,4 +1,4 @@
-"""The process that holds a machine's Dask workers.
+"""The process that holds a machine's Dask workers, and keeps them connected.
 
 It takes orders as lines of JSON on standard input and ends when that closes, so it cannot outlive its owner,
 however the owner dies.
@@ -6,82 +6,147 @@ however the owner dies.
 
 import asyncio
 import json
-import logging
 import os
+import platform
 import shutil
+import signal
 import sys
 import tempfile
-from contextlib import suppress
-from typing import Any
+from collections.abc import Sequence
+from contextlib import aclosing, suppress
+from typing import Any, NoReturn
 
 import dask
 import psutil
-from distributed import Security, Worker
+from distributed import Worker
 
-from oxteam.team import helpers
+from oxteam import tls
+from oxteam.errors import UserError
+from oxteam.team import addresses, machine
+from oxteam.team.helpers import Errand, Helpers
+from oxteam.team.machine import Seat
+from oxteam.team.membership import Membership, Unreachable
+from oxteam.team.roll import follow_roll
+from oxteam.team.security import DASK_SETTINGS, DIAL_SECONDS, LOOPBACK, UNUSED_HTTP_PORT, TeamSecurity, quieten_dask
 
-# Dask serves its logs over plain HTTP unless the routes are emptied, and profiles itself 100 times a second.
-DASK_SETTINGS = {
-    "distributed.scheduler.http.routes": [],
-    "distributed.worker.http.routes": [],
-    "distributed.worker.profile.enabled": False,
-    "distributed.admin.tick.interval": "1s",
-    "distributed.admin.system-monitor.interval": "10s",
-    "distributed.admin.system-monitor.gil.enabled": False,
-}
-LOOPBACK = "127.0.0.1"
-UNUSED_HTTP_PORT = f"{LOOPBACK}:0"  # Dask opens this listener whether or not it serves anything
+REFUSED = 2  # the exit status when the leader will not have this machine
+_RETRY_SECONDS = 1
 
 
-async def _obey_orders(scratch: str) -> None:
-    workers = []
-    while line := await asyncio.to_thread(sys.stdin.readline):
-        order = json.loads(line)
-        if "preload" in order:
-            helpers.preload(order["preload"])
-        else:
-            workers.append(await _start_worker(order, scratch))
+class Host:
+    def __init__(self) -> None:
+        # One folder for Dask's, multiprocessing's and helpers' temporary files, as none of them gets to tidy up.
+        self._scratch = tempfile.tempdir = tempfile.mkdtemp(prefix="oxteam-")
+        self._helpers = Helpers()
+        self._workers: list[Worker] = []
+        self._ports: Sequence[int] = addresses.ANY_PORT
+
+    async def run(self) -> NoReturn:
+        status = 0
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                while line := await asyncio.to_thread(sys.stdin.readline):
+                    order = json.loads(line)
+                    if "preload" in order:
+                        self._helpers.preload(order["preload"])
+                    elif "membership" in order:
+                        seats = [Seat(**seat) for seat in order["seats"]]
+                        tasks.create_task(self._stay_joined(Membership.from_json(order["membership"]), seats))
+                    else:
+                        security = TeamSecurity(tls.Identity(**order["identity"]))
+                        await self._seat(Seat(**order["seat"]), "this machine", order["scheduler"], LOOPBACK, security)
+                self._exit(status)
+        except* UserError:
+            status = REFUSED  # the owner asks the leader why
+        except* Exception as errors:
+            _say(f"oxteam: a worker could not start: {errors.exceptions[0]!r}")
+            status = 1
+        self._exit(status)
+
+    async def _stay_joined(self, membership: Membership, seats: list[Seat]) -> None:
+        """Helpers outlive the connection: a job goes on while the leader restarts."""
+        security, self._ports = TeamSecurity(membership.identity), addresses.ports_after(membership.port)
+        while True:
+            joined = False
+            with suppress(OSError, Unreachable):
+                scheduler, own_host = await asyncio.to_thread(membership.greet, to_work=True)
+                async with aclosing(follow_roll(scheduler, security)) as roll:
+                    await anext(roll)  # who is revoked, before any port opens
+                    for seat in seats:
+                        await self._seat(seat, membership.name, scheduler, own_host, security)
+                    joined = True
+                    _say(f"Working in the team {membership.team} as {', '.join(seat.name for seat in seats)}.")
+                    async for entries in roll:
+                        self._helpers.revoke(security.guard.revoked)
+                        if not {worker.id for worker in self._workers} <= {entry.session for entry in entries}:
+                            break
+            if joined:
+                _say("Lost the leader. Trying again until it answers.")
+            workers, self._workers = self._workers, []
+            await asyncio.gather(*map(_close, workers))
+            await asyncio.sleep(0 if joined else _RETRY_SECONDS)
+
+    async def _seat(self, seat: Seat, machine_name: str, scheduler: str, host: str, security: TeamSecurity) -> None:
+        async def start_helper(entry: str, imports: Sequence[str]) -> tuple[int, str]:
+            self._helpers.revoke(security.guard.revoked)
+            errand = Errand(entry, imports, host, self._ports, security.identity, self._scratch)
+            return await asyncio.to_thread(self._helpers.start, errand)
+
+        async def stop_helper(pid: int) -> None:
+            await asyncio.to_thread(self._helpers.stop, pid)
+
+        description = vars(seat) | {
+            "machine": machine_name,
+            "slot": len(self._workers),
+            "cores": machine.cores(),
+            "memory": psutil.virtual_memory().total,
+            "system": f"{platform.system()} {platform.machine()}",
+            "serial": tls.serial_of(security.identity.certificate),
+        }
+        worker = Worker(
+            scheduler,
+            name=seat.name,
+            host=host,
+            port=f"{self._ports[0]}:{self._ports[-1]}" if len(self._ports) > 1 else 0,
+            protocol="tls",
+            security=security,
+            nthreads=1,
+            memory_limit=0,
+            local_directory=self._scratch,
+            dashboard=False,
+            dashboard_address=UNUSED_HTTP_PORT,
+            startup_information={"oxteam": lambda _: description},
+            death_timeout=2 * DIAL_SECONDS,
+        )
+        worker.handlers |= {"start_helper": start_helper, "stop_helper": stop_helper}
+        self._workers.append(worker)
+        try:
+            await worker.start()
+        except RuntimeError as error:
+            raise OSError(f"{seat.name} could not register: {error.__cause__}") from error
+
+    def _exit(self, status: int) -> NoReturn:
+        self._helpers.stop()
+        for child in psutil.Process().children():  # multiprocessing's own servers
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
+                child.wait()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        os._exit(status)  # an orderly close would wait for a scheduler that may be dead
 
 
-async def _start_worker(order: dict[str, Any], scratch: str) -> Worker:
-    worker = Worker(
-        order["scheduler"],
-        name=order["name"],
-        host=LOOPBACK,
-        protocol="tls",
-        security=Security(**order["security"]),
-        nthreads=1,
-        memory_limit=0,
-        local_directory=scratch,
-        dashboard=False,
-        dashboard_address=UNUSED_HTTP_PORT,
-    )
-    await worker.start()
-    return worker
+async def _close(worker: Any) -> None:
+    with suppress(Exception):
+        await asyncio.wait_for(worker.close(timeout=1, executor_wait=False), 3)
 
 
-def _end_children() -> None:
-    helpers.stop()
-    for child in psutil.Process().children():  # multiprocessing's own servers
-        with suppress(psutil.NoSuchProcess):
-            child.kill()
-            child.wait()
-
-
-async def _serve() -> None:
-    # One folder for Dask's and multiprocessing's temporary files, as neither gets to tidy up.
-    scratch = tempfile.tempdir = tempfile.mkdtemp(prefix="oxteam-")
-    try:
-        await _obey_orders(scratch)
-    except Exception as error:
-        print(f"oxteam: a worker could not start: {error!r}", file=sys.stderr)
-    finally:
-        _end_children()
-        shutil.rmtree(scratch, ignore_errors=True)
-        os._exit(0)  # an orderly close would wait for a scheduler that may be dead
+def _say(text: str) -> None:
+    with suppress(OSError):
+        print(text, file=sys.stderr, flush=True)
 
 
 if __name__ == "__main__":
-    logging.getLogger("distributed").setLevel(logging.CRITICAL)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the owner, who may still need the workers
+    quieten_dask()
     with dask.config.set(DASK_SETTINGS), asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
-        runner.run(_serve())
+        runner.run(Host().run())

@@ -1,5 +1,12 @@
 """What this machine offers, within the limits of its container or batch job."""
 
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
 import psutil
 from dask.system import cpu_count
 from distributed.system import memory_limit
@@ -13,3 +20,39 @@ def cores() -> int:
 
 def free_memory() -> int:
     return min(psutil.virtual_memory().available, int(memory_limit()))
+
+
+def may_have_gpu() -> bool:
+    """A guess that needs no torch."""
+    drivers = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+    return sys.platform == "darwin" or bool(shutil.which("nvidia-smi")) or any(Path(path).exists() for path in drivers)
+
+
+def gpus() -> list[str]:
+    """The devices that torch lists. Asked of a child process, so that this one never imports it."""
+    if not may_have_gpu():
+        return []
+    code = (
+        "import torch\n"
+        "print(*[f'cuda:{n}' for n in range(torch.cuda.device_count())], 'mps' * torch.backends.mps.is_available())"
+    )
+    return subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True).stdout.split()
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A worker that a machine is to run. A job chooses what is None."""
+
+    name: str
+    device: str | None = None
+    threads: int | None = None
+
+
+def seats(name: str, threads: int | None, device: str | None, gpus: Sequence[str], cores: int) -> list[Seat]:
+    """A worker for each GPU, with two cores to feed it, and one for the cores that are left."""
+    if threads or device or not gpus:
+        return [Seat(name, device, threads or cores)]
+    feeding = max(1, min(2, cores // len(gpus)))
+    made = [Seat(f"{name}-{gpu.replace(':', '')}", gpu, feeding) for gpu in gpus]
+    spare = cores - feeding * len(gpus)
+    return [*made, Seat(f"{name}-cpu", "cpu", spare)] if spare > 0 else made

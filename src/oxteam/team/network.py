@@ -2,15 +2,16 @@
 
 import asyncio
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from distributed import Security
 from distributed.comm import Comm, connect, listen
 from distributed.comm.core import Listener
 from distributed.protocol import Serialized
 
+from oxteam.team.addresses import on_first_free
 from oxteam.team.loop import BackgroundLoop
+from oxteam.team.security import DIAL_SECONDS, TeamSecurity
 
 
 class Closed:
@@ -39,26 +40,27 @@ class Link:
 class Network:
     """A process's links. Every message of every link goes to `deliver`, on the network's own thread."""
 
-    def __init__(self, security: Security, deliver: Callable[[Link, Any], None]) -> None:
+    def __init__(self, security: TeamSecurity, deliver: Callable[[Link, Any], None]) -> None:
         self.loop = BackgroundLoop("oxteam-network")
+        self.bytes_sent = 0
         self._deliver = deliver
         self._dial_args = security.get_connection_args("worker")
         self._listen_args = security.get_listen_args("worker")
         self._listeners: list[Listener] = []
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def listen(self, host: str) -> str:
+    def listen(self, host: str, ports: Sequence[int]) -> str:
         """Accept members of the team on `host`. Returns the address to dial."""
 
         async def accept(comm: Comm) -> None:
             self._open(Link(self.loop), comm)
 
-        async def start() -> str:
-            listener = await listen(f"tls://{host}:0", accept, deserialize=False, **self._listen_args)
+        async def start(port: int) -> str:
+            listener = await listen(f"tls://{host}:{port}", accept, deserialize=False, **self._listen_args)
             self._listeners.append(listener)
             return str(listener.contact_address)
 
-        return self.loop.submit(start()).result()
+        return self.loop.submit(on_first_free(ports, start)).result()
 
     def dial(self, address: str) -> Link:
         """A link that can be written to at once. If `address` never answers, it delivers `Closed`."""
@@ -78,7 +80,7 @@ class Network:
 
     async def _serve(self, link: Link, peer: Comm | str) -> None:
         try:
-            comm = await connect(peer, deserialize=False, **self._dial_args) if isinstance(peer, str) else peer
+            comm = await self._connect(peer) if isinstance(peer, str) else peer
             comm.allow_offload = False  # frames are passed on as they are, so there is nothing to offload
             try:
                 async with asyncio.TaskGroup() as both:
@@ -91,9 +93,14 @@ class Network:
         finally:
             self._deliver(link, Closed())
 
+    async def _connect(self, address: str) -> Comm:
+        comm: Comm = await asyncio.wait_for(connect(address, deserialize=False, **self._dial_args), DIAL_SECONDS)
+        return comm
+
     async def _write(self, link: Link, comm: Comm) -> None:
         while True:
-            await comm.write(Serialized({}, await link._outbox.get()))
+            sent = await comm.write(Serialized({}, await link._outbox.get()))
+            self.bytes_sent += sent
 
     async def _read(self, link: Link, comm: Comm) -> None:
         while True:

@@ -1,28 +1,29 @@
 """A team, as users hold it."""
 
 import atexit
-from dataclasses import dataclass
-from typing import Self
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Self, TypeVar
 
-from oxteam.errors import UserError, require_positive
-from oxteam.team.cluster import Cluster
+from oxteam.errors import UserError, count, require_positive
+from oxteam.team import hosting, leadership, mapping, membership
+from oxteam.team.cluster import Cluster, LocalCluster
+from oxteam.team.membership import Membership
+from oxteam.team.registry import INVITE_HOURS, Registry
 
+Item = TypeVar("Item")
+Answer = TypeVar("Answer")
 
-@dataclass(frozen=True)
-class Wishes:
-    """What the user fixed about a team. Each job measures and chooses what is None."""
-
-    workers: int | None
-    threads: int | None
-    device: str | None
+_OWN_WORKER_SECONDS = 120
 
 
 class Team:
-    """Workers that share out jobs. Make one with `Team.local`, and close it or use it in a `with`."""
+    """Workers that share out jobs. Get one from `local`, `connect` or `lead`, and close it or use it in a `with`."""
 
-    def __init__(self, cluster: Cluster, wishes: Wishes) -> None:
+    def __init__(self, cluster: Cluster, standing: Membership | None, held: ExitStack, only: str | None = None) -> None:
         self._open_cluster: Cluster | None = cluster
-        self._wishes = wishes
+        self._standing, self._held, self._only = standing, held, only
         atexit.register(self.close)
 
     @classmethod
@@ -33,21 +34,77 @@ class Team:
         unless given a `device` such as "cpu" or "cuda:1".
         """
         require_positive(workers=workers, threads=threads)
-        team = cls(Cluster(), Wishes(workers, threads, None if device is None else str(device)))
-        team._cluster.grow_to(workers or 1)
-        return team
+        with ExitStack() as held:
+            cluster = LocalCluster(workers, threads, None if device is None else str(device), held)
+            return cls(cluster, None, held.pop_all())
+
+    @classmethod
+    def connect(cls, invite: str | os.PathLike[str] | None = None) -> Self:
+        """Use a running team: that of `invite` (a token, a file or a team's name), or the one this machine is in."""
+        standing = membership.for_calling(None if invite is None else os.fspath(invite))
+        with ExitStack() as held:
+            return cls(_cluster_of(standing, held), standing, held.pop_all())
+
+    @classmethod
+    def lead(
+        cls,
+        *,
+        host: str | None = None,
+        port: int | None = None,
+        name: str | None = None,
+        threads: int | None = None,
+        device: str | None = None,
+        work: bool = True,
+    ) -> Self:
+        """Lead a team from this process until it is closed, as `oxteam lead` does."""
+        require_positive(threads=threads)
+        with ExitStack() as held:
+            standing = leadership.lead(host, port, name, held)
+            cluster = _cluster_of(standing, held)
+            if work:
+                hosting.work_for(standing, threads, device, held)
+                cluster.wait_until(lambda roll: any(e.machine == standing.name for e in roll), _OWN_WORKER_SECONDS)
+            return cls(cluster, standing, held.pop_all())
 
     @property
     def workers(self) -> list[str]:
         """The workers' names."""
-        return self._cluster.workers()
+        return [entry.name for entry in self._cluster.workers()]
+
+    def status(self) -> dict[str, Any]:
+        """What `oxteam status --json` prints."""
+        shown = ("name", "machine", "device", "threads", "cores", "memory", "system", "address")
+        standing = self._standing
+        return {
+            "team": standing.team if standing else None,
+            "leader": f"{standing.host}:{standing.port}" if standing else None,
+            "workers": [{key: getattr(entry, key) for key in shown} for entry in self._cluster.workers()],
+        }
+
+    def wait_for(self, workers: int, *, timeout: float | None = None) -> None:
+        """Wait until the team has that many workers."""
+        if (present := len(self._cluster.wait_until(lambda roll: len(roll) >= workers, timeout))) < workers:
+            raise UserError(f"After {timeout} s the team has {count(present, 'worker')}, not {workers}.")
+
+    def invite(self, *, hours: float = INVITE_HOURS) -> str:
+        """A token with which any number of machines can join for `hours`. On the leader's machine only."""
+        self._require_leading()
+        return Registry().invite(hours).token()
+
+    def revoke(self, name: str) -> None:
+        """Cut the machine `name` off, and void the invite that it joined with. On the leader's machine only."""
+        self._require_leading()
+        leadership.revoke(name)
+
+    def map(self, function: Callable[[Item], Answer], items: Iterable[Item]) -> list[Answer]:
+        """`[function(item) for item in items]`, across the workers. An item whose worker is lost runs again."""
+        return mapping.map_over(self._cluster, function, list(items))
 
     def close(self) -> None:
-        """End every process that the team started."""
-        cluster, self._open_cluster = self._open_cluster, None
-        if cluster is not None:
-            atexit.unregister(self.close)
-            cluster.close()
+        """End every process that this object started. A team that was only connected to goes on."""
+        self._open_cluster = None
+        atexit.unregister(self.close)
+        self._held.close()
 
     def __enter__(self) -> Self:
         return self
@@ -55,8 +112,23 @@ class Team:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @contextmanager
+    def _just(self, worker: str) -> Iterator["Team"]:
+        """One of the workers, as a team of its own."""
+        with Team(self._cluster, self._standing, ExitStack(), only=worker) as part:
+            yield part
+
     @property
     def _cluster(self) -> Cluster:
         if self._open_cluster is None:
             raise UserError("This team is closed. Start a new one, or use it inside its `with` block.")
         return self._open_cluster
+
+    def _require_leading(self) -> None:
+        authority = Registry().read()["authority"]["certificate"]
+        if self._standing is None or self._standing.identity.authority != authority:
+            raise UserError("This machine does not lead that team. Invite and revoke on its leader.")
+
+
+def _cluster_of(standing: Membership, held: ExitStack) -> Cluster:
+    return Cluster(standing.identity, lambda: standing.greet()[0], held)

@@ -54,8 +54,11 @@ class BufferKeeper:
 
     def rebase(self) -> None:
         """Take the model's buffers as the step's starting point."""
-        self._start = _read(self._layers)
-        self._start.others = {name: self._model.get_buffer(name).clone() for name in self._other_names}
+        self._start = self.current()
+
+    def current(self) -> Buffers:
+        others = {name: self._model.get_buffer(name).detach().clone() for name in self._other_names}
+        return replace(_read(self._layers), others=others)
 
     def take_changes(self) -> tuple[Buffers, Buffers] | None:
         """The buffers before and after the slice, if it changed any. The model returns to the former."""
@@ -102,6 +105,14 @@ def _survive_lone_samples(layer: _BatchNorm) -> None:
 
     layer.register_forward_pre_hook(pause)
     layer.register_forward_hook(carry_on, always_call=True)
+
+
+def average(ends: Sequence[tuple[int, Buffers]]) -> Buffers | None:
+    """After local steps: statistics weighted by each trainer's samples, and the rest from the busiest trainer."""
+    if not ends:
+        return None
+    statistics = np.average([end.statistics for _, end in ends], axis=0, weights=[samples for samples, _ in ends])
+    return replace(max(ends, key=lambda end: end[0])[1], statistics=statistics)
 
 
 class BufferCombiner:

@@ -43,10 +43,3 @@ def free_memory(device: torch.device) -> int:
     if device.type == "mps":
         return min(machine.free_memory(), torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory())
     return machine.free_memory()
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    signs = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
-    )

@@ -24,6 +24,7 @@ from oxteam.train.leader import VALIDATION, Leader
 from oxteam.train.progress import Progress
 from oxteam.train.result import Result
 from oxteam.train.staffing import team_or_this_machine
+from oxteam.train.syncing import Syncing
 
 
 def fit(
@@ -48,6 +49,9 @@ def fit(
     metrics: Mapping[str, Callable[[Any, Any], Any]] | None = None,
     callbacks: Iterable[Callback | Callable[[Run], object]] = (),
     team: Team | None = None,
+    sync_every: int | Literal["auto"] = 1,
+    compress: str | None = None,
+    transport: str = "tls",
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
     progress: bool = True,
@@ -69,7 +73,8 @@ def fit(
     datasets = {TRAINING: dataset} | ({} if validation is None else {VALIDATION: validation})
     for name, source in datasets.items():
         _check_dataset(name, source)
-    job = Job(model, datasets, _checked_optimizer(model, optimizer, scheduler), loss, step, collate_fn, clip_grad_norm)
+    optimizer, syncing = _checked_optimizer(model, optimizer, scheduler), Syncing(sync_every, compress, transport)
+    job = Job(model, datasets, optimizer, loss, step, collate_fn, clip_grad_norm, syncing)
 
     batches = Batches(len(dataset), int(batch_size), int(slice_size), seed, shuffle, sampler, has_batch_norm(model))
     last_step = max_steps if epochs is None and max_steps else (epochs or 1) * batches.steps_per_epoch

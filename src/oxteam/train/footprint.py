@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from oxteam.errors import UserError
-from oxteam.train import devices
+from oxteam.errors import UserError, is_out_of_memory
 from oxteam.train.batches import Slice
 from oxteam.train.replica import LearningReplica, Replica
 from oxteam.train.sizing import Footprint
@@ -38,7 +37,7 @@ def weigh(replica: Replica, dataset: str, piece: Slice, budget: int) -> Footprin
         except _OverBudget:
             return Footprint(fixed, sum(tally.values()) // samples)
         except Exception as error:
-            if isinstance(error, UserError) or devices.is_out_of_memory(error):
+            if isinstance(error, UserError) or is_out_of_memory(error):
                 raise
             return Footprint(fixed, 0)  # some losses need a whole slice; a real fault shows again in step 1
         sizes[samples] = sum(tally.values())

@@ -1,6 +1,6 @@
 """One flat array of gradients, in buckets that can leave while the backward pass still runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -58,8 +58,14 @@ class Gradients:
             self._release(bucket)
         self._send = None
 
-    def hand_to_optimizer(self, scale: float, used: NDArray[np.bool_], exchanged: bool) -> None:
-        """Set each `grad` to the step's gradient. One that no slice used stays None, as in a plain loop."""
+    def hold(self, values: Iterable[torch.Tensor]) -> None:
+        """Have these summed, one a parameter, in place of gradients."""
+        for view, value in zip(self._own_views, values, strict=True):
+            view.copy_(value)
+        self.used[:] = True
+
+    def summed(self, scale: float, exchanged: bool) -> list[torch.Tensor]:
+        """Each parameter's part of the team's sum, on the device. For a trainer that is alone, that is its own."""
         flat, views = (self._gathered, self._own_views)
         if exchanged and self._own is self._gathered:
             flat, views = self._total, self._total_views
@@ -67,6 +73,11 @@ class Gradients:
             flat.copy_(self._total)
         if scale != 1:
             flat.mul_(scale)
+        return views
+
+    def hand_to_optimizer(self, scale: float, used: NDArray[np.bool_], exchanged: bool) -> None:
+        """Set each `grad` to the step's gradient. One that no slice used stays None, as in a plain loop."""
+        views = self.summed(scale, exchanged)
         for at in np.flatnonzero(used).tolist():
             gradient = views[at].to(self._parameters[at].dtype)
             self._parameters[at].grad = gradient.to_sparse(1) if at in self._sparse else gradient

@@ -2,23 +2,26 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
+from oxteam.team.gang import Lost
 from oxteam.team.team import Team
-from oxteam.train import devices
+from oxteam.train import devices, feeding
 from oxteam.train import messages as m
 from oxteam.train.batches import Slice, cut, generators_kept
-from oxteam.train.crew import Crew, Lost
+from oxteam.train.crew import Crew
 from oxteam.train.job import Job
+from oxteam.train.packing import unpack
 from oxteam.train.progress import Progress
 from oxteam.train.replica import Replica
 from oxteam.train.sizing import Workload
-from oxteam.train.staffing import staff
+from oxteam.train.staffing import staffing_for
 
 _QUEUED = 2  # slices a worker: one is decoded while the other is computed
 _INPUT = "input"
@@ -58,7 +61,7 @@ def joined_outputs(results: Sequence[m.SliceResult]) -> tuple[Any, Any]:
         return torch.cat([torch.atleast_1d(part) for part in parts])
 
     ordered = sorted(results, key=lambda result: result.index)
-    output, target = pytree.tree_map(join, *(m.unpack(r.outputs) for r in ordered if r.outputs is not None))
+    output, target = pytree.tree_map(join, *(unpack(r.outputs) for r in ordered if r.outputs is not None))
     return output, target
 
 
@@ -66,7 +69,7 @@ def infer(model: nn.Module, dataset: Any, slice_size: int, team: Team, progress:
     """`model`'s output for every row of `dataset`, computed across `team`."""
     slices = cut(range(len(dataset)), slice_size)
     with Crew(team, Job(model, {_INPUT: dataset}), progress.note) as crew:
-        staff(crew, _INPUT, slices[0], Workload(slice_size, len(slices), steps=1, gradient_bytes=0))
+        staffing_for(crew, _INPUT, slices[0], Workload(len(dataset), slice_size, steps=1, gradient_bytes=0))
         results = (result for _, result in spread(crew, _INPUT, slices, keep_outputs=True))
         return joined_outputs(list(progress.track(title, results, len(slices))))[0]
 
@@ -76,12 +79,14 @@ def infer_here(
 ) -> Any:
     """The same in this process, for work that would be over before workers had started."""
     slices = cut(range(len(dataset)), slice_size)
-    replica = Replica(Job(model, {_INPUT: dataset}), devices.choose(device, 0, needs_float64=False))
-    prefetch: Callable[[Sequence[int]], None] = getattr(dataset, "prefetch_rows", lambda rows: None)
+    job = Job(model, {_INPUT: dataset})
+    replica = Replica(job, devices.choose(device, 0, needs_float64=False), partial(feeding.load_batch, job))
 
     def results() -> Iterator[m.SliceResult]:
         for piece in slices:
-            prefetch([row for ahead in slices[piece.index : piece.index + _QUEUED] for row in ahead.rows])
+            feeding.prefetch(
+                dataset, [row for ahead in slices[piece.index : piece.index + _QUEUED] for row in ahead.rows]
+            )
             yield replica.infer(_INPUT, piece, keep_outputs=True)
 
     with generators_kept():

@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from oxteam.train.syncing import Syncing
+
 TRAINING = "training"
 
 
@@ -22,6 +24,7 @@ class Job:
     step: Callable[..., Any] | None = None
     collate_fn: Callable[..., Any] | None = None
     clip_grad_norm: float | None = None
+    syncing: Syncing = field(default_factory=Syncing)
     default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
     matmul_precision: str = field(default_factory=torch.get_float32_matmul_precision)
 
@@ -37,6 +40,9 @@ class Job:
 
     def gradient_bytes(self) -> int:
         return sum(parameter.nbytes for parameter in self.trained_parameters())
+
+    def wire_bytes(self, syncing: Syncing) -> float:
+        return syncing.wire_bytes(sum(p.numel() for p in self.trained_parameters()), self.gradient_bytes())
 
     def state(self) -> dict[str, Any]:
         assert self.optimizer is not None
@@ -63,7 +69,8 @@ class Job:
     def __getstate__(self) -> dict[str, Any]:
         # An optimizer pickles none of a subclass's own attributes. A scheduler's patch of `step` stays behind.
         attributes = vars(self.optimizer) if self.optimizer else {}
-        return vars(self) | {"attributes": {name: value for name, value in attributes.items() if name != "step"}}
+        kept = {name: value for name, value in attributes.items() if name != "step"}
+        return vars(self) | {"attributes": kept, "datasets": {}}  # those travel apart, as they may not travel at all
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         attributes = state.pop("attributes")

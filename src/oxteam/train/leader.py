@@ -1,12 +1,14 @@
 """Leading a run: steps, epochs, validation, callbacks and checkpoints, in their order."""
 
+import math
 from collections import Counter
+from functools import partial
 from statistics import fmean
 from threading import Event
 from time import monotonic
 from typing import Any
 
-from oxteam.errors import UserError, count
+from oxteam.errors import UserError
 from oxteam.train import inference
 from oxteam.train.batches import cut
 from oxteam.train.callbacks import Run
@@ -16,9 +18,8 @@ from oxteam.train.interrupts import deferred_interrupt
 from oxteam.train.job import TRAINING
 from oxteam.train.journal import Journal
 from oxteam.train.progress import Progress, StepView, WorkerView
-from oxteam.train.shares import idle_workers_advice
 from oxteam.train.sizing import Workload
-from oxteam.train.staffing import staff
+from oxteam.train.staffing import staffing_for
 from oxteam.train.steps import Committed, Stepper
 
 VALIDATION = "validation"
@@ -71,44 +72,56 @@ class Leader:
 
     def _staff(self) -> None:
         batches, crew = self._batches, self._crew
-        slices = batches.slices(1)
-        steps = self._course.last_step - self._course.step
-        staff(crew, TRAINING, slices[0], Workload(batches.slice_size, len(slices), steps, crew.job.gradient_bytes()))
-        workers = len(crew.members)
-        devices = ", ".join(sorted({member.ready.device for member in crew.members.values() if member.ready}))
-        self._progress.status(
-            f"Training on {count(workers, 'worker')} ({devices}; {count(crew.threads_each(workers), 'thread')} each), "
-            f"{count(batches.steps_per_epoch, 'step')} an epoch."
-        )
-        if advice := idle_workers_advice(workers, len(slices), batches.batch_size, batches.slice_size):
-            self._progress.note(advice)
+        slices, steps = batches.slices(1), self._course.last_step - self._course.step
+        batch_size = sum(len(piece.rows) for piece in slices)
+        workload = Workload(batch_size, batches.slice_size, steps, crew.job.gradient_bytes())
+        self._staffing = staffing_for(crew, TRAINING, slices[0], workload)
+        for line in self._staffing.describe():
+            self._progress.status(line)
 
     def _step(self) -> None:
-        course, step = self._course, self._course.step + 1
-        next_slices = self._batches.slices(step + 1) if step < course.last_step else []
-        self._record(self._stepper.take(step, self._batches.slices(step), next_slices))
-        course.advance_scheduler("step")
-        for callback in course.callbacks:
-            callback.on_step(self._run)
+        """Take the steps up to the next exchange: one, unless the user asked for more."""
+        self._staffing.review()
+        course, batches, started = self._course, self._batches, monotonic()
+        steps = range(course.step + 1, course.step + 1 + self._steps_to_next_exchange())
+        next_slices = batches.slices(steps.stop) if steps.stop <= course.last_step else []
+        advance = partial(course.advance_scheduler, "step")
+        committed = self._stepper.take(steps.start, [batches.slices(step) for step in steps], next_slices, advance)
+        advance()
+        seconds = (monotonic() - started) / len(steps)
+        for done, step in enumerate(committed, 1):
+            self._record(step, started + done * seconds)
+            for callback in course.callbacks:
+                callback.on_step(self._run)
         if monotonic() > self._next_checkpoint:
             self._save()
 
-    def _record(self, committed: Committed) -> None:
+    def _steps_to_next_exchange(self) -> int:
+        """An epoch ends with an exchange, and is cut into runs of about equal length."""
+        if len(self._crew.members) == 1:
+            return 1
+        step, per_epoch = self._course.step, self._batches.steps_per_epoch
+        left = min(per_epoch - step % per_epoch, self._course.last_step - step)
+        return math.ceil(left / math.ceil(left / self._staffing.sync_every))
+
+    def _record(self, committed: Committed, ended: float) -> None:
         result, run = self._result, self._run
         result.losses.append(committed.loss)
         workers = {}
         for name, slices in committed.slices.items():
-            member, samples = self._crew.members[name], sum(piece.samples for piece in slices)
+            samples = sum(piece.samples for piece in slices)
+            result.bytes_sent[name] = result.bytes_sent.get(name, 0) + committed.bytes_sent.get(name, 0)
             result.samples[name] = result.samples.get(name, 0) + samples
             result.seconds[name] = result.seconds.get(name, 0.0) + sum(piece.seconds for piece in slices)
-            pace = member.pace.seconds_per_sample
-            workers[name] = WorkerView(member.ready.device if member.ready else "", samples, pace and 1 / pace)
+            member = self._crew.members.get(name)
+            pace = member.pace.seconds_per_sample if member else None
+            workers[name] = WorkerView(member.device if member else "lost", samples, pace and 1 / pace)
         if self._journal:
             shares = {name: worker.samples for name, worker in workers.items()}
-            now = round(monotonic() - self._began, 4)
+            now = round(ended - self._began, 4)
             self._journal.log_step(step=run.step, epoch=run.epoch, loss=run.loss, time=now, samples=shares)
         last = self._course.last_step
-        self._progress.step(StepView(run.step, last, run.epoch, self._batches.epoch_of(last), run.loss, workers))
+        self._progress.step(StepView(run.step, last, run.epoch, self._batches.epoch_of(last), run.loss, workers), ended)
 
     def _close_epoch(self) -> None:
         run = self._run

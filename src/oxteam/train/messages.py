@@ -1,32 +1,15 @@
 """What the leader of a job and its trainers say to each other."""
 
-import io
 from dataclasses import dataclass, field
-from typing import Any
 
-import cloudpickle
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
+from oxteam.team.shipping import Parcel
 from oxteam.train.batches import Slice
+from oxteam.train.exchange import Round
+from oxteam.train.packing import Packed
 from oxteam.train.sizing import Footprint
-
-Packed = NDArray[np.uint8]
-
-HEARTBEAT_SECONDS = 1.0
-
-
-def pack(value: object) -> Packed:
-    """Copy anything that holds tensors or users' code for sending. Only members of the team ever unpack it."""
-    file = io.BytesIO()
-    torch.save(value, file, pickle_module=cloudpickle, pickle_protocol=5)
-    return np.frombuffer(file.getbuffer(), dtype=np.uint8)
-
-
-def unpack(packed: Packed) -> Any:
-    return torch.load(io.BytesIO(packed.data), map_location="cpu", weights_only=False)
-
 
 # From the leader
 
@@ -35,7 +18,8 @@ def unpack(packed: Packed) -> Any:
 class Setup:
     """Answered with `Ready`."""
 
-    job: Packed
+    job: Parcel
+    datasets: dict[str, Parcel]  # the caller loads the batches of any that are not here
     name: str
     slot: int  # which of its machine's workers this is
     device: str | None
@@ -56,10 +40,23 @@ class Weigh:
 
 @dataclass(frozen=True)
 class Time:
-    """Answered with the seconds that this slice takes, as `Timed`."""
+    """Answered with `Timed`."""
 
     dataset: str
     piece: Slice
+
+
+@dataclass(frozen=True)
+class MeasureLink:
+    """Answered with `LinkSpeed`."""
+
+    address: str
+
+
+@dataclass(frozen=True)
+class LocalStep:
+    slices: frozenset[int]
+    hyperparameters: Packed
 
 
 @dataclass(frozen=True)
@@ -67,18 +64,19 @@ class Compute:
     """Hold the gradients of `slices`, and sum them with the roster's. Answered with `Computed`.
 
     A step that loses a worker is asked for again as a new round. Slices that are already done are not redone.
+    With `local_steps`, the trainer takes those by itself, and what is summed is how far each trainer moved.
     """
 
-    round: int
+    round: Round
     slices: list[Slice]
     batch_size: int
-    roster: dict[str, str]  # name to address, in the order of summing
     likely_next: tuple[int, ...]  # rows worth decoding ahead
+    local_steps: tuple[LocalStep, ...] = ()
 
 
 @dataclass(frozen=True)
 class Commit:
-    """The step stands: apply the summed gradient."""
+    """The step stands: apply the sum, times `scale`."""
 
     scale: float
     used: NDArray[np.bool_]  # for each parameter, whether any slice gave it a gradient
@@ -98,22 +96,19 @@ class Infer:
 
 @dataclass(frozen=True)
 class Fetch:
-    """Answered with `State`."""
+    """Send a `State` to the trainer at `to`, or else to the leader."""
+
+    to: str | None = None
 
 
 @dataclass(frozen=True)
 class State:
-    """Weights and optimizer state after the last commit. A trainer that is sent it adopts it."""
+    """Weights and optimizer state after the last commit. A trainer adopts it, and tells the leader `CaughtUp`."""
 
     state: Packed
 
 
 # From trainers
-
-
-@dataclass(frozen=True)
-class Heartbeat:
-    pass
 
 
 @dataclass(frozen=True)
@@ -131,6 +126,17 @@ class Weighed:
 @dataclass(frozen=True)
 class Timed:
     seconds: float
+    update_seconds: float
+
+
+@dataclass(frozen=True)
+class LinkSpeed:
+    bytes_per_second: float
+
+
+@dataclass(frozen=True)
+class CaughtUp:
+    pass
 
 
 @dataclass(frozen=True)
@@ -146,13 +152,15 @@ class SliceResult:
 
 @dataclass(frozen=True)
 class Computed:
-    """The trainer holds the whole summed gradient, and waits for the commit."""
+    """The trainer holds the whole sum, and waits for the commit."""
 
     round: int
     slices: list[SliceResult]
     used: NDArray[np.bool_]
     overhead: float
-    sent_too_soon: bool  # a gradient grew after it was sent, so the sum must be made again
+    bytes_sent: int  # since its last report
+    spoilt: str | None  # why the sum must be made again
+    buffers: Packed | None  # where local steps left them
 
 
 @dataclass(frozen=True)
@@ -163,16 +171,4 @@ class Inferred:
 
 @dataclass(frozen=True)
 class Unreachable:
-    peer: str
-
-
-@dataclass(frozen=True)
-class Notice:
-    text: str
-
-
-@dataclass(frozen=True)
-class Failed:
-    text: str
-    traceback: str
-    out_of_memory: bool
+    address: str

@@ -10,11 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
-from torch.utils.data import default_collate
 
 from oxteam.errors import UserError, some
-from oxteam.train.devices import is_out_of_memory
 from oxteam.train.job import Job
 
 _TARGET_KEYS = ("target", "targets", "label", "labels", "y")
@@ -40,27 +37,6 @@ class Outcome:
 
 class InexactLossWarning(UserWarning):
     pass
-
-
-def load_batch(job: Job, dataset: str, rows: Sequence[int], device: torch.device) -> Any:
-    source = job.datasets[dataset]
-    where = f"rows {some(rows)}"
-    try:
-        if getattr(source, "__getitems__", None):
-            samples = source.__getitems__(list(rows))
-        else:
-            samples = []
-            for row in rows:
-                where = f"row {row}"
-                samples.append(source[row])
-    except Exception as error:
-        if isinstance(error, UserError) or is_out_of_memory(error):
-            raise
-        raise UserError(f"The {dataset} dataset failed on {where}: {type(error).__name__}: {error}") from error
-    batch = (job.collate_fn or default_collate)(samples)
-    if device.type == "cpu":
-        return batch
-    return pytree.tree_map(lambda leaf: leaf.to(device) if hasattr(leaf, "to") else leaf, batch)
 
 
 def evaluate(job: Job, batch: Any, samples: int) -> Outcome:

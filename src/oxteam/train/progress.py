@@ -75,8 +75,8 @@ class Progress:
             self.note(text)
             self._last_line = monotonic()
 
-    def step(self, view: StepView) -> None:
-        self._step_times.append((monotonic(), sum(worker.samples for worker in view.workers.values())))
+    def step(self, view: StepView, ended: float) -> None:
+        self._step_times.append((ended, sum(worker.samples for worker in view.workers.values())))
         self._view = view
         if self._line_is_due():
             shares = (f"{name} {share} at {speed}" for name, _, share, speed in self._rows(view))

@@ -1,27 +1,32 @@
 """One worker's copy of the model, and what it can do with a slice."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils import _pytree as pytree
 
 from oxteam.train import devices, objective
 from oxteam.train.batches import Slice, derive_seed, seed_generators
 from oxteam.train.buffers import BufferKeeper
 from oxteam.train.gradients import Gradients
 from oxteam.train.job import TRAINING, Job
-from oxteam.train.messages import Commit, SliceResult, pack, unpack
+from oxteam.train.messages import Commit, SliceResult
+from oxteam.train.packing import Packed, pack, unpack
+
+_TRIAL_PARAMETERS = 4_000_000
 
 
 class Replica:
     """Runs slices in evaluation mode."""
 
-    def __init__(self, job: Job, device: torch.device) -> None:
+    def __init__(self, job: Job, device: torch.device, load: Callable[[str, Slice], Any]) -> None:
         self.job = job
         self.device = device
+        self._load = load
         for module in (job.model, job.loss, job.step):
             if isinstance(module, nn.Module):
                 module.to(device)
@@ -40,9 +45,23 @@ class Replica:
         """Do a slice's work, and keep nothing of it."""
         self.infer(dataset, piece, keep_outputs=False)
 
+    def time_update(self) -> float:
+        """About how long the optimizer's step takes, from one on scratch weights."""
+        if not (numbers := sum(parameter.numel() for parameter in self.job.trained_parameters())):
+            return 0.0
+        weights = torch.zeros(min(numbers, _TRIAL_PARAMETERS), dtype=torch.float32, device=self.device)
+        weights.grad = torch.ones_like(weights)
+        optimizer, ends = torch.optim.AdamW([weights], fused=True), []
+        for _ in range(4):
+            optimizer.step()
+            weights[0].item()
+            ends.append(perf_counter())
+        return (ends[-1] - ends[0]) / 3 * numbers / len(weights)
+
     def forward(self, dataset: str, piece: Slice) -> objective.Outcome:
-        seed_generators(piece.seed)
-        batch = objective.load_batch(self.job, dataset, piece.rows, self.device)
+        batch = self._load(dataset, piece)
+        if self.device.type != "cpu":
+            batch = pytree.tree_map(lambda leaf: leaf.to(self.device) if hasattr(leaf, "to") else leaf, batch)
         # Seeded afresh, so that dropout does not depend on where the batch was loaded.
         seed_generators(model_seed := derive_seed(piece.seed, "model"))
         devices.seed(self.device, model_seed)
@@ -62,22 +81,22 @@ class Replica:
 class LearningReplica(Replica):
     """Computes gradients too. Its weights, buffers and optimizer change only at a commit."""
 
-    def __init__(self, job: Job, device: torch.device) -> None:
-        super().__init__(job, device)
+    def __init__(self, job: Job, device: torch.device, load: Callable[[str, Slice], Any]) -> None:
+        super().__init__(job, device, load)
         assert job.optimizer is not None
         self._optimizer = job.optimizer
         for parameter in job.loose_parameters():
             parameter.data = parameter.data.to(device)
         if not job.model.training:
             job.model.train()
-        self._parameters = job.trained_parameters()
-        self.gradients = Gradients(self._parameters, device, staged=device.type != "cpu")
+        self.parameters = job.trained_parameters()
+        self.gradients = Gradients(self.parameters, device, staged=device.type != "cpu")
         embeddings = [module for module in job.model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
         self.gradients.expect_sparse({embedding.weight for embedding in embeddings if embedding.sparse})
-        self._buffers = BufferKeeper(job.model)
+        self.buffers = BufferKeeper(job.model)
         self.load_state(job.state())  # moves the optimizer's state to the device
 
-    def compute(self, piece: Slice, batch_size: int) -> SliceResult:
+    def compute(self, piece: Slice, batch_size: int, keep_buffers: bool = False) -> SliceResult:
         """Add a slice's gradient, times its weight over `batch_size`, to those held."""
         started = perf_counter()
         outcome = self.forward(TRAINING, piece)
@@ -87,7 +106,7 @@ class LearningReplica(Replica):
             if outcome.loss.requires_grad:
                 (outcome.loss * (outcome.weight / batch_size)).backward()
             loss_sum = outcome.loss.item() * outcome.weight
-        changes = self._buffers.take_changes()
+        changes = None if keep_buffers else self.buffers.take_changes()
         buffers = None if changes is None else pack(changes)
         return SliceResult(piece.index, len(piece.rows), loss_sum, outcome.weight, perf_counter() - started, buffers)
 
@@ -95,21 +114,24 @@ class LearningReplica(Replica):
         try:
             self.compute(piece, len(piece.rows))
         finally:
-            self._buffers.take_changes()
+            self.buffers.take_changes()
             self.gradients.clear()
 
-    def commit(self, commit: Commit, exchanged: bool) -> None:
-        if commit.hyperparameters is not None:
-            for group, changes in zip(self._optimizer.param_groups, unpack(commit.hyperparameters), strict=True):
+    def set_hyperparameters(self, news: Packed | None) -> None:
+        if news is not None:
+            for group, changes in zip(self._optimizer.param_groups, unpack(news), strict=True):
                 group.update(changes)
+
+    def commit(self, commit: Commit, exchanged: bool) -> None:
+        self.set_hyperparameters(commit.hyperparameters)
         self.gradients.hand_to_optimizer(commit.scale, commit.used, exchanged)
         if self.job.clip_grad_norm is not None:
-            nn.utils.clip_grad_norm_(self._parameters, self.job.clip_grad_norm)
+            nn.utils.clip_grad_norm_(self.parameters, self.job.clip_grad_norm)
         self._optimizer.step()
         self.gradients.clear()
         if commit.buffers is not None:
-            self._buffers.adopt(unpack(commit.buffers))
+            self.buffers.adopt(unpack(commit.buffers))
 
     def load_state(self, state: dict[str, Any]) -> None:
         self.job.load_state(state)
-        self._buffers.rebase()
+        self.buffers.rebase()

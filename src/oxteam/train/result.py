@@ -16,6 +16,8 @@ class Result:
     """Worker name to time spent computing them."""
     validated: dict[str, int] = field(default_factory=dict)
     """Worker name to validation samples scored."""
+    bytes_sent: dict[str, int] = field(default_factory=dict)
+    """Worker name to bytes that it sent over TLS: gradients, checkpoints and messages."""
     history: list[dict[str, Any]] = field(default_factory=list)
     """One an epoch: `epoch`, `step`, `loss`, and with validation `val_loss` and `val_<metric>`."""
     elapsed: float = 0.0

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Mapping, Sequence
 from statistics import median
+from typing import Self
 
 from oxteam.errors import count
 from oxteam.train.batches import Slice
@@ -16,6 +17,12 @@ class Pace:
     def __init__(self) -> None:
         self._per_sample: deque[float] = deque(maxlen=3)
         self._overhead: deque[float] = deque(maxlen=3)
+
+    @classmethod
+    def steady(cls, seconds_per_sample: float, overhead: float) -> Self:
+        pace = cls()
+        pace.record(1, seconds_per_sample, overhead)
+        return pace
 
     def record(self, samples: int, seconds: float, overhead: float) -> None:
         if samples:

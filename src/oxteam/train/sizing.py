@@ -24,10 +24,14 @@ class Footprint:
 
 @dataclass(frozen=True)
 class Workload:
+    batch_size: int
     slice_size: int
-    slices_per_step: int
     steps: int
     gradient_bytes: int  # 0 where nothing is exchanged
+
+    @property
+    def slices_per_step(self) -> int:
+        return -(-self.batch_size // self.slice_size)
 
 
 def process_counts(cores: int, workload: Workload, footprint: Footprint, memory: int) -> list[int]:

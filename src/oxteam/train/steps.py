@@ -1,52 +1,130 @@
 """The leader's side of a step: share out, wait, commit."""
 
-import copy
 import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 
 from oxteam.errors import UserError
+from oxteam.team.gang import Lost
+from oxteam.train import buffers
 from oxteam.train import messages as m
 from oxteam.train.batches import Slice
-from oxteam.train.buffers import BufferCombiner
-from oxteam.train.crew import Crew, Lost
+from oxteam.train.crew import Crew
+from oxteam.train.exchange import Round
+from oxteam.train.hyperparameters import Hyperparameters
+from oxteam.train.packing import pack, unpack
 from oxteam.train.shares import Shares, share_out
+
+_MOST_SPOILT_ROUNDS = 3
+
+Reports = dict[str, m.Computed]
 
 
 @dataclass(frozen=True)
 class Committed:
     loss: float
     slices: dict[str, list[m.SliceResult]]  # by worker
+    bytes_sent: dict[str, int]
 
 
 class Stepper:
     def __init__(self, crew: Crew) -> None:
         assert crew.job.optimizer is not None
         self._crew = crew
-        self._optimizer = crew.job.optimizer
-        self._combiner = BufferCombiner(crew.job.model)
+        self._hyperparameters = Hyperparameters(crew.job.optimizer)
+        self._combiner = buffers.BufferCombiner(crew.job.model)
         self._rounds = itertools.count(1)
-        self._sent = self._hyperparameters()
+        self._last_whole_round: Round | None = None
         self._caller_is_current = True
 
-    def take(self, step: int, slices: Sequence[Slice], next_slices: Sequence[Slice]) -> Committed:
-        """Compute and commit a step, whoever is lost on the way. No trainer changes its state before the commit."""
-        self._crew.admit_newcomers()
-        batch_size = sum(len(piece.rows) for piece in slices)
-        shares: Shares = {}
-        reports = None
-        while reports is None:
-            paces = {name: member.pace for name, member in self._crew.members.items()}
-            shares = share_out(slices, paces, held=shares)
-            reports = self._round(shares, share_out(next_slices, paces), batch_size)
+    def take(
+        self,
+        first_step: int,
+        steps: Sequence[Sequence[Slice]],
+        next_slices: Sequence[Slice],
+        between: Callable[[], None],
+    ) -> list[Committed]:
+        """Compute and commit one step, whoever is lost on the way. No trainer changes its state before the commit.
 
-        results = sorted((result for report in reports.values() for result in report.slices), key=lambda r: r.index)
-        assert [result.index for result in results] == [piece.index for piece in slices]
+        Given several `steps`, each trainer takes them by itself, and the commit is of their weighted average.
+        `between` then advances the scheduler from each to the next.
+        """
+        numbers = itertools.count()
+        steps = [[replace(piece, index=next(numbers)) for piece in step] for step in steps]
+        local_steps = []
+        for at, step in enumerate(steps if len(steps) > 1 else []):
+            if at:
+                between()
+            local_steps.append(m.LocalStep(frozenset(p.index for p in step), pack(self._hyperparameters.current())))
+
+        reports = self._sum(steps, next_slices, tuple(local_steps))
+        committed = [self._account(first_step + at, step, reports, at == 0) for at, step in enumerate(steps)]
+        self._commit(reports, averaging=bool(local_steps))
+        return committed
+
+    def update_caller(self) -> None:
+        """Bring the caller's own model and optimizer up to the last commit."""
+        if self._caller_is_current:
+            return
+        state, job = unpack(self._crew.ask(m.Fetch(), m.State).state), self._crew.job
+        weights = [state["model"].get(name) for name, _ in job.model.named_parameters()]
+        if not all(weight.isfinite().all() for weight in weights if weight is not None):
+            raise UserError(
+                "The weights became NaN or infinite, so they were not saved and no checkpoint was touched. "
+                "Lower the learning rate, or clip the gradients."
+            )
+        with self._hyperparameters.kept_ahead():
+            job.load_state(state)
+        self._caller_is_current = True
+
+    def _sum(
+        self, steps: Sequence[Sequence[Slice]], next_slices: Sequence[Slice], local_steps: tuple[m.LocalStep, ...]
+    ) -> Reports:
+        batch_size = sum(len(piece.rows) for piece in steps[0])
+        shares: list[Shares] = [{} for _ in steps]
+        spoilt = 0
+        while True:
+            paces = {name: member.pace for name, member in self._crew.members.items()}
+            shares = [share_out(step, paces, held) for step, held in zip(steps, shares, strict=True)]
+            now, next_shares = self._new_round(), share_out(next_slices, paces)
+            for name, member in self._crew.members.items():
+                likely_next = tuple(row for piece in next_shares[name] for row in piece.rows)
+                own = [piece for of_step in shares for piece in of_step[name]]
+                member.send(m.Compute(now, own, batch_size, likely_next, local_steps))
+            outcome = self._await_reports(now)
+            if isinstance(outcome, dict):
+                self._last_whole_round = now
+                return outcome
+            if outcome and (spoilt := spoilt + 1) > _MOST_SPOILT_ROUNDS + len(paces):
+                raise UserError(f"The workers cannot exchange gradients: {outcome}. Use the default transport, tls.")
+
+    def _new_round(self) -> Round:
+        number, last = next(self._rounds), self._last_whole_round
+        roster = {name: member.helper.address for name, member in self._crew.members.items()}
+        unbroken = last is not None and last.number == number - 1 and [*last.roster.items()] == [*roster.items()]
+        return Round(number, last.generation if last and unbroken else number, roster)
+
+    def _await_reports(self, now: Round) -> Reports | str:
+        """Every member's report; or, if the round must be tried again, why it was spoilt ("" for a lost member)."""
+        reports: Reports = {}
+        while len(reports) < len(now.roster):
+            sender, message = self._crew.receive()
+            if isinstance(message, Lost) and sender.name in now.roster:
+                return ""
+            if isinstance(message, m.Computed) and message.round == now.number:
+                if message.spoilt:
+                    return message.spoilt
+                reports[sender.name] = message
+        return {name: reports[name] for name in now.roster}
+
+    def _account(self, step: int, slices: Sequence[Slice], reports: Reports, with_traffic: bool) -> Committed:
+        wanted = [piece.index for piece in slices]
+        by_worker = {name: [r for r in report.slices if r.index in wanted] for name, report in reports.items()}
+        results = sorted(itertools.chain(*by_worker.values()), key=lambda result: result.index)
+        assert [result.index for result in results] == wanted, "no slice is lost or counted twice"
         weight = sum(result.weight for result in results)
         loss = sum(result.loss_sum for result in results) / weight if weight else 0.0
         if not math.isfinite(loss):
@@ -54,72 +132,29 @@ class Stepper:
                 f"The loss became {'NaN' if math.isnan(loss) else 'infinite'} at step {step}, so that step was not "
                 "applied and no checkpoint was touched. Lower the learning rate, or look for NaN in the data."
             )
-        self._commit(results, batch_size / weight if weight else 1.0, reports)
-        return Committed(loss, {name: report.slices for name, report in reports.items()})
+        return Committed(loss, by_worker, {name: report.bytes_sent for name, report in reports.items() if with_traffic})
 
-    def update_caller(self) -> None:
-        """Bring the caller's own model and optimizer up to the last commit."""
-        if self._caller_is_current:
-            return
-        state = m.unpack(self._crew.fetch_state())
-        job = self._crew.job
-        weights = [state["model"].get(name) for name, _ in job.model.named_parameters()]
-        if not all(weight.isfinite().all() for weight in weights if weight is not None):
-            raise UserError(
-                "The weights became NaN or infinite, so they were not saved and no checkpoint was touched. "
-                "Lower the learning rate, or clip the gradients."
-            )
-        unsent = self._unsent()  # the scheduler is a step ahead of the trainers
-        job.load_state(state)
-        self._sent = self._hyperparameters()
-        for group, changes in zip(self._optimizer.param_groups, unsent, strict=True):
-            group.update(changes)
-        self._caller_is_current = True
-
-    def _round(self, shares: Shares, next_shares: Shares, batch_size: int) -> dict[str, m.Computed] | None:
-        """One attempt to sum the step's gradient on every member. None means that it must be tried again."""
-        number, members = next(self._rounds), dict(self._crew.members)
-        roster = {name: member.address for name, member in members.items()}
-        for name, member in members.items():
-            likely_next = tuple(row for piece in next_shares[name] for row in piece.rows)
-            member.send(m.Compute(number, shares[name], batch_size, roster, likely_next))
-        reports: dict[str, m.Computed] = {}
-        while len(reports) < len(members):
-            sender, message = self._crew.receive()
-            if isinstance(message, Lost) and sender.name in members:
-                return None
-            if isinstance(message, m.Computed) and message.round == number:
-                reports[sender.name] = message
-        if any(report.sent_too_soon for report in reports.values()):
-            return None
-        return {name: reports[name] for name in members}
-
-    def _commit(self, results: Sequence[m.SliceResult], scale: float, reports: dict[str, m.Computed]) -> None:
-        changes = [m.unpack(result.buffers) for result in results if result.buffers is not None]
-        buffers = m.pack(self._combiner.combine(changes)) if changes else None
+    def _commit(self, reports: Reports, averaging: bool) -> None:
+        results = sorted((result for report in reports.values() for result in report.slices), key=lambda r: r.index)
+        weight = sum(result.weight for result in results)
         used = np.any([report.used for report in reports.values()], axis=0)
-        if not used.any() and any(result.weight for result in results):
+        if weight and not used.any():
             raise UserError("The loss gave no parameter a gradient. Look for detach() or no_grad() on its way.")
-        unsent = self._unsent()
-        self._crew.broadcast(m.Commit(scale, used, buffers, m.pack(unsent) if any(unsent) else None))
-        self._sent, self._caller_is_current = self._hyperparameters(), False
+        if averaging:
+            ends = [(sum(r.samples for r in each.slices), each.buffers) for each in reports.values()]
+            merged = buffers.average([(samples, unpack(end)) for samples, end in ends if end is not None])
+            scale = 1 / weight if weight else 0.0
+        else:
+            changes = [unpack(result.buffers) for result in results if result.buffers is not None]
+            merged = self._combiner.combine(changes) if changes else None
+            scale = sum(result.samples for result in results) / weight if weight else 1.0
+        news = self._hyperparameters.take_news(everything=averaging)
+        packed = None if merged is None else pack(merged)
+        self._crew.broadcast(m.Commit(scale, used, packed, pack(news) if any(news) else None))
+        self._caller_is_current = False
         for name, report in reports.items():
-            samples, seconds = sum(r.samples for r in report.slices), sum(r.seconds for r in report.slices)
-            self._crew.members[name].pace.record(samples, seconds, report.overhead)
-
-    def _hyperparameters(self) -> list[dict[str, Any]]:
-        groups = self._optimizer.param_groups
-        return [{key: copy.deepcopy(value) for key, value in group.items() if key != "params"} for group in groups]
-
-    def _unsent(self) -> list[dict[str, Any]]:
-        """What schedulers and callbacks have changed in the caller's optimizer since the trainers last heard."""
-        if len(self._optimizer.param_groups) != len(self._sent):
-            raise UserError("A parameter group was added during training. Call fit again to train new parameters.")
-        return [
-            {key: value for key, value in now.items() if key not in sent or _plain(value) != _plain(sent[key])}
-            for now, sent in zip(self._hyperparameters(), self._sent, strict=True)
-        ]
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if isinstance(value, torch.Tensor | np.ndarray) else value
+            member = self._crew.members[name]
+            member.pace.record(
+                sum(r.samples for r in report.slices), sum(r.seconds for r in report.slices), report.overhead
+            )
+            self._crew.gang.forgive(member.helper)

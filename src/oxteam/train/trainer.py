@@ -1,145 +1,149 @@
 """The process that computes for one worker during one job. It does as the job's leader says."""
 
-import asyncio
-import os
-import traceback
-import warnings
-from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from queue import SimpleQueue
 from time import perf_counter
 from typing import Any
 
 import torch
 
-from oxteam.errors import UserError
-from oxteam.team.helpers import Post
-from oxteam.team.network import Closed, Link, Network
+from oxteam.errors import is_out_of_memory
+from oxteam.team.attendant import Attendant, Notice
+from oxteam.team.network import Closed, Link
 from oxteam.train import devices, footprint
 from oxteam.train import messages as m
-from oxteam.train.exchange import Exchange, Shard
+from oxteam.train.collective import Collective
+from oxteam.train.exchange import Exchange
+from oxteam.train.feeding import Feeder
 from oxteam.train.job import TRAINING, Job
+from oxteam.train.local_steps import LocalSteps
+from oxteam.train.packing import pack, unpack
 from oxteam.train.replica import LearningReplica, Replica
 
 
 @dataclass(frozen=True)
 class _Summed:
     round: int
+    failure: str | None
 
 
-def serve(post: Post) -> None:
-    Trainer(post).run()
+def serve(attendant: Attendant) -> None:
+    trainer = Trainer(attendant, attendant.inbox.get())
+    while True:
+        trainer.obey(attendant.inbox.get())
 
 
 class Trainer:
-    _leader: Link
-    _replica: Replica
-
-    def __init__(self, post: Post) -> None:
-        self._inbox: SimpleQueue[Any] = SimpleQueue()
-        self._exchange: Exchange | None = None
+    def __init__(self, attendant: Attendant, setup: m.Setup) -> None:
+        self._attendant, self._send, self._network = attendant, attendant.send, attendant.network
+        self._name = setup.name
         self._order: m.Compute | None = None
         self._done: dict[int, m.SliceResult] = {}  # this step's slices, whose gradients are held
-        self._overhead = 0.0
-        self._network = Network(post.security, self._deliver)
-        post.announce(self._network.listen(post.host))
+        self._expected: set[int] = set()
+        self._overhead, self._bytes_reported = 0.0, 0
+        self._handover: tuple[Link, str] | None = None
+        self._exchange: Exchange | Collective | None = None
+        self._local_steps: LocalSteps | None = None
 
-    def run(self) -> None:
-        try:
-            while True:
-                self._obey(self._inbox.get())
-        except BaseException as error:
-            text = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
-            self._leader.send(m.Failed(text, traceback.format_exc(), devices.is_out_of_memory(error)))
-        while True:  # until the leader hangs up
-            self._inbox.get()
+        job = self._receive_job(setup)
+        needs_float64 = any(parameter.dtype == torch.float64 for parameter in job.model.parameters())
+        device = devices.choose(setup.device, setup.slot, needs_float64)
+        tell = self._tell_of_streaming if attendant.courier else None
+        self._feeder = Feeder(job, partial(attendant.ask, "batch"), tell)
+        self._replica = (Replica if job.optimizer is None else LearningReplica)(job, device, self._feeder.batch)
+        if job.optimizer is not None:
+            self._exchange = self._make_exchange(job, device)
+        attendant.intercept = self._intercept
+        self._send(m.Ready(str(device), torch.cuda.device_count() if device.type == "cuda" else 0))
 
-    # On the network's thread
-
-    def _deliver(self, link: Link, message: Any) -> None:
+    def obey(self, message: Any) -> None:
         match message:
-            case Shard() if self._exchange:
-                self._exchange.receive(message)
-            case Closed():
-                if link is getattr(self, "_leader", None):
-                    os._exit(0)
-                if self._exchange and (peer := self._exchange.forget(link)):
-                    self._leader.send(m.Unreachable(peer))
-            case _:
-                match message:
-                    case m.Setup():
-                        self._leader = link
-                        self._network.loop.submit(self._beat())
-                    case m.Infer():
-                        self._prefetch(message.dataset, message.piece.rows)
-                    case m.Compute():
-                        self._prefetch(TRAINING, [row for piece in message.slices for row in piece.rows])
-                        self._prefetch(TRAINING, message.likely_next)
-                self._inbox.put(message)
-
-    async def _beat(self) -> None:
-        while True:
-            self._leader.send(m.Heartbeat())
-            await asyncio.sleep(m.HEARTBEAT_SECONDS)
-
-    def _prefetch(self, dataset: str, rows: Sequence[int]) -> None:
-        if prefetch := getattr(self._replica.job.datasets[dataset], "prefetch_rows", None):
-            with suppress(Exception):  # only a hint: a real fault shows when the row is read
-                prefetch(rows)
-
-    # On the main thread
-
-    def _obey(self, message: Any) -> None:
-        match message:
-            case m.Setup():
-                self._set_up(message)
             case m.UseThreads(threads):
                 torch.set_num_threads(threads)
             case m.Weigh(dataset, piece):
                 free = devices.free_memory(self._replica.device)
-                self._leader.send(m.Weighed(footprint.weigh(self._replica, dataset, piece, free), free))
+                self._send(m.Weighed(footprint.weigh(self._replica, dataset, piece, free), free))
             case m.Time(dataset, piece):
                 started = perf_counter()
                 self._replica.rehearse(dataset, piece)
-                self._leader.send(m.Timed(perf_counter() - started))
+                self._send(m.Timed(perf_counter() - started, self._replica.time_update()))
+            case m.MeasureLink(address):
+                self._send(m.LinkSpeed(self._attendant.measure_link(address)))
             case m.Compute():
                 self._compute(message)
             case _Summed():
-                self._report(message.round)
+                self._report(message.round, message.failure)
             case m.Commit():
                 self._commit(message)
             case m.Infer(ticket, dataset, piece, keep_outputs):
-                self._leader.send(m.Inferred(ticket, self._replica.infer(dataset, piece, keep_outputs)))
-            case m.Fetch():
-                self._leader.send(m.State(m.pack(self._replica.job.state())))
+                self._send(m.Inferred(ticket, self._replica.infer(dataset, piece, keep_outputs)))
+            case m.Fetch(to):
+                self._hand_over(to)
             case m.State(state):
-                self._learner.load_state(m.unpack(state))
+                self._learner.load_state(unpack(state))
+                self._send(m.CaughtUp())
 
-    def _set_up(self, setup: m.Setup) -> None:
-        warnings.showwarning = lambda message, *_, **__: self._leader.send(m.Notice(str(message)))
-        job: Job = m.unpack(setup.job)
+    def _receive_job(self, setup: m.Setup) -> Job:
+        job: Job = unpack(self._attendant.unwrap(setup.job))
         torch.set_default_dtype(job.default_dtype)
         torch.set_float32_matmul_precision(job.matmul_precision)
-        needs_float64 = any(parameter.dtype == torch.float64 for parameter in job.model.parameters())
-        device = devices.choose(setup.device, setup.slot, needs_float64)
-        if job.optimizer is None:
-            self._replica = Replica(job, device)
-        else:
-            self._replica = LearningReplica(job, device)
-            self._exchange = Exchange(
-                self._network, self._replica.gradients, setup.name, lambda number: self._inbox.put(_Summed(number))
-            )
-        self._leader.send(m.Ready(str(device), torch.cuda.device_count() if device.type == "cuda" else 0))
+        datasets = {}
+        for name, parcel in setup.datasets.items():
+            try:
+                datasets[name] = unpack(self._attendant.unwrap(parcel))
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                self._tell_of_streaming(name, f"{type(error).__name__}: {error}")
+        job.datasets = datasets
+        return job
+
+    def _tell_of_streaming(self, dataset: str, reason: str) -> None:
+        self._send(Notice(f"{self._name} cannot load the {dataset} data ({reason}), so it is sent batches from here."))
+
+    def _make_exchange(self, job: Job, device: torch.device) -> Exchange | Collective:
+        def on_done(number: int, failure: str | None) -> None:
+            self._attendant.inbox.put(_Summed(number, failure))
+
+        parts = (self._network, self._learner.gradients, self._name, on_done)
+        if job.syncing.transport != "tls":
+            collective = Collective(*parts)
+            collective.use(job.syncing.transport, self._attendant.host, device)
+            return collective
+        exchange = Exchange(*parts)
+        if job.syncing.compress:
+            exchange.compress_with(job.syncing.compress)
+        return exchange
+
+    def _intercept(self, link: Link, message: Any) -> bool:
+        """On the network's thread, which starts on the data while the main thread is still busy."""
+        match message:
+            case Closed() if self._handover and link is self._handover[0]:
+                self._send(m.Unreachable(self._handover[1]))
+            case Closed() if self._exchange and (address := self._exchange.forget(link)):
+                self._send(m.Unreachable(address))
+            case m.Infer() | m.Time():
+                self._feeder.expect(message.dataset, [message.piece])
+            case m.Compute():
+                new = [piece for piece in message.slices if piece.index not in self._expected]
+                self._expected.update(piece.index for piece in new)
+                self._feeder.expect(TRAINING, new, message.likely_next)
+            case m.Commit():
+                self._expected.clear()
+        return self._exchange is not None and self._exchange.receive(message)
 
     def _compute(self, order: m.Compute) -> None:
         assert self._exchange is not None
         self._order = order
+        self._end_handover()
         gradients, on_network = self._learner.gradients, self._network.loop.call
-        on_network(self._exchange.begin, order.round, order.roster)
-        alone = len(order.roster) == 1
+        on_network(self._exchange.begin, order.round)
+        alone = len(order.round.roster) == 1
         waiting = [piece for piece in order.slices if piece.index not in self._done]
+        if order.local_steps:
+            self._local_steps = self._local_steps or LocalSteps(self._learner)
+            self._done |= self._local_steps.take(order.local_steps, waiting)
+            waiting = []
         for piece in waiting[:-1]:
             self._done[piece.index] = self._learner.compute(piece, order.batch_size)
         if not alone:
@@ -147,23 +151,42 @@ class Trainer:
         for piece in waiting[-1:]:
             self._done[piece.index] = self._learner.compute(piece, order.batch_size)
         if alone:
-            self._report(order.round)
+            self._report(order.round.number, None)
         else:
             gradients.send_the_rest()
 
-    def _report(self, number: int) -> None:
-        if self._order is not None and self._order.round == number:
-            gradients = self._learner.gradients
-            too_soon = gradients.sent_too_soon and len(self._order.roster) > 1
-            self._leader.send(
-                m.Computed(number, list(self._done.values()), gradients.used.copy(), self._overhead, too_soon)
-            )
+    def _report(self, number: int, failure: str | None) -> None:
+        if self._order is None or self._order.round.number != number:
+            return
+        gradients = self._learner.gradients
+        if gradients.sent_too_soon and len(self._order.round.roster) > 1:
+            failure = "a gradient grew after it was sent"
+        sent, self._bytes_reported = self._network.bytes_sent - self._bytes_reported, self._network.bytes_sent
+        buffers = pack(self._learner.buffers.current()) if self._local_steps else None
+        overhead = self._local_steps.update_seconds if self._local_steps else self._overhead
+        self._send(m.Computed(number, [*self._done.values()], gradients.used.copy(), overhead, sent, failure, buffers))
 
     def _commit(self, commit: m.Commit) -> None:
-        assert self._order is not None
+        assert self._order is not None and self._exchange is not None
         started = perf_counter()
-        self._learner.commit(commit, exchanged=len(self._order.roster) > 1)
-        self._order, self._done, self._overhead = None, {}, perf_counter() - started
+        if exchanged := len(self._order.round.roster) > 1:
+            self._network.loop.call(self._exchange.commit)
+        (self._local_steps or self._learner).commit(commit, exchanged)
+        self._order, self._done, self._local_steps, self._overhead = None, {}, None, perf_counter() - started
+
+    def _hand_over(self, address: str | None) -> None:
+        state = m.State(pack(self._replica.job.state()))
+        if address is None:
+            self._send(state)
+        else:
+            self._end_handover()
+            self._handover = self._network.dial(address), address
+            self._handover[0].send(state)
+
+    def _end_handover(self) -> None:
+        handover, self._handover = self._handover, None
+        if handover:
+            handover[0].close()
 
     @property
     def _learner(self) -> LearningReplica:

@@ -81,10 +81,11 @@ class Catalog:
     train: Split
     val: Split
     test: Split
+    groups: list[str] | None = None  # of the training images
 
     def fingerprint(self) -> str:
         """Changes with the images that a run learns from and their labels, but not when their folder moves."""
-        digest = hashlib.sha256(repr(self.classes.labels).encode())
+        digest = hashlib.sha256(repr((self.classes.labels, self.groups)).encode())
         for split in (self.train, self.val):
             digest.update(repr(([path.name for path in split.paths], split.targets)).encode())
         return digest.hexdigest()
@@ -120,6 +121,17 @@ def read_catalog(sources: Sources, seed: int) -> Catalog:
     if sources.val:
         return Catalog(classes, train, classes.encode(read(sources.val)), test)
     return Catalog(classes, *stratify(train, seed), test)
+
+
+def read_unsplit(sources: Sources, group_column: str | None) -> Catalog:
+    """All images as training images, for cross-validation to divide."""
+    if sources.labels and group_column:
+        found = from_table(sources.labels, sources.images, ImageFinder(sources.images), group_column)
+    else:
+        found = reader(sources.images)(sources.labels)
+    classes, nothing = Classes.of(found), Split([], [])
+    groups = [found.groups[path] for path in found.labels] if group_column else None
+    return Catalog(classes, classes.encode(found), nothing, nothing, groups)
 
 
 def stratify(split: Split, seed: int) -> tuple[Split, Split]:

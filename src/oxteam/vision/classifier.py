@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+from copy import deepcopy
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -69,6 +70,9 @@ class Classifier(nn.Module):
             classifier = cls(_create(recipe, card, load_weights), card)
         classifier._check_image_size()
         return classifier
+
+    def copy(self) -> Self:
+        return deepcopy(self)
 
     def save(self, run: Path) -> None:
         card = self.card

@@ -12,6 +12,7 @@ from torch import nn
 from oxteam import storage
 from oxteam.errors import UserError
 from oxteam.train import tensor_files
+from oxteam.train.progress import Progress
 from oxteam.vision.classifier import Classifier
 
 CACHE_BYTES = 2_000_000_000
@@ -66,21 +67,21 @@ class Head(nn.Module):
 
 
 def cached_features(
-    classifier: Classifier, paths: Sequence[Path], compute: Callable[[], torch.Tensor], note: Callable[[str], None]
+    classifier: Classifier, paths: Sequence[Path], compute: Callable[[], torch.Tensor], progress: Progress
 ) -> torch.Tensor:
     file = storage.cache_folder() / "features" / f"{_key(classifier, paths)}.safetensors"
     with suppress(UserError, OSError):  # absent or damaged: computed again
         features = tensor_files.read(file, _CACHE_VERSION)[0]["features"]
         os.utime(file)
-        note("Using the features that an earlier run computed.")
+        progress.status("Using the features that an earlier run computed.")
         return features
     features = compute()
     try:
         if features.nbytes <= CACHE_BYTES:
-            _make_room(file.parent, features.nbytes)
+            storage.trim(file.parent, CACHE_BYTES, features.nbytes)
             tensor_files.write(file, {"features": features}, {"version": _CACHE_VERSION})
     except (UserError, OSError) as error:
-        note(f"The features could not be cached, so the next run will compute them again. {error}")
+        progress.note(f"The features could not be cached, so the next run will compute them again. {error}")
     return features
 
 
@@ -95,11 +96,3 @@ def _key(classifier: Classifier, paths: Sequence[Path]) -> str:
             status = path.stat()
             digest.update(repr((str(path.absolute()), status.st_size, status.st_mtime_ns)).encode())
     return digest.hexdigest()
-
-
-def _make_room(folder: Path, needed: int) -> None:
-    """Delete the least recently used features until `needed` more bytes fit."""
-    for file in sorted(folder.glob("*.safetensors"), key=lambda file: file.stat().st_mtime, reverse=True):
-        needed += file.stat().st_size
-        if needed > CACHE_BYTES:
-            file.unlink()

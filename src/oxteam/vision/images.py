@@ -1,5 +1,6 @@
 """The one image loader, and a bounded cache that decodes ahead of need."""
 
+import io
 import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,6 +13,7 @@ from PIL import Image, ImageOps
 
 from oxteam.errors import UserError
 from oxteam.team import machine
+from oxteam.team.shipping import SharedFiles
 
 Pixels = NDArray[np.uint8]  # (size, size, 3)
 
@@ -19,10 +21,10 @@ _AHEAD_BYTES = 64_000_000
 _MOST_DECODERS = 8
 
 
-def load(path: str | Path, size: int) -> Pixels:
+def load(path: str | Path, size: int, content: bytes | None = None) -> Pixels:
     """The whole picture, upright, in RGB, squeezed into a square: a weed at the edge must not be cropped off."""
     try:
-        with Image.open(path) as opened:
+        with Image.open(path if content is None else io.BytesIO(content)) as opened:
             opened.draft("RGB", (2 * size, 2 * size))  # large JPEGs decode ten times as fast at a reduced size
             ImageOps.exif_transpose(opened, in_place=True)
             image: Image.Image = opened
@@ -39,19 +41,19 @@ class ImageStore:
     Every epoch reads every image in a new order, so evicting one to keep another would gain nothing.
     """
 
-    def __init__(self, paths: Sequence[str | Path], size: int, cache_bytes: int) -> None:
-        self._paths = [str(path) for path in paths]
+    def __init__(self, paths: Sequence[str | Path] | SharedFiles, size: int, cache_bytes: int) -> None:
+        self._files = paths if isinstance(paths, SharedFiles) else SharedFiles(paths)
         self._size, self._cache_bytes = size, cache_bytes
         image_bytes = size * size * 3
         self._most_ahead = max(1, _AHEAD_BYTES // image_bytes)
-        self._cache = np.empty((min(len(paths), cache_bytes // image_bytes), size, size, 3), dtype=np.uint8)
+        self._cache = np.empty((min(len(self._files.paths), cache_bytes // image_bytes), size, size, 3), dtype=np.uint8)
         self._slots: dict[int, int] = {}
         self._ahead: dict[int, Future[Pixels]] = {}
         self._lock = threading.Lock()
-        self._decoders = ThreadPoolExecutor(min(machine.cores(), _MOST_DECODERS), "oxteam-decode")
+        self._decoders = ThreadPoolExecutor(min(machine.cores() + 1, _MOST_DECODERS), "oxteam-decode")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ImageStore, (self._paths, self._size, self._cache_bytes)
+        return ImageStore, (self._files, self._size, self._cache_bytes)
 
     def prefetch(self, numbers: Iterable[int]) -> None:
         """Start to decode these. Guesses that were never read make way for them."""
@@ -59,7 +61,7 @@ class ImageStore:
         with self._lock:
             for number in wanted:
                 started = self._ahead.pop(number, None)
-                self._ahead[number] = started or self._decoders.submit(load, self._paths[number], self._size)
+                self._ahead[number] = started or self._decoders.submit(self._load, number)
             while len(self._ahead) > self._most_ahead:
                 self._ahead.pop(next(iter(self._ahead))).cancel()
 
@@ -69,8 +71,11 @@ class ImageStore:
             return cached
         with self._lock:
             started = self._ahead.pop(number, None)
-        pixels = started.result() if started and not started.cancel() else load(self._paths[number], self._size)
+        pixels = started.result() if started and not started.cancel() else self._load(number)
         if (slot := len(self._slots)) < len(self._cache):
             self._cache[slot] = pixels
             self._slots[number] = slot
         return pixels
+
+    def _load(self, number: int) -> Pixels:
+        return load(self._files.paths[number], self._size, self._files.read(number))

@@ -22,6 +22,7 @@ class Labelled:
     source: Path
     labels: dict[Path, str]
     names: dict[str, str] = field(default_factory=dict)  # for labels that are codes
+    groups: dict[Path, str] = field(default_factory=dict)
 
 
 def from_folders(folder: Path) -> Labelled:
@@ -34,11 +35,12 @@ def from_folders(folder: Path) -> Labelled:
     return Labelled(folder, {path: unicodedata.normalize("NFC", path.relative_to(folder).parts[0]) for path in paths})
 
 
-def from_table(table: Path, folder: Path, finder: ImageFinder) -> Labelled:
+def from_table(table: Path, folder: Path, finder: ImageFinder, group_column: str | None = None) -> Labelled:
     rows = read_rows(table)
     file_column, first = _locate_files(table, folder, rows, finder)
     header, rows = rows[first - 1] if first else None, rows[first:]
-    label_column, name_column = _locate_labels(table, header, rows, file_column)
+    group_at = None if group_column is None else _locate_groups(table, header, group_column)
+    label_column, name_column = _locate_labels(table, header, rows, {file_column, group_at})
 
     found = Labelled(table, {})
     missing = []
@@ -56,6 +58,8 @@ def from_table(table: Path, folder: Path, finder: ImageFinder) -> Labelled:
             raise UserError(f"{where}: {name} has no label. Give it one, or remove the row.")
         elif (earlier := found.labels.setdefault(matches[0], label)) != label:
             raise UserError(f"{where}: {name} is labelled {label}, and further up {earlier}. Keep one of the rows.")
+        elif group_at is not None and not found.groups.setdefault(matches[0], row.cell(group_at).casefold()):
+            raise UserError(f"{where}: {name} has no {group_column}. Give it one, or remove the row.")
         elif name_column is not None and row.cell(name_column):
             found.names.setdefault(label, row.cell(name_column))
             if found.names[label] != row.cell(name_column):
@@ -85,14 +89,16 @@ def _locate_files(table: Path, folder: Path, rows: Sequence[Row], finder: ImageF
     return column, headers[-1] + 1 if headers else first
 
 
-def _locate_labels(table: Path, header: Row | None, rows: Sequence[Row], file_column: int) -> tuple[int, int | None]:
+def _locate_labels(
+    table: Path, header: Row | None, rows: Sequence[Row], taken: set[int | None]
+) -> tuple[int, int | None]:
     labels, names = (
-        [column for column in _columns_named(header, known) if column != file_column] if header else []
+        [column for column in _columns_named(header, known) if column not in taken] if header else []
         for known in (_LABEL_COLUMNS, _NAME_COLUMNS)
     )
     if labels or names:
         return (labels or names)[0], names[0] if labels and names else None
-    others = sorted({at for row in rows for at, cell in enumerate(row.cells) if cell and at != file_column})
+    others = sorted({at for row in rows for at, cell in enumerate(row.cells) if cell and at not in taken})
     if len(others) == 1:
         return others[0], None
     if not others:
@@ -101,8 +107,20 @@ def _locate_labels(table: Path, header: Row | None, rows: Sequence[Row], file_co
     raise UserError(f"Cannot tell which column of {table} holds the labels: {some(titles, 10)}. Name it Label.")
 
 
+def _locate_groups(table: Path, header: Row | None, title: str) -> int:
+    if header is None or not (columns := _columns_named(header, [_plain_title(title)])):
+        raise UserError(
+            f"{table} has no column {title!r}. Its columns are: {some(header.cells, 20) if header else 'unnamed'}."
+        )
+    return columns[0]
+
+
+def _plain_title(title: str) -> str:
+    return re.sub(r"[\W_]", "", title.casefold())
+
+
 def _columns_named(header: Row, known: Sequence[str]) -> list[int]:
-    titles = [re.sub(r"[\W_]", "", cell.casefold()) for cell in header.cells]
+    titles = [_plain_title(cell) for cell in header.cells]
     return [titles.index(title) for title in known if title in titles]
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from oxteam.team.team import Team
+from oxteam.train.batches import generators_kept
 from oxteam.train.callbacks import EarlyStopping, Run
 from oxteam.train.fit import fit
 from oxteam.train.inference import infer
@@ -67,69 +69,75 @@ class Learner:
     recipe: Recipe
     request: Request
     team: Team
+    _shown: bool = True
 
     def learn(self) -> Learnt:
-        """Leaves the best epoch's weights in the classifier."""
-        return self._tune_head() if self.recipe.tune == Tune.head else self._tune_all()
-
-    def _tune_all(self) -> Learnt:
-        train, val, test = self.catalog.train, self.catalog.val, self.catalog.test
-        store = ImageStore([*train.paths, *val.paths], self.classifier.card.image_size, self.request.cache_mb * 10**6)
-        datasets = (
-            Photographs(store, range(len(train)), train.targets, self.recipe.augment),
-            Photographs(store, range(len(train), len(train) + len(val)), val.targets),
-        )
-        new_head = optimization.head_parameters(self.classifier.network) if self.recipe.has_weights else []
-        best = KeepBest(self._patience(), on_best=lambda: self.classifier.save(self.request.out))
-        result = self._fit(self.classifier, new_head, datasets, best)
-        test_logits = self._infer(self.classifier, test.paths, "testing") if test else None
+        """Validates each epoch, checkpoints, and leaves the best epoch's weights in the classifier."""
+        out, whole = self.request.out, self.recipe.tune == Tune.all
+        best = KeepBest(self._patience(), on_best=lambda: self.classifier.save(out) if whole else None)
+        watching = {
+            "metrics": {"accuracy": best.accuracy},
+            "callbacks": [best],
+            "out": out,
+            "resume": self.request.resume,
+        }
+        result, test_logits = (self._tune_all if whole else self._tune_head)(watching)
         return Learnt(result, best.best_epoch, best.logits, test_logits)
 
-    def _tune_head(self) -> Learnt:
+    def learn_blind(self, on_step: Callable[[Run], None]) -> torch.Tensor:
+        """The test images' logits after the last epoch. Picking an epoch by them would flatter a fold."""
+        self._shown = False
+        tune = self._tune_all if self.recipe.tune == Tune.all else self._tune_head
+        logits = tune({"callbacks": [on_step]})[1]
+        assert logits is not None
+        return logits
+
+    def _tune_all(self, watching: dict[str, Any]) -> tuple[Result, torch.Tensor | None]:
         train, val, test = self.catalog.train, self.catalog.val, self.catalog.test
-        features = self._features([*train.paths, *val.paths, *test.paths])
+        store = ImageStore([*train.paths, *val.paths], self.classifier.card.image_size, self.request.cache_mb * 10**6)
+        training = Photographs(store, range(len(train)), train.targets, self.recipe.augment)
+        validation = Photographs(store, range(len(train), len(train) + len(val)), val.targets)
+        new_head = optimization.head_parameters(self.classifier.network) if self.recipe.has_weights else []
+        result = self._fit(self.classifier, new_head, training, validation, watching)
+        return result, self._infer(self.classifier, test.paths, "testing") if test else None
+
+    def _tune_head(self, watching: dict[str, Any]) -> tuple[Result, torch.Tensor | None]:
+        train, val, test = self.catalog.train, self.catalog.val, self.catalog.test
+        features = self.features([*train.paths, *val.paths, *test.paths])
         of_train, of_val, of_test = features.split([len(train), len(val), len(test)])
-        datasets = (
-            TensorDataset(of_train, torch.tensor(train.targets)),
-            TensorDataset(of_val, torch.tensor(val.targets)),
-        )
-        model = head.Head(of_train, len(self.catalog.classes.labels))
-        best = KeepBest(self._patience(), on_best=lambda: None)
-        result = self._fit(model, [], datasets, best)
+        training = TensorDataset(of_train, torch.tensor(train.targets))
+        with generators_kept():
+            model = head.Head(of_train, len(self.catalog.classes.labels))
+        result = self._fit(model, [], training, TensorDataset(of_val, torch.tensor(val.targets)), watching)
         model.fold_into(self.classifier)
-        return Learnt(result, best.best_epoch, best.logits, model.eval()(of_test).detach() if test else None)
+        return result, model.eval()(of_test).detach() if test else None
 
     def _fit(
-        self,
-        model: nn.Module,
-        new_head: list[nn.Parameter],
-        datasets: tuple[Any, Any],
-        best: KeepBest,
+        self, model: nn.Module, new_head: list[nn.Parameter], training: Any, validation: Any, watching: dict[str, Any]
     ) -> Result:
-        recipe, catalog = self.recipe, self.catalog
+        recipe, catalog, request = self.recipe, self.catalog, self.request
         assert recipe.lr is not None
         steps_per_epoch = -(-len(catalog.train) // recipe.batch_size)
-        epochs = recipe.epochs or max(
-            _DEFAULT_EPOCHS[recipe.tune], -(-(self.request.max_steps or 0) // steps_per_epoch)
-        )
+        epochs = recipe.epochs or max(_DEFAULT_EPOCHS[recipe.tune], -(-(request.max_steps or 0) // steps_per_epoch))
         optimizer, scheduler = optimization.make_optimizer(model, new_head, recipe.lr, epochs * steps_per_epoch)
         return fit(
             model,
-            datasets[0],
+            training,
             loss=optimization.make_loss(recipe, catalog.train.targets, len(catalog.classes.labels)),
             optimizer=optimizer,
             scheduler=scheduler,
             epochs=epochs,
-            max_steps=self.request.max_steps,
+            max_steps=request.max_steps,
             batch_size=recipe.batch_size,
             slice_size=recipe.slice_size,
             seed=recipe.seed,
-            validation=datasets[1],
-            metrics={"accuracy": best.accuracy},
-            callbacks=[best],
+            validation=validation if len(validation) else None,
             team=self.team,
-            out=self.request.out,
-            resume=self.request.resume,
+            sync_every=request.syncing.every,
+            compress=request.syncing.compress,
+            transport=request.syncing.transport,
+            progress=self._shown,
+            **watching,
         )
 
     def _patience(self) -> int | None:
@@ -138,14 +146,16 @@ class Learner:
             return self.recipe.patience
         return _DEFAULT_EPOCHS[self.recipe.tune] // 2
 
-    def _features(self, paths: list[Path]) -> torch.Tensor:
-        model = head.Features(self.classifier)
-        return head.cached_features(
-            self.classifier, paths, lambda: self._infer(model, paths, "computing features"), Progress().note
-        )
+    def features(self, paths: list[Path]) -> torch.Tensor:
+        """Kept by sorted path, so that any division of the same images finds them in the cache."""
+        model, ordered = head.Features(self.classifier), sorted(set(paths))
+        compute = partial(self._infer, model, ordered, "computing features")
+        features = head.cached_features(self.classifier, ordered, compute, Progress(self._shown))
+        rows = {path: row for row, path in enumerate(ordered)}
+        return features[[rows[path] for path in paths]]
 
     def _infer(self, model: nn.Module, paths: list[Path], title: str) -> torch.Tensor:
         images = Photographs(ImageStore(paths, self.classifier.card.image_size, 0), range(len(paths)))
-        with Progress() as progress:
+        with Progress(self._shown) as progress:
             outputs: torch.Tensor = infer(model, images, self.recipe.slice_size, self.team, progress, title)
         return outputs

@@ -47,6 +47,8 @@ class Recipe:
     slice_size: int = 32
     lr: float | None = None
     seed: int = 0
+    folds: int | None = None
+    group_column: str | None = None
 
     @property
     def has_weights(self) -> bool:
@@ -62,7 +64,11 @@ class Recipe:
         saved = storage.read_json(run / RECIPE, RECIPE_VERSION)
         recipe = cls(**saved["recipe"])
         for name, value in given.items():
-            if must_agree and name not in _FREE_TO_CHANGE and value != (then := getattr(recipe, name)):
+            if (
+                must_agree
+                and (recipe.folds or name not in _FREE_TO_CHANGE)
+                and value != (then := getattr(recipe, name))
+            ):
                 raise UserError(
                     f"Cannot resume {run}: it was started with --{name.replace('_', '-')} {then}, not {value}. "
                     "Leave the flag out, or start a new run with another --out."

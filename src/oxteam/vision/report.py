@@ -28,18 +28,29 @@ def write(path: Path, summary: Mapping[str, Any], catalog: Catalog, learnt: Lear
         kind, figures, split, logits = "validation", summary["val"], catalog.val, learnt.val_logits
     else:
         kind, figures, split, logits = "test", summary["test"], catalog.test, learnt.test_logits
+    extras = {"duration": clock(summary["seconds"]), "curves": _curves(learnt.result.losses, summary["history"])}
+    _write(path, "report.html", summary, (kind, figures, logits, split), extras)
+
+
+def write_folds(path: Path, summary: Mapping[str, Any], logits: torch.Tensor, every: Split) -> None:
+    _write(path, "folds.html", summary, ("held-out", summary["out_of_fold"], logits, every), {})
+
+
+def _write(
+    path: Path, template: str, summary: Mapping[str, Any], scored: tuple[str, Any, torch.Tensor, Split], extras: Any
+) -> None:
+    kind, figures, logits, split = scored
     write_page(
         path,
         __package__,
-        "report.html",
+        template,
         title=f"{path.resolve().parent.name}: {summary['recipe']['model']}",
         run=summary,
-        duration=clock(summary["seconds"]),
         kind=kind,
         figures=figures,
-        curves=_curves(learnt.result.losses, summary["history"]),
-        matrix=_matrix(np.array(figures["confusion"]), catalog.classes.names),
-        mistakes=_worst_mistakes(logits, split, catalog.classes.names),
+        matrix=_matrix(np.array(figures["confusion"]), summary["classes"]),
+        mistakes=_worst_mistakes(logits, split, summary["classes"]),
+        **extras,
     )
 
 

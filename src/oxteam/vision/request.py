@@ -1,7 +1,7 @@
 """Checks a request to train against the run's folder and the data. It needs no torch, so mistakes show at once."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +9,12 @@ from oxteam import storage
 from oxteam.errors import UserError
 from oxteam.train import run_folder
 from oxteam.train.run_folder import CHECKPOINT, MODEL, REPORT, RESULT, STEPS
-from oxteam.vision.catalog import Catalog, Sources, read_catalog
+from oxteam.train.syncing import Syncing
+from oxteam.vision.catalog import Catalog, Sources, read_catalog, read_unsplit
 from oxteam.vision.recipe import RECIPE, Recipe
 
 TIMM_CONFIG = "config.json"
-_WORTH_KEEPING = (CHECKPOINT, STEPS, MODEL, TIMM_CONFIG, RESULT, REPORT)
+PREDICTIONS = "predictions.csv"
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Request:
     overwrite: bool = False
     max_steps: int | None = None
     cache_mb: int = 256
+    syncing: Syncing = field(default_factory=Syncing)
 
 
 @dataclass(frozen=True)
@@ -38,14 +40,14 @@ def prepare(sources: Sources, choices: Mapping[str, Any], request: Request) -> P
     """`choices` are the fields of the recipe that the user set."""
     out = request.out
     _check_folder(request)
-    if not (request.resume and ((out / RECIPE).exists() or run_folder.holds_any(out, _WORTH_KEEPING))):
+    if not (request.resume and ((out / RECIPE).exists() or run_folder.holds_any(out, _worth_keeping(out)))):
         recipe = Recipe(**choices)
-        return Plan(request, recipe, read_catalog(sources, recipe.seed))
+        return Plan(request, recipe, _catalog_for(recipe, sources))
 
     # Until there is a checkpoint, a resume may change anything, such as a slice size that did not fit.
-    begun = (out / CHECKPOINT).exists()
+    begun = _has_checkpoint(out)
     recipe, fingerprint = Recipe.resumed(out, choices, must_agree=begun)
-    catalog = read_catalog(sources, recipe.seed)
+    catalog = _catalog_for(recipe, sources)
     if begun and fingerprint != catalog.fingerprint():
         raise UserError(
             f"Cannot resume {out}: its training or validation images, or their labels, were not these. "
@@ -59,8 +61,37 @@ def claim_folder(request: Request) -> None:
     _check_folder(request)
     if request.overwrite:
         with storage.writing(request.out):
-            for name in _WORTH_KEEPING:
+            for name in _worth_keeping(request.out):
                 (request.out / name).unlink(missing_ok=True)
+
+
+def fold_file(out: Path, fold: int) -> Path:
+    return out / f"fold-{fold + 1}.safetensors"
+
+
+def _finished_folds(out: Path) -> list[str]:
+    return [file.name for file in out.glob("fold-*.safetensors")]
+
+
+def _worth_keeping(out: Path) -> list[str]:
+    folds = _finished_folds(out)
+    return [CHECKPOINT, STEPS, MODEL, TIMM_CONFIG, RESULT, REPORT, *folds, *([PREDICTIONS] if folds else [])]
+
+
+def _has_checkpoint(out: Path) -> bool:
+    return (out / CHECKPOINT).exists() or bool(_finished_folds(out))
+
+
+def _catalog_for(recipe: Recipe, sources: Sources) -> Catalog:
+    if recipe.group_column and not (recipe.folds and sources.labels):
+        raise UserError("--group-column names a column of the --labels table, for --folds. Pass both.")
+    if not recipe.folds:
+        return read_catalog(sources, recipe.seed)
+    if sources.val or sources.test or recipe.patience:
+        raise UserError(
+            "--folds holds out its own images and trains for fixed epochs. Leave out --val, --test and --patience."
+        )
+    return read_unsplit(sources, recipe.group_column)
 
 
 def _check_folder(request: Request) -> None:
@@ -69,11 +100,11 @@ def _check_folder(request: Request) -> None:
         raise UserError(f"--out {out} is a file. Give a folder for the run.")
     if request.resume and request.overwrite:
         raise UserError("--resume carries a run on and --overwrite discards it. Pass one of them.")
-    if request.overwrite or not run_folder.holds_any(out, _WORTH_KEEPING):
+    if request.overwrite or not run_folder.holds_any(out, _worth_keeping(out)):
         return
     if not request.resume:
         raise UserError(
             f"{out} already holds a run. Pass --resume to carry it on, --overwrite to discard it, or another --out."
         )
-    if (out / RESULT).exists() and not (out / CHECKPOINT).exists():
+    if (out / RESULT).exists() and not _has_checkpoint(out):
         raise UserError(f"Cannot resume {out}: it is finished, and its {CHECKPOINT} is gone. Use another --out.")

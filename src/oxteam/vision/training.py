@@ -33,9 +33,17 @@ def train(plan: Plan, team: Team) -> dict[str, Any]:
     )
     with run_folder.locked(out):
         claim_folder(request)
-        _describe(catalog, Progress())
         recipe.save(out, catalog.fingerprint())
-        learnt = Learner(classifier, catalog, recipe, request, team).learn()
+        learner = Learner(classifier, catalog, recipe, request, team)
+        if recipe.folds:
+            from oxteam.vision.folds import CrossValidation  # scikit-learn takes a second to import
+
+            folds = CrossValidation(replace(plan, recipe=recipe), classifier, team)
+            if recipe.tune == Tune.head:
+                learner.features(catalog.train.paths)  # once, across the whole team
+            return folds.run()
+        _describe(catalog, Progress())
+        learnt = learner.learn()
         classifier.save(out)
         summary = _summarise(recipe, catalog, learnt)
         storage.write_json(out / RESULT, summary)

@@ -1,0 +1,67 @@
+"""What several commands share: their options, finding the team, and plain tables."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from oxteam.errors import UserError
+
+if TYPE_CHECKING:
+    from oxteam.team.team import Team
+    from oxteam.train.syncing import Syncing
+
+AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
+Processes = Annotated[int | None, Option(min=1, metavar="N", help="Stay on this machine, with N workers.")]
+Device = Annotated[str | None, Option(metavar="D", help="cpu, cuda, cuda:1 or mps.", show_default="the best")]
+TeamName = Annotated[str | None, Option("--team", metavar="TEAM", help="An invite, or a known team's name.")]
+SyncEvery = Annotated[str | None, Option(metavar="N|auto", help="For slow links: average weights every N steps.")]
+Compress = Annotated[str | None, Option(metavar="bf16|int4", help="For slow links: send fewer bits.")]
+
+
+def parse_syncing(every: str | None, compress: str | None, transport: str | None) -> "Syncing":
+    from oxteam.train.syncing import Syncing
+
+    if every is not None and every != "auto" and not every.isdecimal():
+        raise UserError(f"--sync-every must be a whole number or auto, not {every!r}.")
+    steps = int(every) if every and every != "auto" else 1
+    return Syncing("auto" if every == "auto" else steps, None if compress == "none" else compress, transport or "tls")
+
+
+def open_team(team: str | None, processes: int | None, device: str | None) -> "Team":
+    """The team that was named; else the one that this machine is in; else this machine."""
+    from oxteam.team import membership
+    from oxteam.team.team import Team
+
+    if team and (processes or device):
+        raise UserError("--processes and --device are for this machine alone. Leave them out with --team.")
+    if team or (not processes and not device and membership.is_known()):
+        try:
+            return Team.connect(team)
+        except membership.Unreachable as error:
+            if team or os.environ.get("OXTEAM_TEAM"):
+                raise
+            print(f"{error}\nUsing this machine alone.", file=sys.stderr)
+    return local_team(processes, device)
+
+
+def local_team(processes: int | None, device: str | None) -> "Team":
+    """Call this before importing torch: the workers then import it at the same time."""
+    from oxteam.team.cluster import LocalCluster
+    from oxteam.team.team import Team
+    from oxteam.train import TRAINER_IMPORTS
+
+    team = Team.local(processes, device=device)
+    assert isinstance(team._cluster, LocalCluster)
+    team._cluster.preload([*TRAINER_IMPORTS, "oxteam.vision.head", "oxteam.vision.dataset"])
+    return team
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """The first column is set left, and the others right."""
+    cells = [header, *([str(cell) for cell in row] for row in rows)]
+    widths = [max(len(row[at]) for row in cells) for at in range(len(header))]
+    for first, *others in cells:
+        print("  ".join([first.ljust(widths[0]), *map(str.rjust, others, widths[1:])]))

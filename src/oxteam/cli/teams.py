@@ -1,0 +1,166 @@
+"""lead, join, invite, revoke, status and plan."""
+
+import json
+import signal
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from oxteam import storage
+from oxteam.cli.options import AsJson, Compress, Device, SyncEvery, TeamName, open_team, parse_syncing, print_table
+from oxteam.errors import size_in_words
+from oxteam.vision.recipe import Recipe
+
+app = typer.Typer()
+
+_TRUST = "Members of a team can run code on each other's machines. Invite only people whom you trust."
+
+Name = Annotated[str | None, Option("--name", metavar="NAME", help="This machine's name.", show_default="its own")]
+Threads = Annotated[int | None, Option(min=1, metavar="N", help="Be one worker with N threads.", show_default="all")]
+
+
+@app.command()
+def lead(
+    host: Annotated[
+        str | None, Option(metavar="ADDR", help="The address that others dial.", show_default="found")
+    ] = None,
+    port: Annotated[int | None, Option(metavar="N", help="The first of 32 ports.", show_default="7340")] = None,
+    invite_file: Annotated[Path | None, Option(metavar="FILE", help="Write the invite here too.")] = None,
+    name: Name = None,
+    threads: Threads = None,
+    device: Device = None,
+    no_work: Annotated[bool, Option("--no-work", help="Lead without computing.")] = False,
+) -> None:
+    """Start a team, and print the line that other machines join it with."""
+    from oxteam.team.registry import INVITE_HOURS
+    from oxteam.team.team import Team
+
+    _stop_on_sigterm()
+    with (
+        suppress(KeyboardInterrupt),
+        Team.lead(host=host, port=port, name=name, threads=threads, device=device, work=not no_work) as team,
+    ):
+        token, where = team.invite(), team.status()
+        if invite_file:
+            storage.write_text(invite_file, token + "\n", private=True)
+        _say(f"Leading the team {where['team']} at {where['leader']}. {_TRUST}")
+        _say(f"On each other machine, within {INVITE_HOURS:.0f} hours, run:")
+        print(f"oxteam join {token}", flush=True)
+        present = set(team.workers)
+        while not threading.Event().wait(0.5):
+            before, present = present, set(team.workers)
+            for worker in sorted(before ^ present):
+                _say(f"{worker} has {'joined' if worker in present else 'left'}.")
+
+
+@app.command()
+def join(
+    invite: Annotated[str, Argument(metavar="INVITE", help="The token, a file that holds it, or a known team's name.")],
+    name: Name = None,
+    threads: Threads = None,
+    device: Device = None,
+) -> None:
+    """Work for a team until stopped. Its members can run code on this machine."""
+    from oxteam.team import hosting
+
+    _stop_on_sigterm()
+    with suppress(KeyboardInterrupt):
+        hosting.join(invite, name=name, threads=threads, device=device)
+
+
+@app.command()
+def invite(hours: Annotated[float, Option(metavar="H", help="How long it lasts.")] = 24) -> None:
+    """Print a new invite. Run it on the leader."""
+    from oxteam.team.registry import Registry
+
+    token = Registry().invite(hours).token()
+    _say(f"{_TRUST}\nFor {hours:g} hours, any machine can run `oxteam join` with:")
+    print(token)
+
+
+@app.command()
+def revoke(name: Annotated[str, Argument(metavar="NAME", help="A machine, as `oxteam status` names it.")]) -> None:
+    """Cut a machine off, and void the invite that it used. Run it on the leader."""
+    from oxteam.team import leadership
+
+    leadership.revoke(name)
+    print(f"{name} is revoked, and so is the invite that it joined with. `oxteam invite` makes a new one.")
+
+
+@app.command()
+def status(team: TeamName = None, as_json: AsJson = False) -> None:
+    """List a team's workers."""
+    from oxteam.team.team import Team
+
+    with Team.connect(team) as connected:
+        found = connected.status()
+    if as_json:
+        print(json.dumps(found))
+        return
+    print(f"team {found['team']}, led at {found['leader']}\n")
+    print_table(
+        ("worker", "machine", "device", "threads", "memory", "system"),
+        [
+            (w["name"], w["machine"], w["device"] or "auto", w["threads"], size_in_words(w["memory"]), w["system"])
+            for w in found["workers"]
+        ],
+    )
+
+
+@app.command()
+def plan(
+    model: Annotated[str, Option(metavar="NAME", help="Any timm model.")] = Recipe.model,
+    image_size: Annotated[int | None, Option(min=1, metavar="N", show_default="the model's own")] = None,
+    batch_size: Annotated[int, Option(min=1, metavar="N")] = Recipe.batch_size,
+    slice_size: Annotated[int, Option(min=1, metavar="N")] = Recipe.slice_size,
+    sync_every: SyncEvery = None,
+    compress: Compress = None,
+    team: TeamName = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure a team, and forecast how fast it would train a model."""
+    syncing = parse_syncing(sync_every, compress, None)
+    recipe = Recipe(model, pretrained=False, image_size=image_size, batch_size=batch_size, slice_size=slice_size)
+    with open_team(team, None, None) as chosen:
+        from oxteam.vision import trial
+
+        outline = trial.plan(recipe, syncing, chosen)
+    if as_json:
+        print(json.dumps(outline))
+    else:
+        _print_plan(outline)
+
+
+def _print_plan(outline: dict[str, Any]) -> None:
+    speed = outline["samples_per_second"]
+    print(
+        f"{speed:,.1f} images/s, {outline['step_seconds']:.2f} s a step. The bottleneck is {outline['bottleneck']}.\n"
+    )
+    print_table(
+        ("worker", "images a step", "images/s alone", "images/s that it adds", "link, Mbit/s"),
+        [
+            (w["name"], w["samples"], f"{w['alone']:,.1f}", f"{w['adds']:,.1f}", f"{w['link_megabits'] or 0:,.0f}")
+            for w in outline["workers"]
+        ],
+    )
+    for worker in outline["workers"]:
+        if worker["left_out"]:
+            print(f"{worker['name']} is left out: {worker['left_out']}.")
+    print()
+    changes = [(each["change"], each["samples_per_second"]) for each in outline["what_if"]]
+    print_table(
+        ("with", "images/s", "gain"), [(name, f"{new:,.1f}", f"{new / speed - 1:+.0%}") for name, new in changes]
+    )
+
+
+def _stop_on_sigterm() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

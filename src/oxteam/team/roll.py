@@ -1,0 +1,37 @@
+"""A member's calls to the scheduler and to workers."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from distributed.comm import Comm, connect
+from distributed.core import send_recv
+
+from oxteam.team.head import ROLL_SECONDS, Entry
+from oxteam.team.security import DIAL_SECONDS, TeamSecurity
+
+
+@asynccontextmanager
+async def _connected(address: str, security: TeamSecurity) -> AsyncIterator[Comm]:
+    comm = await asyncio.wait_for(connect(address, **security.get_connection_args("client")), DIAL_SECONDS)
+    try:
+        yield comm
+    finally:
+        comm.abort()
+
+
+async def call(address: str, security: TeamSecurity, op: str, **arguments: Any) -> Any:
+    async with _connected(address, security) as comm:
+        return await send_recv(comm, op=op, **arguments)
+
+
+async def follow_roll(scheduler: str, security: TeamSecurity) -> AsyncGenerator[list[Entry], None]:
+    """Yield the workers at each change and every few seconds, applying revocations. OSError: the leader is lost."""
+    async with _connected(scheduler, security) as comm:
+        edition = -1
+        while True:
+            roll = await asyncio.wait_for(send_recv(comm, op="roll_call", known=edition), ROLL_SECONDS + DIAL_SECONDS)
+            edition = roll["edition"]
+            security.guard.revoke(roll["revoked"])
+            yield [Entry(**worker) for worker in roll["workers"]]

@@ -1,0 +1,44 @@
+"""Dask's view of our certificates."""
+
+import logging
+from typing import Any
+
+from distributed import Security
+
+from oxteam.tls import Guard, Identity
+
+# Dask serves its logs over plain HTTP unless the routes are emptied, and profiles itself 100 times a second.
+DASK_SETTINGS = {
+    "distributed.scheduler.http.routes": [],
+    "distributed.worker.http.routes": [],
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.system-monitor.interval": "10s",
+    "distributed.admin.system-monitor.gil.enabled": False,
+}
+LOOPBACK = "127.0.0.1"
+UNUSED_HTTP_PORT = f"{LOOPBACK}:0"  # Dask opens this listener whether or not it serves anything
+DIAL_SECONDS = 8
+
+
+class TeamSecurity(Security):
+    """Mutual TLS in every role. Dask knows no revocation, so each socket passes the guard."""
+
+    def __init__(self, identity: Identity) -> None:
+        super().__init__(require_encryption=True)
+        self.identity = identity
+        self.guard = Guard()
+        self._as_client = self.guard.protect(identity.context(server=False))
+        self._as_server = self.guard.protect(identity.context(server=True))
+
+    def get_connection_args(self, role: str) -> dict[str, Any]:
+        return {"ssl_context": self._as_client, "require_encryption": True}
+
+    def get_listen_args(self, role: str) -> dict[str, Any]:
+        return {"ssl_context": self._as_server, "require_encryption": True}
+
+
+def quieten_dask() -> None:
+    """Lost peers and strangers are routine here, and are reported in the user's terms where they matter."""
+    for name in ("distributed", "tornado.general", "tornado.application"):
+        logging.getLogger(name).setLevel(logging.CRITICAL + 1)

@@ -1,0 +1,49 @@
+"""Schedulers and callbacks act on the caller's optimizer. This keeps track of what the trainers have yet to hear."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from oxteam.errors import UserError
+
+Groups = list[dict[str, Any]]
+
+
+class Hyperparameters:
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self._optimizer = optimizer
+        self._sent = self.current()
+
+    def current(self) -> Groups:
+        groups = self._optimizer.param_groups
+        return [{key: copy.deepcopy(value) for key, value in group.items() if key != "params"} for group in groups]
+
+    def take_news(self, everything: bool) -> Groups:
+        """Only what changed, unless asked: some optimizers keep running estimates of their own in their groups."""
+        news, self._sent = self._unsent(), self.current()
+        return self._sent if everything else news
+
+    @contextmanager
+    def kept_ahead(self) -> Iterator[None]:
+        """While a trainer's state is loaded into the optimizer, which the scheduler has moved a step further."""
+        unsent = self._unsent()
+        yield
+        self._sent = self.current()
+        for group, changes in zip(self._optimizer.param_groups, unsent, strict=True):
+            group.update(changes)
+
+    def _unsent(self) -> Groups:
+        if len(self._optimizer.param_groups) != len(self._sent):
+            raise UserError("A parameter group was added during training. Call fit again to train new parameters.")
+        return [
+            {key: value for key, value in now.items() if key not in sent or _plain(value) != _plain(sent[key])}
+            for now, sent in zip(self.current(), self._sent, strict=True)
+        ]
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, torch.Tensor | np.ndarray) else value

@@ -1,0 +1,63 @@
+"""Turning models, datasets and batches into bytes for other members of the team, who alone ever unpack them."""
+
+import io
+import itertools
+import struct
+import zipfile
+from collections.abc import Iterator
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Packed = NDArray[np.uint8]
+
+_ZIP_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the padding that follow it
+
+
+class TooLarge(Exception):
+    pass
+
+
+class _BoundedFile(io.BytesIO):
+    limit: int | None = None
+
+    def write(self, content: Any) -> int:
+        if self.limit is not None and self.tell() + len(content) > self.limit:
+            self.limit = None  # torch goes on to finish the file
+            raise TooLarge
+        return super().write(content)
+
+
+def pack(value: object, limit: int | None = None) -> Packed:
+    """A copy of `value`, with its tensors and any code that is defined in the user's script."""
+    file = _BoundedFile()
+    file.limit = limit
+    try:
+        torch.save(value, file, pickle_module=cloudpickle, pickle_protocol=5)
+    except RuntimeError:
+        if file.limit != limit:
+            raise TooLarge from None
+        raise
+    return np.frombuffer(file.getbuffer(), dtype=np.uint8)
+
+
+def unpack(packed: Packed | bytes) -> Any:
+    return torch.load(
+        io.BytesIO(packed if isinstance(packed, bytes) else packed.data), map_location="cpu", weights_only=False
+    )
+
+
+def cut_at_tensors(packed: Packed) -> Iterator[memoryview]:
+    """`packed` in pieces, each tensor's bytes one of them: the same weights then hash the same in any job."""
+    content, cuts = packed.data, [0]
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        for record in archive.infolist():
+            start = (
+                record.header_offset + _ZIP_HEADER.size + sum(_ZIP_HEADER.unpack_from(content, record.header_offset))
+            )
+            cuts += [start, start + record.compress_size]
+    for start, stop in itertools.pairwise([*sorted(cuts), len(content)]):
+        yield content[start:stop]

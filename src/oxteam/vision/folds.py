@@ -1,0 +1,166 @@
+"""Cross-validation. A whole fold goes to one worker, so no gradient crosses the network."""
+
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from statistics import fmean, stdev
+from typing import Any
+
+import torch
+from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
+
+from oxteam import storage
+from oxteam.errors import NoWorkerLeft, UserError
+from oxteam.tables import csv_text
+from oxteam.team import machine
+from oxteam.team.cluster import LocalCluster
+from oxteam.team.team import Team
+from oxteam.train import tensor_files
+from oxteam.train.callbacks import Run
+from oxteam.train.progress import Progress
+from oxteam.train.run_folder import REPORT, RESULT
+from oxteam.vision import report, scores
+from oxteam.vision.catalog import Catalog
+from oxteam.vision.classifier import Classifier
+from oxteam.vision.learning import Learner
+from oxteam.vision.request import PREDICTIONS, Plan, fold_file
+
+FOLD_VERSION = 1
+RESULT_VERSION = 1
+
+
+def held_out_rows(targets: Sequence[int], groups: Sequence[str] | None, folds: int, seed: int) -> list[list[int]]:
+    """Each fold's rows. Classes are spread evenly, and a group is never split."""
+    if groups is not None and len(set(groups)) < folds:
+        raise UserError(f"There are only {len(set(groups))} groups, too few for {folds} folds. Use fewer --folds.")
+    splitter = (StratifiedKFold if groups is None else StratifiedGroupKFold)(
+        folds, shuffle=True, random_state=seed % 2**32
+    )
+    try:
+        rows = [held_out.tolist() for _, held_out in splitter.split(targets, targets, groups)]
+    except ValueError as error:
+        raise UserError(f"Cannot make {folds} folds: {error} Use fewer --folds.") from error
+    if not all(rows):
+        raise UserError(f"The groups are too uneven for {folds} folds: one would be empty. Use fewer --folds.")
+    return rows
+
+
+class _Overtaken(Exception):
+    """Another worker has finished this fold, or the run is ending."""
+
+
+class CrossValidation:
+    """A worker with nothing left to start begins a fold that a slower one has: either gives the same model."""
+
+    def __init__(self, plan: Plan, start: Classifier, team: Team) -> None:
+        assert plan.recipe.folds is not None
+        self._plan, self._start, self._team, self._progress = plan, start, team, Progress()
+        catalog, out = plan.catalog, plan.request.out
+        self._rows = held_out_rows(catalog.train.targets, catalog.groups, plan.recipe.folds, plan.recipe.seed)
+        self._takers: list[set[str]] = [set() for _ in self._rows]
+        self._done: dict[int, tuple[torch.Tensor, str]] = {}
+        for fold in range(len(self._rows)):
+            if fold_file(out, fold).exists():
+                tensors, header = tensor_files.read(fold_file(out, fold), FOLD_VERSION)
+                self._done[fold] = tensors["logits"], header["worker"]
+        self._lock, self._ending = threading.Lock(), threading.Event()
+
+    def run(self) -> dict[str, Any]:
+        cluster = self._team._cluster
+        if isinstance(cluster, LocalCluster) and not cluster.counted_out:
+            cluster.grow_to(1 if machine.may_have_gpu() else min(len(self._rows), max(1, machine.cores() // 4)))
+        while len(self._done) < len(self._rows):
+            workers, before = self._team.workers, len(self._done)
+            with ThreadPoolExecutor(max(1, len(workers))) as threads:
+                try:
+                    losses = list(threads.map(self._work, workers))
+                except BaseException:
+                    self._ending.set()
+                    raise
+            if len(self._done) == before:
+                raise next(filter(None, losses), UserError("The team has no workers. Run `oxteam join` on a machine."))
+        return self._write()
+
+    def _work(self, worker: str) -> NoWorkerLeft | None:
+        """Take folds until none is left, or the worker is lost."""
+        while (fold := self._take(worker)) is not None:
+            try:
+                self._finish(fold, worker, self._train(fold, worker))
+            except _Overtaken:
+                pass
+            except NoWorkerLeft as loss:
+                self._progress.note(f"{worker} is lost. Its fold goes to another.")
+                return loss
+            except BaseException:
+                self._ending.set()
+                raise
+            finally:
+                self._takers[fold].discard(worker)
+        return None
+
+    def _take(self, worker: str) -> int | None:
+        with self._lock:
+            fold = min(
+                set(range(len(self._rows))) - self._done.keys(), key=lambda f: (len(self._takers[f]), -f), default=None
+            )
+            shares_cores = isinstance(
+                self._team._cluster, LocalCluster
+            )  # there, a second try would only slow the first
+            if fold is None or self._ending.is_set() or (shares_cores and self._takers[fold]):
+                return None
+            self._takers[fold].add(worker)
+            return fold
+
+    def _train(self, fold: int, worker: str) -> torch.Tensor:
+        def check(run: Run) -> None:
+            if fold in self._done or self._ending.is_set():
+                raise _Overtaken
+
+        plan, every, held_out = self._plan, self._plan.catalog.train, set(self._rows[fold])
+        self._progress.status(f"fold {fold + 1} starts on {worker}")
+        rest = every.select([row for row in range(len(every)) if row not in held_out])
+        catalog = Catalog(plan.catalog.classes, rest, every.select([]), every.select(self._rows[fold]))
+        with self._team._just(worker) as alone:
+            return Learner(self._start.copy(), catalog, plan.recipe, plan.request, alone).learn_blind(check)
+
+    def _finish(self, fold: int, worker: str, logits: torch.Tensor) -> None:
+        with self._lock:
+            if fold not in self._done:
+                header = {"version": FOLD_VERSION, "worker": worker}
+                tensor_files.write(fold_file(self._plan.request.out, fold), {"logits": logits}, header)
+                self._done[fold] = logits, worker
+                self._progress.status(f"fold {fold + 1} is done, on {worker}")
+
+    def _write(self) -> dict[str, Any]:
+        every, names, out = self._plan.catalog.train, self._plan.catalog.classes.names, self._plan.request.out
+        logits = torch.empty(len(every), len(names))
+        fold_of: dict[int, int] = {}
+        figures: list[dict[str, Any]] = []
+        for fold, rows in enumerate(self._rows):
+            logits[rows], worker = self._done[fold]
+            fold_of |= dict.fromkeys(rows, fold + 1)
+            scored = scores.summarise(logits[rows], every.select(rows).targets, names)
+            figures.append(
+                {"fold": fold + 1, "worker": worker} | {k: scored[k] for k in ("images", "accuracy", "macro_f1")}
+            )
+        summary = {
+            "version": RESULT_VERSION,
+            "recipe": asdict(self._plan.recipe),
+            "classes": names,
+            "folds": figures,
+            **{
+                key: {"mean": fmean(values := [fold[key] for fold in figures]), "std": stdev(values)}
+                for key in ("accuracy", "macro_f1")
+            },
+            "out_of_fold": scores.summarise(logits, every.targets, names),
+        }
+        confidences, answers = (values.tolist() for values in logits.softmax(1).max(1))
+        lines = (
+            (str(path), names[answers[at]], f"{confidences[at]:.4f}", names[every.targets[at]], str(fold_of[at]))
+            for at, path in enumerate(every.paths)
+        )
+        storage.write_text(out / PREDICTIONS, csv_text([("file", "label", "confidence", "true_label", "fold"), *lines]))
+        storage.write_json(out / RESULT, summary)
+        report.write_folds(out / REPORT, summary, logits, every)
+        return summary

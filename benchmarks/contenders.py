@@ -15,22 +15,21 @@ from statistics import median
 import psutil
 from slowdown import CORES, busy_loops, pin
 
-WARM_UP = 3  # steps that are not timed, for every contender
-
 
 @dataclass(frozen=True)
 class Task:
     model: str = "resnet18"
     image_size: int = 96
     batch_size: int = 128
-    steps: int = 10
+    steps: int = 9
+    warm_up: int = 3  # steps that are not timed
 
     def flags(self):
         return ["--model", self.model, "--image-size", str(self.image_size), "--batch-size", str(self.batch_size)]
 
     def speed(self, times):
         """Images a second, given when each step ended."""
-        return self.batch_size / median(after - before for before, after in pairwise(times[WARM_UP - 1 :]))
+        return self.batch_size / median(after - before for before, after in pairwise(times[self.warm_up - 1 :]))
 
 
 def weeds():

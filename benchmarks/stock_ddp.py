@@ -71,7 +71,7 @@ def train(args, model, optimizer):
         F.cross_entropy(model(images.contiguous(memory_format=layout)), labels).backward()
         optimizer.step()
         times.append(time.monotonic())
-    print(json.dumps(times))
+    print(json.dumps(times), flush=True)
 
 
 def main():

@@ -9,9 +9,9 @@ from contenders import Task, run_ddp, run_oxteam
 
 CASES = {
     "equal": ("resnet18, 96 px, batch 128, equal workers", Task(), False),
-    "slow": ("resnet18, 96 px, batch 128, one worker at a third", Task(steps=8), True),
-    "vgg16": ("vgg16, 64 px, batch 64, equal workers", Task("vgg16", 64, 64, 6), False),
-    "inception": ("inception_v3, 96 px, batch 64, equal workers", Task("inception_v3", 96, 64, 7), False),
+    "slow": ("resnet18, 96 px, batch 128, one worker at a third", Task(steps=7), True),
+    "vgg16": ("vgg16, 64 px, batch 64, equal workers", Task("vgg16", 64, 64, 4, 2), False),
+    "inception": ("inception_v3, 96 px, batch 64, equal workers", Task("inception_v3", 96, 64, 6, 2), False),
 }
 CONTENDERS = {"oxteam": run_oxteam, "stock DDP": run_ddp, "tuned DDP": partial(run_ddp, tuned=True)}
 

@@ -23,6 +23,7 @@ DRESSES = {
     "other names": CLEAN.replace("Filename,Label", "photo,weed").encode(),
     "no extension": CLEAN.replace(".jpg", "").encode(),
     "Windows folders": CLEAN.replace("\ns", "\nC:\\field\\soil\\s").encode(),
+    "full-width digits": CLEAN.replace(",10\nw", ",\uff11\uff10\nw").encode(),
     "floats": CLEAN.replace("0\n", "0.0\n").encode(),
     "index and other order": "".join(
         [",label,file\n", *(f"{at},{label},{name}\n" for at, (name, label) in enumerate(EXPECTED.items()))]
@@ -50,6 +51,8 @@ def test_numbers_sort_as_numbers_and_species_name_them(photos, tmp_path):
         (CLEAN + "gone.jpg,2\n", r"1 row with no image in .*gone.jpg \(line 6\)"),
         (CLEAN.replace("grass00.jpg", "gone"), r"gone \(line 2\)"),
         (CLEAN + "soil02.jpg,\n", "line 6: soil02.jpg has no label"),
+        (CLEAN + "soil02.jpg,#N/A\n", "line 6: soil02.jpg has no label"),
+        ("file,label\nsoil00.jpg,Weed\nsoil01.jpg,weed\n", "only one class"),
         (CLEAN + "soil00.jpg,2\n", "labelled 2, and further up 10"),
         ("file,label\nsoil00.jpg,a\nsoil01.jpg,a\n", r"only one class \(a\)"),
         ("file,site,day\nsoil00.jpg,a,b\n", "which column .* site, day"),

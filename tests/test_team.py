@@ -250,7 +250,9 @@ def test_folds_go_to_whole_machines_and_keep_groups_together(team, photos, tmp_p
     assert len({(site[Path(row["file"]).name], row["fold"]) for row in rows}) == 6
     right = Counter(row["fold"] for row in rows if row["label"] == row["true_label"])
     accuracies = torch.tensor([right[fold] / 20 for fold in "123"])
-    assert summary["accuracy"] == pytest.approx({"mean": accuracies.mean(), "std": accuracies.std()}, abs=1e-6)
+    assert summary["accuracy"] == pytest.approx(
+        {"mean": float(accuracies.mean()), "std": float(accuracies.std())}, abs=1e-6
+    )
     assert summary["accuracy"]["mean"] > 0.9 and {fold["worker"] for fold in summary["folds"]} == {"ann", "boss"}
     (tmp_path / "run" / "fold-2.safetensors").unlink()
     assert train(resume=True)["accuracy"] == summary["accuracy"]

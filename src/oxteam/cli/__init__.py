@@ -1,5 +1,6 @@
 """The `oxteam` command. Heavy imports wait until a command runs."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -30,6 +31,8 @@ def _top(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a class's name may not exist in the console's encoding
     try:
         app(prog_name="oxteam")
     except UserError as error:

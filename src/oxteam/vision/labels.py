@@ -15,6 +15,9 @@ from oxteam.vision.folders import ImageFinder, is_image_name, list_images
 _LABEL_COLUMNS = ("label", "labels", "class", "classid", "labelid", "category", "target", "y")
 _NAME_COLUMNS = ("species", "classname", "labelname", "speciesname")
 _ROWS_TO_INSPECT = 2000
+_NO_LABEL = re.compile(
+    r"|n/?a|nan|null|-?inf|\?|#(n/a|.*[!?])", re.IGNORECASE
+)  # as R, pandas and spreadsheets write it
 
 
 @dataclass
@@ -44,25 +47,27 @@ def from_table(table: Path, folder: Path, finder: ImageFinder, group_column: str
 
     found = Labelled(table, {})
     missing = []
+    spellings: dict[str, str] = {}  # Lantana and lantana are one class
     for row in rows:
-        if (header and row.cells == header.cells) or row.cells[0].startswith("#"):
-            continue  # tables joined end to end, and comments
         name, label = row.cell(file_column), _tidy_label(row.cell(label_column))
+        label = spellings.setdefault(label.casefold(), label)
         where = f"{table}, line {row.line}"
         matches = finder.find(name)
+        if (header and row.cells == header.cells) or (row.cells[0].startswith("#") and not matches):
+            continue  # tables joined end to end, and comments
         if not matches:
             missing.append(f"{name or 'no file name'} (line {row.line})")
         elif len(matches) > 1:
             raise UserError(f"{where}: {name} could be {some(matches)}. Give its folder and extension.")
-        elif not label:
+        elif _NO_LABEL.fullmatch(label):
             raise UserError(f"{where}: {name} has no label. Give it one, or remove the row.")
         elif (earlier := found.labels.setdefault(matches[0], label)) != label:
             raise UserError(f"{where}: {name} is labelled {label}, and further up {earlier}. Keep one of the rows.")
         elif group_at is not None and not found.groups.setdefault(matches[0], row.cell(group_at).casefold()):
             raise UserError(f"{where}: {name} has no {group_column}. Give it one, or remove the row.")
         elif name_column is not None and row.cell(name_column):
-            found.names.setdefault(label, row.cell(name_column))
-            if found.names[label] != row.cell(name_column):
+            shown = _tidy_label(row.cell(name_column))
+            if found.names.setdefault(label, shown).casefold() != shown.casefold():
                 name_column, found.names = None, {}  # not names of the labels after all
     if missing:
         raise UserError(
@@ -125,6 +130,7 @@ def _columns_named(header: Row, known: Sequence[str]) -> list[int]:
 
 
 def _tidy_label(label: str) -> str:
-    """Spreadsheets and pandas turn 3 into 3.0."""
+    """One spelling of spaces and digits. Spreadsheets and pandas turn 3 into 3.0."""
+    label = " ".join(unicodedata.normalize("NFKC", label).split())
     whole = re.fullmatch(r"(-?\d+)[.,]0+", label)
-    return whole[1] if whole else " ".join(label.split())
+    return whole[1] if whole else label

@@ -63,7 +63,9 @@ def with_hivemind(args, model, first_host, own_host):
         target_batch_size=args.batch_size,
         batch_size_per_step=SLICE,
         optimizer=torch.optim.AdamW(model.parameters(), 1e-4),
-        matchmaking_time=3,  # its default of 15 s is for the internet
+        matchmaking_time=5,  # its default of 15 s is for the internet
+        allreduce_timeout=60,  # these default to the matchmaking time, which the slow machine would miss
+        next_chunk_timeout=30,
     )
     if not args.rank:
         meeting.with_suffix(".draft").write_text(str(dht.get_visible_maddrs()[0]))

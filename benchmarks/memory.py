@@ -42,10 +42,10 @@ def peak_megabytes(model, size, copies, *flags):
 def main():
     argparse.ArgumentParser(description=__doc__).parse_args()
     print("| run | peak a worker |\n|---|---|")
-    print(peak_megabytes("resnet18", 96, 1, "--batch-size", "128", "--max-steps", "8"), flush=True)
-    print(peak_megabytes("resnet18", 224, 1, "--max-steps", "3"), flush=True)
-    # A small network, so that whole epochs are quick. 2,200 images are 27 MB, and fill the cache.
-    for copies in (1, 5):
+    print(peak_megabytes("resnet18", 96, 1, "--batch-size", "128", "--max-steps", "6"), flush=True)
+    print(peak_megabytes("resnet18", 224, 1, "--max-steps", "4"), flush=True)
+    # A small network, so that whole epochs are quick. The 4,400 images are 54 MB and the 17,600 are 216 MB.
+    for copies in (2, 8):
         print(peak_megabytes("test_resnet", 64, copies, "--epochs", "1", "--cache-mb", "10"), flush=True)
 
 

@@ -112,6 +112,17 @@ def test_ends_where_a_plain_loop_does(team_of, case, workers):
     assert len(result.samples) == workers and all(result.samples.values())
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+@pytest.mark.parametrize("workers", [1, 2])
+def test_on_a_gpu(workers):
+    model, reference = wide(), wide()
+    settings = {"loss": partial(F.cross_entropy, weight=CLASS_WEIGHTS), "epochs": 2, "batch_size": 48}
+    with oxteam.Team.local(workers, device="cuda") as team:
+        oxteam.fit(model, points(100), optimizer=adamw(model), slice_size=8, shuffle=False, team=team, **settings)
+    plain_loop(reference, points(100), adamw(reference), **settings)
+    assert_same(model, reference)
+
+
 class Augmented(Dataset):
     """Draws from all three global generators."""
 

@@ -176,7 +176,7 @@ def test_the_users_own_package_travels_and_its_edits_too(team, private, monkeypa
         assert team.map(importlib.import_module("my_lab").answer, range(4)) == [factor * x for x in range(4)]
 
 
-def test_a_missing_package_is_reported_before_step_1(team, private, monkeypatch, tmp_path):
+def test_a_missing_package_is_reported_before_step_1(team, private, monkeypatch, tmp_path, capsys):
     (site := private / "site-packages" / "rare_layers-1.2.dist-info").mkdir(parents=True)
     (site / "METADATA").write_text("Metadata-Version: 2.1\nName: rare-layers\nVersion: 1.2\n")
     (site / "top_level.txt").write_text("rare\n")
@@ -185,6 +185,10 @@ def test_a_missing_package_is_reported_before_step_1(team, private, monkeypatch,
     with pytest.raises(oxteam.UserError, match=r"On (ann|boss), run: pip install rare-layers==1.2"):
         fit(team, importlib.import_module("rare").Layer(6, 3).double(), points(64), out=tmp_path)
     assert not (tmp_path / "steps.jsonl").read_text()
+
+    (dataset := points(64)).needs = sys.modules["rare"].Layer
+    assert_trains_like_a_plain_loop(team, dataset, 64)
+    assert "it needs: pip install rare-layers==1.2" in capsys.readouterr().err
 
 
 def test_weights_travel_once(team, sent):

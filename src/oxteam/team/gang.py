@@ -77,7 +77,7 @@ class Gang:
         self._depot = Depot()
         self.services: dict[str, Callable[..., Any]] = {
             name: getattr(self._depot, name) for name in ("blob", "file", "module")
-        }
+        } | {"install_line": modules.install_line}
         self._cluster, self._entry, self._imports, self._notify = cluster, entry, imports, notify
         self._greeting = (
             a.SameMachine(str(Path.cwd()), list(sys.path)) if self.is_local else a.OtherMachine(modules.own_names())

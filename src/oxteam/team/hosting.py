@@ -8,16 +8,10 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict
 
 from oxteam.errors import UserError, require_positive
-from oxteam.team import machine, membership
+from oxteam.team import machine, malloc, membership
 from oxteam.team.membership import Membership
 
 _STOP_SECONDS = 10
-
-# glibc hands large blocks back to the system, and faulting them in again each step costs more than the arithmetic.
-# Only the very largest go back, as keeping them fragments the heap; those come in huge pages, which fault cheaply.
-_MALLOC_SETTINGS = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**40)}
-if sys.platform == "linux":
-    _MALLOC_SETTINGS["THP_MEM_ALLOC_ENABLE"] = "1"
 
 
 class HostProcess:
@@ -26,7 +20,7 @@ class HostProcess:
             [sys.executable, "-P", "-m", "oxteam.team.host"],
             stdin=subprocess.PIPE,
             stdout=2,  # users' prints must not mix with results
-            env=_MALLOC_SETTINGS | os.environ,
+            env=malloc.ENVIRONMENT | os.environ,
             start_new_session=own_session,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )

@@ -75,6 +75,7 @@ class Audition:
                 recruit.send(m.Weigh(self._dataset, self._sample))
             case m.Weighed(footprint, free_memory):
                 card.weighed, card.fits = message, footprint.of_slice(samples) <= free_memory
+                recruit.send(m.ExpectActivations(footprint.per_sample * samples))
                 if card.fits and self._timed:
                     recruit.send(m.Time(self._dataset, self._sample))
             case m.Timed() if not card.warm:  # the first pass plans the convolutions and fetches the images

@@ -92,9 +92,14 @@ class Crew:
             self._parcels = None  # a copy of the model and the data, which only a newcomer would need
 
     def ask(self, question: object, answer_type: type[T]) -> T:
-        """Put `question` to the fastest member, and to the next if that one is lost."""
+        """Put `question` to the nearest, then fastest, member, and to the next if that one is lost."""
+        here = self.team._standing and self.team._standing.name
+
+        def remoteness(member: Member) -> tuple[bool, float]:
+            return member.helper.worker.machine != here, member.pace.seconds_per_sample or 0.0
+
         while True:
-            asked = min(self.members.values(), key=lambda member: member.pace.seconds_per_sample or 0.0)
+            asked = min(self.members.values(), key=remoteness)
             asked.send(question)
             if answer := self.answer_of(asked, answer_type):
                 return answer

@@ -44,7 +44,7 @@ class Feeder:
     """`job.datasets` holds those that can be loaded here. `ask` has the caller load a slice."""
 
     def __init__(
-        self, job: Job, ask: Callable[[str, Slice], Future[Packed]], tell: Callable[[str, str], None] | None
+        self, job: Job, ask: Callable[[str, Slice], Future[Packed]], tell: Callable[[str, BaseException], None] | None
     ) -> None:
         """With `tell`, this is another machine than the caller's: it is told of each dataset that fails here."""
         self._job, self._ask, self._tell = job, ask, tell
@@ -66,21 +66,21 @@ class Feeder:
         except UserError as error:
             if self._tell is None:
                 raise
-            return self._stream_from_now(dataset, self._streamed(dataset, piece), str(error.__cause__ or error))
+            return self._stream_from_now(dataset, self._streamed(dataset, piece), error.__cause__ or error)
         if dataset in self._unchecked:
             # A dataset may read another file of the same name here, or hide a missing one.
             self._unchecked.remove(dataset)
             if not _alike(batch, callers := self._streamed(dataset, piece)):
-                return self._stream_from_now(dataset, callers, "its samples differ there")
+                return self._stream_from_now(dataset, callers, ValueError("its samples differ there"))
         return batch
 
     def _streamed(self, dataset: str, piece: Slice) -> Any:
         return unpack((self._asked.pop((dataset, piece), None) or self._ask(dataset, piece)).result())
 
-    def _stream_from_now(self, dataset: str, batch: Any, reason: str) -> Any:
+    def _stream_from_now(self, dataset: str, batch: Any, cause: BaseException) -> Any:
         assert self._tell is not None
         self._job.datasets = {name: source for name, source in self._job.datasets.items() if name != dataset}
-        self._tell(dataset, reason)
+        self._tell(dataset, cause)
         return batch
 
 

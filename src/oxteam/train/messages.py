@@ -31,6 +31,13 @@ class UseThreads:
 
 
 @dataclass(frozen=True)
+class ExpectActivations:
+    """How many bytes a slice will need, beside the model's."""
+
+    size: int
+
+
+@dataclass(frozen=True)
 class Weigh:
     """Find what a slice like this one needs, without computing all of it. Answered with `Weighed`."""
 

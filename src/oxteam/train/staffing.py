@@ -51,6 +51,7 @@ class OneMachine:
         self._crew, self._cluster = crew, crew.team._cluster
         self._dataset, self._sample, self._workload = dataset, sample, workload
         self._wanted: int | None = None if self._cluster.counted_out or crew.team._only else 1
+        self._activations = 0
         every = crew.job.syncing.every
         self.sync_every = 1 if every == "auto" else every
 
@@ -62,6 +63,8 @@ class OneMachine:
         sharing = sum(member.device == first.device for member in crew.members.values())
         place = "this machine" if first.device == "cpu" else first.device
         sizing.check_fit(weighed.footprint, len(self._sample.rows), sharing, weighed.free_memory, place)
+        self._activations = weighed.footprint.per_sample * len(self._sample.rows)
+        self._brief()
         if self._wanted is not None:
             gpus = min(first.gpus, self._workload.slices_per_step) if self._cluster.device in (None, "cuda") else 1
             self._wanted = self._best_for_cpu(weighed) if first.device == "cpu" else max(1, gpus)
@@ -82,7 +85,7 @@ class OneMachine:
             crew.admit(recruit)
             if recruit.name in crew.members:
                 crew.notify(f"{recruit.name} has joined.")
-                crew.broadcast(m.UseThreads(self._threads(len(crew.members))))
+                self._brief()
 
     def _wait_for_all(self) -> None:
         crew = self._crew
@@ -91,7 +94,11 @@ class OneMachine:
             crew.receive()
         for recruit in list(crew.recruits.values()):
             crew.admit(recruit)
-        crew.broadcast(m.UseThreads(self._threads(len(crew.members))))
+        self._brief()
+
+    def _brief(self) -> None:
+        self._crew.broadcast(m.UseThreads(self._threads(len(self._crew.members))))
+        self._crew.broadcast(m.ExpectActivations(self._activations))
 
     def _threads(self, workers: int) -> int:
         sharing = len(self._cluster.workers()) if self._crew.team._only else workers

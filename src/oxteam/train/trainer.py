@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from oxteam.errors import is_out_of_memory
+from oxteam.team import malloc
 from oxteam.team.attendant import Attendant, Notice
 from oxteam.team.network import Closed, Link
 from oxteam.train import devices, footprint
@@ -60,6 +61,8 @@ class Trainer:
         match message:
             case m.UseThreads(threads):
                 torch.set_num_threads(threads)
+            case m.ExpectActivations(size) if size > malloc.LARGE_ACTIVATIONS:
+                malloc.hand_back_large_blocks()
             case m.Weigh(dataset, piece):
                 free = devices.free_memory(self._replica.device)
                 self._send(m.Weighed(footprint.weigh(self._replica, dataset, piece, free), free))
@@ -94,12 +97,15 @@ class Trainer:
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
-                self._tell_of_streaming(name, f"{type(error).__name__}: {error}")
+                self._tell_of_streaming(name, error)
         job.datasets = datasets
         return job
 
-    def _tell_of_streaming(self, dataset: str, reason: str) -> None:
-        self._send(Notice(f"{self._name} cannot load the {dataset} data ({reason}), so it is sent batches from here."))
+    def _tell_of_streaming(self, dataset: str, cause: BaseException) -> None:
+        text = f"{self._name} cannot load the {dataset} data ({cause}), so it is sent batches from here."
+        if isinstance(cause, ModuleNotFoundError) and cause.name:
+            text += f" To load them itself, it needs: {self._attendant.ask('install_line', cause.name).result()}"
+        self._send(Notice(text))
 
     def _make_exchange(self, job: Job, device: torch.device) -> Exchange | Collective:
         def on_done(number: int, failure: str | None) -> None:

@@ -17,7 +17,7 @@ from oxteam.team.shipping import SharedFiles
 
 Pixels = NDArray[np.uint8]  # (size, size, 3)
 
-_AHEAD_BYTES = 64_000_000
+_AHEAD_BYTES = 40_000_000
 _MOST_DECODERS = 8
 
 

@@ -15,17 +15,22 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_home_and_no_stray_process(tmp_path_factory):
+def no_stray_process():
+    yield
+    assert not psutil.Process().children(recursive=True)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def private_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OXTEAM_HOME", str(tmp_path_factory.mktemp("home")))
         patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
         patch.delenv("OXTEAM_TEAM", raising=False)
         yield
-    assert not psutil.Process().children(recursive=True)
 
 
 @pytest.fixture(scope="session")
-def team_of(private_home_and_no_stray_process):
+def team_of(no_stray_process):
     """Teams by size, shared by all tests, since each takes seconds to start."""
     with ExitStack() as teams:
         yield cache(lambda size: teams.enter_context(oxteam.Team.local(size, threads=1, device="cpu")))

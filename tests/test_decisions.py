@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from oxteam import UserError
 from oxteam.train import sizing
 from oxteam.train.batches import Batches, cut
-from oxteam.train.shares import Pace, share_out
+from oxteam.train.shares import Pace, share_out, share_out_in_turn
 
 
 def paces(*seconds_per_sample):
@@ -55,6 +55,12 @@ def test_shares_ignore_a_hiccup_and_follow_a_change():
         team["1"].record(1, seconds, 0.0)
         seen.append(counts(share_out(slices, team)))
     assert seen == [[4, 4]] * 6 + [[6, 2]]
+
+
+def test_local_steps_are_balanced_as_a_whole_and_a_slow_workers_slices_are_spread():
+    shares = share_out_in_turn(cut(range(40), 1), paces(1, 4))
+    assert counts(shares) == [32, 8]
+    assert len({piece.index // 4 for piece in shares["1"]}) == 8
 
 
 def test_survivors_keep_their_slices_and_take_the_lost_ones():

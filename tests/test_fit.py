@@ -1,5 +1,6 @@
 """What users bring to `fit`."""
 
+import importlib.util
 import os
 import sys
 from collections import Counter
@@ -241,6 +242,14 @@ def test_more_workers_than_slices_is_pointed_out(fit, team_of, capsys):
     fit(mlp(), points(64), batch_size=16, team=team_of(3))
     assert "3 workers outnumber the 2 slices of a batch" in (said := capsys.readouterr().err)
     assert "batch size of 24" in said
+
+
+def test_a_module_that_was_loaded_by_its_path_reaches_the_workers(fit, tmp_path, monkeypatch):
+    (tmp_path / "by_path.py").write_text("def loss(output, target):\n    return output.mean() * 0 + 7\n")
+    spec = importlib.util.spec_from_file_location("by_path", tmp_path / "by_path.py")
+    monkeypatch.setitem(sys.modules, "by_path", module := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(module)
+    assert fit(mlp(), points(32), loss=module.loss).losses == [7, 7]
 
 
 def test_without_a_team_it_runs_here_and_leaves_the_generators_alone():

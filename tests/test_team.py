@@ -14,10 +14,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from commands import run, succeed, wait_until
-from labs import Heavy, Lab
+from labs import Faulty, Heavy, Lab, arm
 from photos import make_photos
 from torch.utils.data import Dataset, TensorDataset
-from toys import adamw, assert_same, mlp, noisy_mlp, plain_loop, points
+from toys import adamw, assert_same, mlp, noisy_mlp, plain_loop, points, seeded
 
 import oxteam
 from oxteam.team.shipping import Depot
@@ -121,6 +121,27 @@ def test_a_machine_that_would_hurt_is_left_out_with_the_reason(lab, team, capsys
     finally:
         slowness.unlink()
     assert "ann is left out: with it a step would take" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("phase", ["compute", "validation"])
+def test_one_that_was_left_out_takes_over_from_the_last_worker(lab, team, team_of, tmp_path, capsys, phase):
+    def train(team, dataset, callbacks):
+        optimizer = adamw(model := seeded(lambda: Faulty(tmp_path, 16)))
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+        settings = {"loss": F.cross_entropy, "epochs": 3, "batch_size": 16, "slice_size": 8, "validation": points(8)}
+        oxteam.fit(model, dataset, optimizer=optimizer, scheduler=scheduler, callbacks=callbacks, team=team, **settings)
+        return model
+
+    kill = "os.kill(os.getpid(), signal.SIGKILL)"
+    (slowness := lab.folder / "ann" / "slowness").write_text("8")
+    try:
+        model = train(
+            team, Heavy(48), [lambda run: run.model if run.step == 2 else run.step == 4 and arm(tmp_path, phase, kill)]
+        )
+    finally:
+        slowness.unlink()
+    assert "ann takes over" in capsys.readouterr().err
+    assert_same(model, train(team_of(1), points(48), []))
 
 
 class FromFiles(Dataset):

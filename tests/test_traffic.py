@@ -1,5 +1,6 @@
 """What crosses the network, and the ways to make it less."""
 
+import json
 import os
 
 import numpy as np
@@ -55,29 +56,30 @@ def test_compression_sends_less_and_learns_as_well(team_of, name, ratio):
     assert lossy.losses == pytest.approx(exact.losses, rel=0.02) and lossy.losses != exact.losses
 
 
-def test_local_steps_end_at_the_weighted_average_of_separate_loops(team_of):
-    """Each batch is a slice of 8 and one of 4, and each worker keeps to one of the two."""
-    inputs, targets = points(4 * 12).tensors
-
-    def sgd(model):
-        optimizer = torch.optim.SGD(model.parameters(), 0.3)
-        return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
-
-    model = mlp()
-    optimizer, scheduler = sgd(model)
+def test_local_steps_end_at_the_weighted_average_of_separate_loops(team_of, tmp_path):
+    """Each batch is a slice of 8 and one of 4, so the log tells which rows a worker had."""
+    model, (inputs, targets) = mlp(), points(48).tensors
+    optimizer = torch.optim.SGD(model.parameters(), 0.3)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
     settings = {"loss": F.cross_entropy, "batch_size": 12, "slice_size": 8, "shuffle": False, "team": team_of(2)}
-    result = oxteam.fit(model, points(48), optimizer=optimizer, scheduler=scheduler, sync_every=4, **settings)
+    result = oxteam.fit(
+        model, points(48), optimizer=optimizer, scheduler=scheduler, sync_every=4, out=tmp_path, **settings
+    )
 
-    ends = []
-    for rows in (slice(0, 8), slice(8, 12)):
-        part = torch.utils.data.TensorDataset(
-            inputs.view(4, 12, 6)[:, rows].flatten(0, 1), targets.view(4, 12)[:, rows].flatten()
-        )
-        its_optimizer, its_scheduler = sgd(alone := mlp())
-        plain_loop(alone, part, its_optimizer, scheduler=its_scheduler, epochs=1, batch_size=len(part) // 4)
-        ends.append(alone.state_dict())
-    assert_same(model.state_dict(), {name: (2 * ends[0][name] + ends[1][name]) / 3 for name in ends[0]})
-    assert len(result.losses) == 4 and optimizer.param_groups[0]["lr"] == 0.3 / 16
+    log = [json.loads(line)["samples"] for line in (tmp_path / "steps.jsonl").read_text().splitlines()]
+    average = dict.fromkeys(model.state_dict(), 0)
+    for worker, samples in result.samples.items():
+        alone = mlp()
+        for step, shares in enumerate(log):
+            if rows := [
+                12 * step + row for row in {0: [], 4: range(8, 12), 8: range(8), 12: range(12)}[shares[worker]]
+            ]:
+                F.cross_entropy(alone(inputs[rows]), targets[rows]).backward()
+                torch.optim.SGD(alone.parameters(), 0.3 * 0.5**step).step()
+                alone.zero_grad()
+        average = {name: average[name] + samples / 48 * weight for name, weight in alone.state_dict().items()}
+    assert_same(model.state_dict(), average)
+    assert all(result.samples.values()) and optimizer.param_groups[0]["lr"] == 0.3 / 16
 
 
 @given(NUMBERS)

@@ -35,6 +35,7 @@ class SameMachine:
 
     folder: str
     import_path: list[str]
+    own_modules: frozenset[str]  # some may have been loaded from outside that path
 
 
 @dataclass(frozen=True)
@@ -156,6 +157,7 @@ class Attendant:
                 os.setsid()  # Linux shares cores out by session: on a busy machine, all helpers would split one share
             os.chdir(greeting.folder)
             sys.path[:] = greeting.import_path
+            sys.meta_path.append(CallersModules(greeting.own_modules, Courier(self.ask).module))
             return
         # An empty folder, so that a relative path cannot find some other file of that name.
         (empty := Path(self._scratch, "work")).mkdir(exist_ok=True)

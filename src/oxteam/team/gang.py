@@ -79,9 +79,8 @@ class Gang:
             name: getattr(self._depot, name) for name in ("blob", "file", "module")
         } | {"install_line": modules.install_line}
         self._cluster, self._entry, self._imports, self._notify = cluster, entry, imports, notify
-        self._greeting = (
-            a.SameMachine(str(Path.cwd()), list(sys.path)) if self.is_local else a.OtherMachine(modules.own_names())
-        )
+        own = modules.own_names()
+        self._greeting = a.SameMachine(str(Path.cwd()), list(sys.path), own) if self.is_local else a.OtherMachine(own)
         self._strikes: Counter[str] = Counter()  # by session, so a worker that reconnects starts afresh
         self._not_before: dict[str, float] = {}
         self._stopping: list[Future[None]] = []

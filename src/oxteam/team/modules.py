@@ -9,6 +9,7 @@ import sys
 import sysconfig
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from importlib import metadata
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -91,6 +92,10 @@ def _is_own(spec: ModuleSpec | None) -> bool:
 
 
 def _is_installed(place: str) -> bool:
-    path = Path(place).absolute()
+    return _is_in_a_library(Path(place).absolute())
+
+
+@cache
+def _is_in_a_library(path: Path) -> bool:
     roots = [sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"), *site.getsitepackages()]
     return not {"site-packages", "dist-packages"}.isdisjoint(path.parts) or any(map(path.is_relative_to, roots))

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
@@ -71,17 +72,29 @@ class Crew:
 
     def admit(self, recruit: Member) -> None:
         """Between steps. Once the job is under way, the recruit first gets the state from a member."""
-        while self.under_way and self.job.optimizer and self.recruits.get(recruit.name) is recruit:
-            peers = sorted(
-                self.members.values(), key=lambda peer: peer.helper.worker.machine != recruit.helper.worker.machine
-            )
-            peers[0].send(m.Fetch(to=recruit.helper.address))
-            if self.answer_of(recruit, m.CaughtUp, also_needed=peers[0]):
-                break
-            if self.recruits.get(recruit.name) is recruit:  # the lost peer's copy may still arrive, steps too late
-                self.drop(recruit, "lost the worker that it was catching up from")
+        if self.under_way and self.job.optimizer:
+            machine, caught_up = recruit.helper.worker.machine, None
+            peer = min(self.members.values(), key=lambda peer: peer.helper.worker.machine != machine)
+            peer.send(m.Fetch(to=recruit.helper.address))
+            try:
+                caught_up = self.answer_of(recruit, m.CaughtUp, also_needed=peer)
+            finally:
+                # The lost peer's copy might yet arrive, steps too late, so the recruit's process starts again.
+                if not caught_up and self.recruits.pop(recruit.name, None):
+                    self.gang.dismiss(recruit.helper)
         if self.recruits.get(recruit.name) is recruit:
             self.members[recruit.name] = self.recruits.pop(recruit.name)
+
+    def start_over(self) -> bool:
+        """With no member left: admit the fastest worker that sat out, if any, with the caller's own state."""
+        while timed := [recruit for recruit in self.recruits.values() if recruit.pace.seconds_per_sample]:
+            heir = min(timed, key=lambda recruit: recruit.pace.seconds_per_sample or 0.0)
+            self.members[heir.name] = self.recruits.pop(heir.name)
+            heir.send(m.State(pack(self.job.state())))
+            with suppress(NoWorkerLeft):
+                if self.answer_of(heir, m.CaughtUp):
+                    return True
+        return False
 
     def bench(self, member: Member) -> None:
         self.recruits[member.name] = self.members.pop(member.name)

@@ -13,6 +13,7 @@ _OVERLAP = 0.45
 _STEP_SECONDS = 1e-3  # the leader's messages, for each worker
 _TOLERANCE = 1.02  # a worker that costs less than this takes part: the measurements are no better
 _SYNC_SHARE = 0.06  # of the time, that "auto" lets go on exchanges
+_POOLED_STEPS = 8
 MOST_LOCAL_STEPS = 32
 
 
@@ -54,8 +55,10 @@ def predict(workers: Sequence[Candidate], demand: Demand) -> Forecast:
     handled = 2 * (size - 1) / size * demand.wire_bytes  # each worker sends this much, and receives it
     overheads = {w.name: w.update_seconds + w.on_cpu * handled / w.loopback / every for w in workers}
     paces = {worker.name: Pace.steady(worker.seconds_per_sample, overheads[worker.name]) for worker in workers}
-    slices = share_out(cut(range(demand.batch_size), demand.slice_size), paces)
-    shares = {name: sum(len(piece.rows) for piece in share) for name, share in slices.items()}
+    # Between two averages, workers need not keep in step, so the slices of several steps are shared out as one.
+    pooled = min(every, _POOLED_STEPS)
+    slices = share_out(cut(range(pooled * demand.batch_size), min(demand.slice_size, demand.batch_size)), paces)
+    shares = {name: round(sum(len(piece.rows) for piece in share) / pooled) for name, share in slices.items()}
     busy = {worker.name: overheads[worker.name] + shares[worker.name] * worker.seconds_per_sample for worker in workers}
 
     neighbours = Counter(worker.machine for worker in workers)

@@ -81,7 +81,7 @@ class Leader:
 
     def _step(self) -> None:
         """Take the steps up to the next exchange: one, unless the user asked for more."""
-        self._staffing.review()
+        self._stepper.surviving(self._staffing.review)
         course, batches, started = self._course, self._batches, monotonic()
         steps = range(course.step + 1, course.step + 1 + self._steps_to_next_exchange())
         next_slices = batches.slices(steps.stop) if steps.stop <= course.last_step else []
@@ -94,7 +94,7 @@ class Leader:
             for callback in course.callbacks:
                 callback.on_step(self._run)
         if monotonic() > self._next_checkpoint:
-            self._save()
+            self._save(even_without_folder=not self._crew.gang.is_local)  # it bounds the steps to replay
 
     def _steps_to_next_exchange(self) -> int:
         """An epoch ends with an exchange, and is cut into runs of about equal length."""
@@ -128,7 +128,7 @@ class Leader:
         losses = self._result.losses[(run.epoch - 1) * self._batches.steps_per_epoch :]
         entry = {"epoch": run.epoch, "step": run.step, "loss": fmean(losses)}
         if VALIDATION in self._course.job.datasets:
-            entry |= self._validate()
+            entry |= self._stepper.surviving(self._validate)
         self._result.history.append(entry)
         self._progress.epoch(entry)
         for callback in self._course.callbacks:
@@ -165,12 +165,13 @@ class Leader:
                 self._progress.note(f"Interrupted. Step {self._course.step} is saved; resume to carry on.")
             raise KeyboardInterrupt
 
-    def _save(self) -> None:
-        if self._journal is None or self._saved == self._position():
+    def _save(self, even_without_folder: bool = False) -> None:
+        if not (self._journal or even_without_folder) or self._saved == self._position():
             return
         started = monotonic()
         self._stepper.update_caller()
         self._result.elapsed = monotonic() - self._began
-        self._journal.save_checkpoint(self._course.checkpoint())
+        if self._journal:
+            self._journal.save_checkpoint(self._course.checkpoint())
         self._saved, cost = self._position(), monotonic() - started
         self._next_checkpoint = monotonic() + max(_CHECKPOINT_SECONDS, _CHECKPOINT_COST_RATIO * cost)

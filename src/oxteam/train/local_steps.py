@@ -33,7 +33,8 @@ class LocalSteps:
             weight, started = sum(result.weight for result in results), perf_counter()
             update = Commit(samples / weight if weight else 1.0, replica.gradients.used, None, step.hyperparameters)
             replica.commit(update, exchanged=False)
-            self._weight, self.update_seconds = self._weight + weight, perf_counter() - started
+            self._weight += weight
+            self.update_seconds += perf_counter() - started
             done |= {result.index: result for result in results}
         # The move, not the weights: it survives compression far better.
         moves = (

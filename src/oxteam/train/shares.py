@@ -1,6 +1,6 @@
 """Who computes which slices. Pure functions of numbers."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from statistics import median
 from typing import Self
@@ -52,12 +52,33 @@ def share_out(slices: Sequence[Slice], paces: Mapping[str, Pace], held: Shares |
 
     taken = {piece.index for share in shares.values() for piece in share}
     waiting = sorted((piece for piece in slices if piece.index not in taken), key=lambda piece: -len(piece.rows))
+    takers: dict[int, list[str]] = {}  # by the size of the slice
+    idle = [name for name, share in shares.items() if not share]
     for position, piece in enumerate(waiting):
-        idle = [name for name, share in shares.items() if not share]
         candidates = idle if len(idle) >= len(waiting) - position else list(shares)
         chosen = min(candidates, key=lambda name: finish[name] + speed[name] * len(piece.rows))
-        shares[chosen].append(piece)
+        takers.setdefault(len(piece.rows), []).append(chosen)
+        idle = [name for name in idle if name != chosen]
         finish[chosen] += speed[chosen] * len(piece.rows)
+    # Like slices are dealt in the roster's order, so that a wobble in speed does not waste what was decoded ahead.
+    dealt = (name for names in takers.values() for name in sorted(names, key=list(shares).index))
+    for name, piece in zip(dealt, waiting, strict=True):
+        shares[name].append(piece)
+    return shares
+
+
+def share_out_in_turn(slices: Sequence[Slice], paces: Mapping[str, Pace], held: Shares | None = None) -> Shares:
+    """The same for the slices of several local steps, in their order. Workers need only finish the last together."""
+    totals = share_out(slices, paces, held)
+    shares = {name: list((held or {}).get(name, [])) for name in paces}
+    owed = {name: Counter(len(piece.rows) for piece in share[len(shares[name]) :]) for name, share in totals.items()}
+    taken = {piece.index for share in shares.values() for piece in share}
+    for piece in (piece for piece in slices if piece.index not in taken):
+        # Each worker's slices are spread evenly, so that it takes part in as many of the steps as it can.
+        takers = (name for name in shares if owed[name][len(piece.rows)])
+        chosen = min(takers, key=lambda name: (len(shares[name]) + 0.5) / len(totals[name]))
+        owed[chosen][len(piece.rows)] -= 1
+        shares[chosen].append(piece)
     return shares
 
 

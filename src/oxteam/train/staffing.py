@@ -82,7 +82,8 @@ class OneMachine:
         crew = self._crew
         crew.hire(crew.roll()[: self._wanted])
         for recruit in [recruit for recruit in crew.recruits.values() if recruit.device]:
-            crew.admit(recruit)
+            if recruit.name in crew.recruits:  # it may have been lost while another caught up
+                crew.admit(recruit)
             if recruit.name in crew.members:
                 crew.notify(f"{recruit.name} has joined.")
                 self._brief()

@@ -4,21 +4,25 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 
-from oxteam.errors import UserError
+from oxteam.errors import NoWorkerLeft, UserError
 from oxteam.team.gang import Lost
 from oxteam.train import buffers
 from oxteam.train import messages as m
 from oxteam.train.batches import Slice
 from oxteam.train.crew import Crew
 from oxteam.train.exchange import Round
-from oxteam.train.hyperparameters import Hyperparameters
+from oxteam.train.hyperparameters import Groups, Hyperparameters
 from oxteam.train.packing import pack, unpack
-from oxteam.train.shares import Shares, share_out
+from oxteam.train.shares import Shares, share_out, share_out_in_turn
+
+T = TypeVar("T")
 
 _MOST_SPOILT_ROUNDS = 3
+_MOST_RESTARTS = 2  # for one piece of work, which may be what kills the workers
 
 Reports = dict[str, m.Computed]
 
@@ -39,6 +43,7 @@ class Stepper:
         self._rounds = itertools.count(1)
         self._last_whole_round: Round | None = None
         self._caller_is_current = True
+        self._since_caller: list[tuple[Sequence[Sequence[Slice]], tuple[m.LocalStep, ...], Groups]] = []
 
     def take(
         self,
@@ -60,16 +65,31 @@ class Stepper:
                 between()
             local_steps.append(m.LocalStep(frozenset(p.index for p in step), pack(self._hyperparameters.current())))
 
-        reports = self._sum(steps, next_slices, tuple(local_steps))
+        reports = self.surviving(lambda: self._sum(steps, next_slices, tuple(local_steps)))
         committed = [self._account(first_step + at, step, reports, at == 0) for at, step in enumerate(steps)]
-        self._commit(reports, averaging=bool(local_steps))
+        self._commit(reports, bool(local_steps), self._hyperparameters.take_news(everything=bool(local_steps)))
+        if not self._crew.gang.is_local:
+            self._since_caller.append((steps, tuple(local_steps), self._hyperparameters.current()))
         return committed
+
+    def surviving(self, work: Callable[[], T]) -> T:
+        """Do `work`. If all who held the state are lost, one that sat out replays the steps since the caller's copy."""
+        for restarts in itertools.count():
+            try:
+                for steps, local_steps, hyperparameters in self._since_caller if restarts else []:
+                    self._commit(self._sum(steps, [], local_steps), bool(local_steps), hyperparameters)
+                return work()
+            except NoWorkerLeft:
+                if self._crew.gang.is_local or restarts == _MOST_RESTARTS or not self._crew.start_over():
+                    raise
+                self._crew.notify(f"Every working machine is lost. {next(iter(self._crew.members))} takes over.")
+        raise AssertionError
 
     def update_caller(self) -> None:
         """Bring the caller's own model and optimizer up to the last commit."""
         if self._caller_is_current:
             return
-        state, job = unpack(self._crew.ask(m.Fetch(), m.State).state), self._crew.job
+        state, job = unpack(self.surviving(lambda: self._crew.ask(m.Fetch(), m.State)).state), self._crew.job
         weights = [state["model"].get(name) for name, _ in job.model.named_parameters()]
         if not all(weight.isfinite().all() for weight in weights if weight is not None):
             raise UserError(
@@ -78,22 +98,22 @@ class Stepper:
             )
         with self._hyperparameters.kept_ahead():
             job.load_state(state)
-        self._caller_is_current = True
+        self._caller_is_current, self._since_caller = True, []
 
     def _sum(
         self, steps: Sequence[Sequence[Slice]], next_slices: Sequence[Slice], local_steps: tuple[m.LocalStep, ...]
     ) -> Reports:
         batch_size = sum(len(piece.rows) for piece in steps[0])
-        shares: list[Shares] = [{} for _ in steps]
+        slices, divide = list(itertools.chain(*steps)), share_out_in_turn if local_steps else share_out
+        shares: Shares = {}
         spoilt = 0
         while True:
             paces = {name: member.pace for name, member in self._crew.members.items()}
-            shares = [share_out(step, paces, held) for step, held in zip(steps, shares, strict=True)]
+            shares = divide(slices, paces, shares)
             now, next_shares = self._new_round(), share_out(next_slices, paces)
             for name, member in self._crew.members.items():
                 likely_next = tuple(row for piece in next_shares[name] for row in piece.rows)
-                own = [piece for of_step in shares for piece in of_step[name]]
-                member.send(m.Compute(now, own, batch_size, likely_next, local_steps))
+                member.send(m.Compute(now, shares[name], batch_size, likely_next, local_steps))
             outcome = self._await_reports(now)
             if isinstance(outcome, dict):
                 self._last_whole_round = now
@@ -134,7 +154,7 @@ class Stepper:
             )
         return Committed(loss, by_worker, {name: report.bytes_sent for name, report in reports.items() if with_traffic})
 
-    def _commit(self, reports: Reports, averaging: bool) -> None:
+    def _commit(self, reports: Reports, averaging: bool, news: Groups) -> None:
         results = sorted((result for report in reports.values() for result in report.slices), key=lambda r: r.index)
         weight = sum(result.weight for result in results)
         used = np.any([report.used for report in reports.values()], axis=0)
@@ -148,7 +168,6 @@ class Stepper:
             changes = [unpack(result.buffers) for result in results if result.buffers is not None]
             merged = self._combiner.combine(changes) if changes else None
             scale = sum(result.samples for result in results) / weight if weight else 1.0
-        news = self._hyperparameters.take_news(everything=averaging)
         packed = None if merged is None else pack(merged)
         self._crew.broadcast(m.Commit(scale, used, packed, pack(news) if any(news) else None))
         self._caller_is_current = False

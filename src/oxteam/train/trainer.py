@@ -169,7 +169,9 @@ class Trainer:
             failure = "a gradient grew after it was sent"
         sent, self._bytes_reported = self._network.bytes_sent - self._bytes_reported, self._network.bytes_sent
         buffers = pack(self._learner.buffers.current()) if self._local_steps else None
-        overhead = self._local_steps.update_seconds if self._local_steps else self._overhead
+        overhead = (
+            self._local_steps.update_seconds / len(self._order.local_steps) if self._local_steps else self._overhead
+        )
         self._send(m.Computed(number, [*self._done.values()], gradients.used.copy(), overhead, sent, failure, buffers))
 
     def _commit(self, commit: m.Commit) -> None:

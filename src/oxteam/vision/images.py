@@ -2,6 +2,7 @@
 
 import io
 import threading
+from collections import deque
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -49,6 +50,7 @@ class ImageStore:
         self._cache = np.empty((min(len(self._files.paths), cache_bytes // image_bytes), size, size, 3), dtype=np.uint8)
         self._slots: dict[int, int] = {}
         self._ahead: dict[int, Future[Pixels]] = {}
+        self._recent_asks: deque[int] = deque(maxlen=3)
         self._lock = threading.Lock()
         self._decoders = ThreadPoolExecutor(min(machine.cores() + 1, _MOST_DECODERS), "oxteam-decode")
 
@@ -56,13 +58,14 @@ class ImageStore:
         return ImageStore, (self._files, self._size, self._cache_bytes)
 
     def prefetch(self, numbers: Iterable[int]) -> None:
-        """Start to decode these. Guesses that were never read make way for them."""
+        """Start to decode these, and forget older guesses that were never read."""
         wanted = [number for number in dict.fromkeys(numbers) if number not in self._slots][: self._most_ahead]
         with self._lock:
             for number in wanted:
                 started = self._ahead.pop(number, None)
                 self._ahead[number] = started or self._decoders.submit(self._load, number)
-            while len(self._ahead) > self._most_ahead:
+            self._recent_asks.append(len(wanted))
+            while len(self._ahead) > min(self._most_ahead, sum(self._recent_asks)):
                 self._ahead.pop(next(iter(self._ahead))).cancel()
 
     def __getitem__(self, number: int) -> Pixels:

@@ -50,6 +50,18 @@ class Audition:
                 card.timed_at = monotonic()
                 recruit.send(m.Time(self._dataset, self._sample))
 
+    def time_again(self) -> None:
+        """Wait for one more timing of everyone. Speeds are the median of the last three."""
+        waiting = {member for member in self.known() if self.cards[member].fits}
+        for member in waiting:
+            member.send(m.Time(self._dataset, self._sample))
+        while waiting.intersection(self.known()):
+            sender, message = self._crew.receive()
+            if isinstance(message, m.Timed):
+                waiting.discard(sender)
+                if sender.name in self._crew.members:
+                    self._hear(sender, message)
+
     def candidates(self) -> list[Candidate]:
         while (unmeasured := self._next_to_measure()) is not None:
             self._measure(*unmeasured)

@@ -148,7 +148,9 @@ class ManyMachines:
             sizing.check_fit(weighed.footprint, self._slice_size, 1, weighed.free_memory, f"the roomiest, {name},")
         self._staff()
 
-    def measured(self) -> tuple[list[Candidate], Demand]:
+    def measured(self, more_timings: int = 0) -> tuple[list[Candidate], Demand]:
+        for _ in range(more_timings):
+            self._audition.time_again()
         return self._audition.candidates(), self._demand
 
     def describe(self) -> list[str]:

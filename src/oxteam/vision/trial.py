@@ -32,4 +32,4 @@ def plan(recipe: Recipe, syncing: Syncing, team: Team) -> dict[str, Any]:
         progress.status("Measuring speeds, memory and links.")
         staffing = ManyMachines(crew, TRAINING, cut(range(samples), samples)[0], workload)
         staffing.gather()
-        return planning.outline(job, *staffing.measured())
+        return planning.outline(job, *staffing.measured(more_timings=2))

@@ -80,7 +80,8 @@ class Crew:
                 caught_up = self.answer_of(recruit, m.CaughtUp, also_needed=peer)
             finally:
                 # The lost peer's copy might yet arrive, steps too late, so the recruit's process starts again.
-                if not caught_up and self.recruits.pop(recruit.name, None):
+                if not caught_up and recruit.name in self.recruits:
+                    del self.recruits[recruit.name]
                     self.gang.dismiss(recruit.helper)
         if self.recruits.get(recruit.name) is recruit:
             self.members[recruit.name] = self.recruits.pop(recruit.name)

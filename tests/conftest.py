@@ -1,4 +1,5 @@
 import os
+import signal
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
@@ -18,6 +19,14 @@ settings.load_profile("seeded")
 def no_stray_process():
     yield
     assert not psutil.Process().children(recursive=True)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_as_in_a_terminal():
+    """A shell starts background jobs with Ctrl-C ignored, which the tests and their commands would inherit."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 
 SLICE = 32
+MOST_SECONDS = 100
 
 
 def with_torchft(args, model, first_host, own_host):
@@ -66,10 +67,15 @@ def with_hivemind(args, model, first_host, own_host):
         matchmaking_time=5,  # its default of 15 s is for the internet
         allreduce_timeout=60,  # these default to the matchmaking time, which the slow machine would miss
         next_chunk_timeout=30,
+        averager_opts={"target_group_size": 2, "request_timeout": 2},  # so that a full group need not wait
+        tracker_opts={"min_refresh_period": 0.2, "default_refresh_period": 0.5, "max_refresh_period": 1},
     )
     if not args.rank:
         meeting.with_suffix(".draft").write_text(str(dht.get_visible_maddrs()[0]))
         meeting.with_suffix(".draft").rename(meeting)
+    while optimizer.tracker.global_progress.num_peers < 2:  # or the first to start would take a step alone
+        optimizer.tracker.report_local_progress(0, 0)
+        time.sleep(0.5)
     meeting.with_suffix(f".{args.rank}").touch()
     while not meeting.with_suffix(f".{1 - args.rank}").exists():
         time.sleep(0.1)
@@ -79,9 +85,10 @@ def with_hivemind(args, model, first_host, own_host):
         optimizer.step()
         optimizer.zero_grad()
         ends.append((time.monotonic(), optimizer.local_epoch))
-        if optimizer.local_epoch >= args.steps:
+        if optimizer.local_epoch >= args.steps or ends[-1][0] > ends[0][0] + MOST_SECONDS:
             break
     print(json.dumps(ends))
+    return optimizer
 
 
 def main():

@@ -101,7 +101,8 @@ class Lab(ExitStack):
         if name != "hivemind":
             return TASK.speed(printed[0])
         # Every slice counts, even those beyond the batch size.
-        start, end = (next(at for at, step in printed[0] if step >= each) for each in (TASK.warm_up, TASK.steps))
+        timed = TASK.warm_up, printed[0][-1][1]
+        start, end = (next(at for at, step in printed[0] if step >= each) for each in timed)
         return 32 * sum(start < at <= end for ends in printed for at, _ in ends) / (end - start)
 
     def accuracy(self, *flags):
@@ -113,14 +114,22 @@ class Lab(ExitStack):
 
 
 def one_round(lab, rate, peers_python):
-    yield "oxteam", lab.team()
-    yield from zip(("the fast machine alone", "the slow machine alone"), lab.alone(), strict=True)
-    yield "`oxteam plan`'s forecast", lab.forecast()
+    """Speeds and ratios. What is compared runs back to back, as a machine's speed may wander."""
+    yield "`oxteam plan`'s forecast", (forecast := lab.forecast())
+    yield "oxteam", (team := lab.team())
+    fast, slow = lab.alone()
+    yield "the fast machine alone", fast
+    yield "the slow machine alone", slow
+    yield "forecast / oxteam", forecast / team
     if rate == "100mbit":
-        yield "oxteam `--sync-every auto`", lab.averaging()
+        yield "oxteam / the fast machine", team / fast
+        yield "oxteam `--sync-every auto`", (averaging := lab.averaging())
+        yield "`--sync-every auto` / the sum of both", averaging / (fast + slow)
         yield "oxteam `--compress int4`", lab.team("--compress", "int4")
         return
-    yield "stock DDP", lab.peer("DDP", sys.executable)
+    yield "oxteam / the sum of both", team / (fast + slow)
+    yield "stock DDP", (ddp := lab.peer("DDP", sys.executable))
+    yield "oxteam / stock DDP", team / ddp
     for name in ("torchft", "hivemind") if peers_python else ():
         yield name, lab.peer(name, peers_python)
 
@@ -128,9 +137,9 @@ def one_round(lab, rate, peers_python):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rate", choices=["1gbit", "100mbit"])
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peers", metavar="PYTHON", help="one that has torchft and hivemind")
-    parser.add_argument("--accuracy", action="store_true", help="train for six epochs with --sync-every auto instead")
+    parser.add_argument("--accuracy", action="store_true", help="train with and without --sync-every auto instead")
     args = parser.parse_args()
     if reason := namespaces.unavailable():
         sys.exit(reason)
@@ -142,15 +151,16 @@ def main():
 
             timm.create_model(TASK.model, pretrained=True)
             os.environ["HF_HUB_OFFLINE"] = "1"
-            print(f"test accuracy {lab.accuracy('--sync-every', 'auto'):.4f}")
+            for every in ("auto", "1"):
+                print(f"--sync-every {every}: test accuracy {lab.accuracy('--sync-every', every):.4f}", flush=True)
             return
         for _ in range(args.rounds):
             for name, speed in one_round(lab, args.rate, args.peers):
                 speeds.setdefault(name, []).append(speed)
-                print(f"-- {name}: {speed:.1f}", file=sys.stderr)
-    print(f"| {args.rate} | images/s, median (range) |\n|---|---|")
+                print(f"-- {name}: {speed:.3g}", file=sys.stderr)
+    print(f"| {args.rate} | images/s or ratio, median (range) |\n|---|---|")
     for name, each in speeds.items():
-        print(f"| {name} | {median(each):.1f} ({min(each):.1f} to {max(each):.1f}) |")
+        print(f"| {name} | {median(each):.3g} ({min(each):.3g} to {max(each):.3g}) |")
 
 
 if __name__ == "__main__":

@@ -82,6 +82,17 @@ def test_a_lost_worker(team_of, check, tmp_path, capsys, fault, reason, workers_
     check(model, result)
 
 
+@pytest.mark.parametrize("phase", ["compute", "commit", "validation"])
+def test_a_worker_that_hangs_though_its_process_lives(team_of, check, tmp_path, capsys, monkeypatch, phase):
+    monkeypatch.setattr("oxteam.train.watchdog.LEAST_SECONDS", 0.5)
+    monkeypatch.setattr("oxteam.train.watchdog.ANSWER_SECONDS", 1)
+    hang = "import threading; threading.Event().wait()"
+    watch = Watch(lambda: arm(tmp_path, phase, hang), 3, lambda: not (tmp_path / phase).exists())
+    model, result = train(team_of(3), tmp_path, watch, epochs=200)
+    assert result.stopped_early and "is stuck" in capsys.readouterr().err
+    check(model, result)
+
+
 @pytest.fixture(scope="module")
 def growing_team():
     with oxteam.Team.local(2, threads=1, device="cpu") as team:

@@ -28,7 +28,7 @@ from oxteam.cli.options import (
     print_table,
 )
 from oxteam.errors import UserError
-from oxteam.vision.recipe import Augment, ClassWeights, Recipe, Tune
+from oxteam.vision.recipe import CACHE_MB, Augment, ClassWeights, Recipe, Tune
 
 if TYPE_CHECKING:
     from oxteam.team.team import Team
@@ -78,7 +78,7 @@ def train(
     seed: Annotated[int | None, Option(metavar="N", help="Decides the order and all draws.", show_default="0")] = None,
     resume: Annotated[bool, Option("--resume", help="Carry on from the run's checkpoint.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Discard a run that is already in --out.")] = False,
-    cache_mb: Annotated[int, Option(min=0, metavar="N", help="Resized images that each worker keeps.")] = 256,
+    cache_mb: Annotated[int, Option(min=0, metavar="N", help="Resized images that each worker keeps.")] = CACHE_MB,
     sync_every: SyncEvery = None,
     compress: Compress = None,
     transport: Annotated[str | None, Option(metavar="tls|gloo|nccl", help="gloo and nccl are not encrypted.")] = None,

@@ -14,6 +14,7 @@ from typer import Argument, Option
 from oxteam import storage
 from oxteam.cli.options import AsJson, Compress, Device, SyncEvery, TeamName, open_team, parse_syncing, print_table
 from oxteam.errors import size_in_words
+from oxteam.team import INVITE_HOURS
 from oxteam.vision.recipe import Recipe
 
 app = typer.Typer()
@@ -37,7 +38,6 @@ def lead(
     no_work: Annotated[bool, Option("--no-work", help="Lead without computing.")] = False,
 ) -> None:
     """Start a team, and print the line that other machines join it with."""
-    from oxteam.team.registry import INVITE_HOURS
     from oxteam.team.team import Team
 
     _stop_on_sigterm()
@@ -74,7 +74,7 @@ def join(
 
 
 @app.command()
-def invite(hours: Annotated[float, Option(metavar="H", help="How long it lasts.")] = 24) -> None:
+def invite(hours: Annotated[float, Option(metavar="H", help="How long it lasts.")] = INVITE_HOURS) -> None:
     """Print a new invite. Run it on the leader."""
     from oxteam.team.registry import Registry
 

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
 
@@ -42,14 +43,41 @@ class HostProcess:
             self.process.wait()
 
 
-def work_for(standing: Membership, threads: int | None, device: str | None, held: ExitStack) -> HostProcess:
-    """Keep this machine's workers in the team until `held` closes."""
-    gpus = [] if threads or device else machine.gpus()
-    seats = machine.seats(standing.name, threads, device, gpus, machine.cores())
-    host = HostProcess(own_session=False)
-    held.callback(host.stop)
-    host.order(membership=asdict(standing), seats=[vars(seat) for seat in seats])
-    return host
+class Supervisor:
+    """Keeps this machine's workers in the team until `held` closes. If they are killed, it starts them again."""
+
+    def __init__(self, standing: Membership, threads: int | None, device: str | None, held: ExitStack) -> None:
+        gpus = [] if threads or device else machine.gpus()
+        seats = machine.seats(standing.name, threads, device, gpus, machine.cores())
+        self._order = {"membership": asdict(standing), "seats": [vars(seat) for seat in seats]}
+        self._lock, self._stopping = threading.Lock(), False
+        self._host = self._start()
+        self._watcher = threading.Thread(target=self._watch, name="oxteam-supervisor", daemon=True)
+        self._watcher.start()
+        held.callback(self._stop)
+
+    def wait(self) -> None:
+        """Until the workers end of their own accord."""
+        while self._watcher.is_alive():
+            self._watcher.join(1)  # on Windows, Ctrl-C does not interrupt an endless wait
+
+    def _start(self) -> HostProcess:
+        host = HostProcess(own_session=False)
+        host.order(**self._order)
+        return host
+
+    def _watch(self) -> None:
+        while self._host.process.wait() < 0:  # killed, perhaps for memory
+            with self._lock:
+                if self._stopping:
+                    return
+                self._host.stop()
+                self._host = self._start()
+
+    def _stop(self) -> None:
+        with self._lock:
+            self._stopping = True
+        self._host.stop()
 
 
 def join(
@@ -62,7 +90,6 @@ def join(
     require_positive(threads=threads)
     with ExitStack() as held:
         standing = membership.for_working(os.fspath(invite), name, held)
-        while work_for(standing, threads, device, held).process.wait() < 0:
-            pass  # killed, perhaps for memory
+        Supervisor(standing, threads, device, held).wait()
     standing.greet()  # raises the leader's reason, if that is what ended it
     raise UserError("This machine's workers have ended; the reason is above.")

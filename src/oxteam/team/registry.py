@@ -14,9 +14,9 @@ from filelock import FileLock
 
 from oxteam import storage, tls
 from oxteam.errors import UserError, some
+from oxteam.team import INVITE_HOURS
 
 REGISTRY_VERSION = 1
-INVITE_HOURS = 24.0
 
 
 def check_name(name: str) -> str:

@@ -7,10 +7,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, Self, TypeVar
 
 from oxteam.errors import UserError, count, require_positive
-from oxteam.team import hosting, leadership, mapping, membership
+from oxteam.team import INVITE_HOURS, hosting, leadership, mapping, membership
 from oxteam.team.cluster import Cluster, LocalCluster
 from oxteam.team.membership import Membership
-from oxteam.team.registry import INVITE_HOURS, Registry
+from oxteam.team.registry import Registry
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
@@ -62,7 +62,7 @@ class Team:
             standing = leadership.lead(host, port, name, held)
             cluster = _cluster_of(standing, held)
             if work:
-                hosting.work_for(standing, threads, device, held)
+                hosting.Supervisor(standing, threads, device, held)
                 cluster.wait_until(lambda roll: any(e.machine == standing.name for e in roll), _OWN_WORKER_SECONDS)
             return cls(cluster, standing, held.pop_all())
 

@@ -1,5 +1,6 @@
 """The trainers of one job, as its leader sees them: who has the job, who holds its state, and what they say."""
 
+import math
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -18,6 +19,7 @@ from oxteam.train.batches import Slice, generators_kept
 from oxteam.train.job import Job
 from oxteam.train.packing import Packed, TooLarge, cut_at_tensors, pack
 from oxteam.train.shares import Pace
+from oxteam.train.watchdog import Watchdog
 
 T = TypeVar("T")
 
@@ -130,10 +132,19 @@ class Crew:
         for member in self.members.values():
             member.send(message)
 
-    def receive(self) -> tuple[Member, Any]:
-        """Wait for a trainer's next message. One that dies, freezes or runs out of memory gives `Lost`."""
+    def receive(self, samples_due: int = 0) -> tuple[Member, Any]:
+        """Wait for a trainer's next message. One that dies, freezes or runs out of memory gives `Lost`.
+
+        So does one that hangs, if the most samples that any has to compute are given.
+        """
+        paces = [member.pace.seconds_per_sample or math.inf for member in self.members.values()]
+        watchdog = Watchdog(samples_due * max(paces) if samples_due and paces else math.inf)
         while True:
             if not (event := self.gang.receive()):
+                if watchdog.time_to_ask():
+                    self.broadcast(m.Idle())
+                if stuck := watchdog.stuck(self.members):
+                    return self.drop(self.members[stuck], "is stuck in its work")
                 continue
             helper, message = event
             sender = self.members.get(helper.name) or self.recruits[helper.name]
@@ -141,6 +152,9 @@ class Crew:
                 case Arrived():
                     worker = helper.worker
                     sender.send(m.Setup(*self._job_parcels(), worker.name, worker.slot, worker.device))
+                    continue
+                case m.Idle():
+                    watchdog.note_idle(sender.name)
                     continue
                 case Lost(reason):
                     return self.drop(sender, reason)

@@ -24,24 +24,29 @@ class Hyperparameters:
 
     def take_news(self, everything: bool) -> Groups:
         """Only what changed, unless asked: some optimizers keep running estimates of their own in their groups."""
-        news, self._sent = self._unsent(), self.current()
-        return self._sent if everything else news
+        now = self.current()
+        news, self._sent = self._changes_in(now), now
+        return now if everything else news
+
+    @property
+    def sent(self) -> Groups:
+        return self._sent
 
     @contextmanager
     def kept_ahead(self) -> Iterator[None]:
         """While a trainer's state is loaded into the optimizer, which the scheduler has moved a step further."""
-        unsent = self._unsent()
+        unsent = self._changes_in(self.current())
         yield
         self._sent = self.current()
         for group, changes in zip(self._optimizer.param_groups, unsent, strict=True):
             group.update(changes)
 
-    def _unsent(self) -> Groups:
-        if len(self._optimizer.param_groups) != len(self._sent):
+    def _changes_in(self, groups: Groups) -> Groups:
+        if len(groups) != len(self._sent):
             raise UserError("A parameter group was added during training. Call fit again to train new parameters.")
         return [
             {key: value for key, value in now.items() if key not in sent or _plain(value) != _plain(sent[key])}
-            for now, sent in zip(self.current(), self._sent, strict=True)
+            for now, sent in zip(groups, self._sent, strict=True)
         ]
 
 

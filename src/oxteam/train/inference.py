@@ -42,7 +42,7 @@ def spread(
                 ticket = next(_tickets)
                 out[ticket] = member.name, waiting.popleft()
                 member.send(m.Infer(ticket, dataset, out[ticket][1], keep_outputs))
-        sender, message = crew.receive()
+        sender, message = crew.receive(len(slices[0].rows))
         if isinstance(message, Lost):
             waiting.extend(out.pop(ticket)[1] for ticket, (name, _) in list(out.items()) if name == sender.name)
         elif isinstance(message, m.Inferred) and message.ticket in out:

@@ -147,6 +147,11 @@ class CaughtUp:
 
 
 @dataclass(frozen=True)
+class Idle:
+    """A trainer sends it back once it has done all that it was told before."""
+
+
+@dataclass(frozen=True)
 class SliceResult:
     index: int
     samples: int

@@ -13,6 +13,7 @@ CHECKPOINT = "checkpoint.safetensors"
 STEPS = "steps.jsonl"
 MODEL = "model.safetensors"
 RESULT = "result.json"
+RESULT_VERSION = 1
 REPORT = "report.html"
 
 

@@ -69,7 +69,7 @@ class Stepper:
         committed = [self._account(first_step + at, step, reports, at == 0) for at, step in enumerate(steps)]
         self._commit(reports, bool(local_steps), self._hyperparameters.take_news(everything=bool(local_steps)))
         if not self._crew.gang.is_local:
-            self._since_caller.append((steps, tuple(local_steps), self._hyperparameters.current()))
+            self._since_caller.append((steps, tuple(local_steps), self._hyperparameters.sent))
         return committed
 
     def surviving(self, work: Callable[[], T]) -> T:
@@ -114,7 +114,7 @@ class Stepper:
             for name, member in self._crew.members.items():
                 likely_next = tuple(row for piece in next_shares[name] for row in piece.rows)
                 member.send(m.Compute(now, shares[name], batch_size, likely_next, local_steps))
-            outcome = self._await_reports(now)
+            outcome = self._await_reports(now, sum(len(piece.rows) for piece in slices))
             if isinstance(outcome, dict):
                 self._last_whole_round = now
                 return outcome
@@ -127,11 +127,11 @@ class Stepper:
         unbroken = last is not None and last.number == number - 1 and [*last.roster.items()] == [*roster.items()]
         return Round(number, last.generation if last and unbroken else number, roster)
 
-    def _await_reports(self, now: Round) -> Reports | str:
+    def _await_reports(self, now: Round, samples: int) -> Reports | str:
         """Every member's report; or, if the round must be tried again, why it was spoilt ("" for a lost member)."""
         reports: Reports = {}
         while len(reports) < len(now.roster):
-            sender, message = self._crew.receive()
+            sender, message = self._crew.receive(samples)
             if isinstance(message, Lost) and sender.name in now.roster:
                 return ""
             if isinstance(message, m.Computed) and message.round == now.number:

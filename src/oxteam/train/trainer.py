@@ -80,6 +80,8 @@ class Trainer:
                 self._commit(message)
             case m.Infer(ticket, dataset, piece, keep_outputs):
                 self._send(m.Inferred(ticket, self._replica.infer(dataset, piece, keep_outputs)))
+            case m.Idle():
+                self._send(message)
             case m.Fetch(to):
                 self._hand_over(to)
             case m.State(state):

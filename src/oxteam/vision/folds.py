@@ -19,7 +19,7 @@ from oxteam.team.team import Team
 from oxteam.train import tensor_files
 from oxteam.train.callbacks import Run
 from oxteam.train.progress import Progress
-from oxteam.train.run_folder import REPORT, RESULT
+from oxteam.train.run_folder import REPORT, RESULT, RESULT_VERSION
 from oxteam.vision import report, scores
 from oxteam.vision.catalog import Catalog
 from oxteam.vision.classifier import Classifier
@@ -27,7 +27,6 @@ from oxteam.vision.learning import Learner
 from oxteam.vision.request import PREDICTIONS, Plan, fold_file
 
 FOLD_VERSION = 1
-RESULT_VERSION = 1
 
 
 def held_out_rows(targets: Sequence[int], groups: Sequence[str] | None, folds: int, seed: int) -> list[list[int]]:

@@ -11,6 +11,7 @@ from oxteam.errors import UserError
 
 RECIPE = "oxteam.json"
 RECIPE_VERSION = 1
+CACHE_MB = 256
 _FREE_TO_CHANGE = ("epochs", "patience", "weights")
 
 

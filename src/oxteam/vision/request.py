@@ -11,7 +11,7 @@ from oxteam.train import run_folder
 from oxteam.train.run_folder import CHECKPOINT, MODEL, REPORT, RESULT, STEPS
 from oxteam.train.syncing import Syncing
 from oxteam.vision.catalog import Catalog, Sources, read_catalog, read_unsplit
-from oxteam.vision.recipe import RECIPE, Recipe
+from oxteam.vision.recipe import CACHE_MB, RECIPE, Recipe
 
 TIMM_CONFIG = "config.json"
 PREDICTIONS = "predictions.csv"
@@ -25,7 +25,7 @@ class Request:
     resume: bool = False
     overwrite: bool = False
     max_steps: int | None = None
-    cache_mb: int = 256
+    cache_mb: int = CACHE_MB
     syncing: Syncing = field(default_factory=Syncing)
 
 

@@ -9,15 +9,13 @@ from oxteam.errors import count
 from oxteam.team.team import Team
 from oxteam.train import run_folder
 from oxteam.train.progress import Progress
-from oxteam.train.run_folder import CHECKPOINT, REPORT, RESULT
+from oxteam.train.run_folder import CHECKPOINT, REPORT, RESULT, RESULT_VERSION
 from oxteam.vision import optimization, report, scores
 from oxteam.vision.catalog import Catalog
 from oxteam.vision.classifier import Classifier
 from oxteam.vision.learning import Learner, Learnt
 from oxteam.vision.recipe import Recipe, Tune
 from oxteam.vision.request import Plan, claim_folder
-
-RESULT_VERSION = 1
 
 
 def train(plan: Plan, team: Team) -> dict[str, Any]:

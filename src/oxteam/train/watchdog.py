@@ -1,0 +1,34 @@
+"""Noticing a trainer whose process lives but whose work hangs, as on a dead network disk or a wedged GPU."""
+
+from collections.abc import Collection
+from time import monotonic
+
+LEAST_SECONDS = 60.0
+ANSWER_SECONDS = 5.0
+_TIMES_EXPECTED = 20
+
+
+class Watchdog:
+    """For one wait. When that is long overdue, all are asked whether they are idle: those who wait on a peer are."""
+
+    def __init__(self, expected_seconds: float) -> None:
+        self._due = monotonic() + max(LEAST_SECONDS, _TIMES_EXPECTED * expected_seconds)
+        self._asked = False
+        self._idle: dict[str, float] = {}
+
+    def time_to_ask(self) -> bool:
+        """True once."""
+        if self._asked or monotonic() < self._due:
+            return False
+        self._asked = True
+        return True
+
+    def note_idle(self, name: str) -> None:
+        if self._asked:
+            self._idle[name] = monotonic()
+
+    def stuck(self, names: Collection[str]) -> str | None:
+        """One that did not answer. If nobody did, the work is merely slow, and nobody could take it over."""
+        if not self._idle or monotonic() < max(self._idle.values()) + ANSWER_SECONDS:
+            return None
+        return next((name for name in names if name not in self._idle), None)

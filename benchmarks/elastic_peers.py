@@ -74,7 +74,7 @@ def with_hivemind(args, model, first_host, own_host):
         meeting.with_suffix(".draft").write_text(str(dht.get_visible_maddrs()[0]))
         meeting.with_suffix(".draft").rename(meeting)
     while optimizer.tracker.global_progress.num_peers < 2:  # or the first to start would take a step alone
-        optimizer.tracker.report_local_progress(0, 0)
+        optimizer.tracker.report_local_progress(0, 1)
         time.sleep(0.5)
     meeting.with_suffix(f".{args.rank}").touch()
     while not meeting.with_suffix(f".{1 - args.rank}").exists():

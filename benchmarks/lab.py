@@ -94,9 +94,8 @@ class Lab(ExitStack):
                 )
                 flags = ["--data", weeds(), *TASK.flags(), "--steps", str(TASK.steps), "--rank", str(rank)]
                 rendezvous = meeting.as_uri() if name == "DDP" else meeting
-                ranks.append(
-                    stack.enter_context(self.start(rank, [python, *script, *flags, "--rendezvous", rendezvous]))
-                )
+                command = ["timeout", "400", python, *script, *flags, "--rendezvous", rendezvous]
+                ranks.append(stack.enter_context(self.start(rank, command)))
             printed = [json.loads(rank.stdout.readline()) for rank in ranks[: 2 if name == "hivemind" else 1]]
         if name != "hivemind":
             return TASK.speed(printed[0])

@@ -5,6 +5,7 @@ from typing import Any
 
 from distributed import Security
 
+from oxteam.team.bulk import BulkSocket
 from oxteam.tls import Guard, Identity
 
 # Dask serves its logs over plain HTTP unless the routes are emptied, and profiles itself 100 times a second.
@@ -27,7 +28,7 @@ class TeamSecurity(Security):
     def __init__(self, identity: Identity) -> None:
         super().__init__(require_encryption=True)
         self.identity = identity
-        self.guard = Guard()
+        self.guard = Guard(BulkSocket)
         self._as_client = self.guard.protect(identity.context(server=False))
         self._as_server = self.guard.protect(identity.context(server=True))
 

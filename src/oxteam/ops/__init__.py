@@ -1,5 +1,7 @@
-"""Fused tensor operators."""
+"""Fused image operators."""
 
-from oxteam.ops.normalized import to_normalized
+from oxteam.ops.functions import normalize, to_normalized, to_tensor
+from oxteam.ops.modules import Normalize, ToNormalized, ToTensor
+from oxteam.ops.vegetation import vegetation_mask
 
-__all__ = ["to_normalized"]
+__all__ = ["Normalize", "ToNormalized", "ToTensor", "normalize", "to_normalized", "to_tensor", "vegetation_mask"]

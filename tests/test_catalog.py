@@ -1,69 +1,15 @@
-"""Folders and label tables."""
+"""Folders of photographs, and the one list of what is wrong with them."""
 
+import shutil
 from collections import Counter
 
 import pytest
 from photos import COLOURS, make_photos
 
 from oxteam import UserError
-from oxteam.tables import csv_text
-from oxteam.vision.catalog import Sources, read_catalog, reader
-
-CLEAN = "Filename,Label\ngrass00.jpg,0\nsoil00.jpg,10\nsoil01.jpg,10\nwater00.jpg,2\n"
-EXPECTED = {"grass00.jpg": "0", "soil00.jpg": "10", "soil01.jpg": "10", "water00.jpg": "2"}
-DRESSES = {
-    "clean": CLEAN.encode(),
-    "semicolons": CLEAN.replace(",", ";").encode(),
-    "tabs in UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
-    "BOM and CRLF": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
-    "CR": CLEAN.replace("\n", "\r").encode(),
-    "title and empty rows": ("Relevé, 2024\n,\n\n" + CLEAN + ",\n").encode("cp1252"),
-    "spaces and case": CLEAN.upper().replace(",", " , ").encode(),
-    "no header": CLEAN.partition("\n")[2].encode(),
-    "other names": CLEAN.replace("Filename,Label", "photo,weed").encode(),
-    "no extension": CLEAN.replace(".jpg", "").encode(),
-    "Windows folders": CLEAN.replace("\ns", "\nC:\\field\\soil\\s").encode(),
-    "full-width digits": CLEAN.replace(",10\nw", ",\uff11\uff10\nw").encode(),
-    "floats": CLEAN.replace("0\n", "0.0\n").encode(),
-    "index and other order": "".join(
-        [",label,file\n", *(f"{at},{label},{name}\n" for at, (name, label) in enumerate(EXPECTED.items()))]
-    ).encode(),
-}
-
-
-@pytest.mark.parametrize("dress", DRESSES)
-def test_a_table_in_another_dress_gives_the_same_labels(photos, tmp_path, dress):
-    (tmp_path / "t.csv").write_bytes(DRESSES[dress])
-    assert {path.name: label for path, label in reader(photos)(tmp_path / "t.csv").labels.items()} == EXPECTED
-
-
-def test_numbers_sort_as_numbers_and_species_name_them(photos, tmp_path):
-    (tmp_path / "t.csv").write_text("Filename,Label,Species\nsoil00.jpg,10,Açaí\ngrass00.jpg,2,Lantana\n", "utf-8")
-    (tmp_path / "v.csv").write_text("Filename,Label\nsoil01.jpg,10\ngrass01.jpg,lantana\n")
-    catalog = read_catalog(Sources(photos, tmp_path / "t.csv", tmp_path / "v.csv"), 0)
-    assert (catalog.classes.labels, catalog.classes.names) == (["2", "10"], ["Lantana", "Açaí"])
-    assert catalog.train.targets == catalog.val.targets == [1, 0]
-
-
-@pytest.mark.parametrize(
-    "table, message",
-    [
-        (CLEAN + "gone.jpg,2\n", r"1 row with no image in .*gone.jpg \(line 6\)"),
-        (CLEAN.replace("grass00.jpg", "gone"), r"gone \(line 2\)"),
-        (CLEAN + "soil02.jpg,\n", "line 6: soil02.jpg has no label"),
-        (CLEAN + "soil02.jpg,#N/A\n", "line 6: soil02.jpg has no label"),
-        ("file,label\nsoil00.jpg,Weed\nsoil01.jpg,weed\n", "only one class"),
-        (CLEAN + "soil00.jpg,2\n", "labelled 2, and further up 10"),
-        ("file,label\nsoil00.jpg,a\nsoil01.jpg,a\n", r"only one class \(a\)"),
-        ("file,site,day\nsoil00.jpg,a,b\n", "which column .* site, day"),
-        ("file\nsoil00.jpg\n", "no labels"),
-        ("", "No column"),
-    ],
-)
-def test_faults_in_a_table_are_named(photos, tmp_path, table, message):
-    (tmp_path / "t.csv").write_text(table)
-    with pytest.raises(UserError, match=message):
-        read_catalog(Sources(photos, tmp_path / "t.csv"), 0)
+from oxteam.vision import images
+from oxteam.vision.catalog import read_catalog, read_unsplit
+from oxteam.vision.collection import Part, Sources, for_scoring
 
 
 def test_the_validation_split_is_stratified_and_seeded(tmp_path):
@@ -80,9 +26,92 @@ def test_hidden_files_and_looping_links_are_passed_over(tmp_path):
     expected = read_catalog(Sources(tmp_path), 0)
     make_photos(tmp_path, {".ipynb_checkpoints": (0, 0, 0), "__MACOSX": (0, 0, 0)}, each=1)
     (tmp_path / "soil" / "._soil00.jpg").write_bytes(b"resource fork")
+    (tmp_path / "Thumbs.db").write_bytes(b"thumbnails")
+    (tmp_path / ".DS_Store").write_bytes(b"")
     (tmp_path / "soil" / "up").symlink_to(tmp_path)
     assert read_catalog(Sources(tmp_path), 0) == expected
 
 
-def test_csv_keeps_formulas_as_text():
-    assert csv_text([["=1+1", "-1", "a,b", "@x"]]) == "'=1+1,-1,\"a,b\",'@x\n"
+@pytest.fixture
+def divided(tmp_path):
+    for seed, (name, each) in enumerate({"Train": 4, "valid": 2, "test": 1}.items()):
+        make_photos(tmp_path / "set" / name, each=each, seed=seed)
+    return tmp_path / "set"
+
+
+def sizes(catalog):
+    return len(catalog.train), len(catalog.val), len(catalog.test)
+
+
+def test_a_folder_that_is_already_divided(divided, tmp_path):
+    catalog = read_catalog(Sources(divided), 0)
+    assert catalog == read_catalog(Sources(divided / "Train", val=divided / "valid", test=divided / "test"), 0)
+    assert catalog.classes.names == [*COLOURS] and sizes(catalog) == (12, 6, 3)
+    assert sizes(read_unsplit(Sources(divided), None, skip_bad=False)) == (18, 0, 0)
+    assert [*for_scoring(divided, None, skip_bad=False).parts[Part.test].labels] == catalog.test.paths
+
+    rows = (f"{path.relative_to(divided)},{path.parent.name}\n" for path in sorted(divided.rglob("*.jpg")))
+    (tmp_path / "all.csv").write_text("".join(rows))
+    assert read_catalog(Sources(divided, tmp_path / "all.csv"), 0) == catalog
+
+
+def test_a_divided_folder_with_no_validation_and_unlabelled_tests(divided):
+    shutil.rmtree(divided / "valid")
+    for path in [*(divided / "test").rglob("*.jpg")]:
+        path.rename(divided / "test" / path.name)
+    catalog = read_catalog(Sources(divided), 0)
+    assert sizes(catalog) == (9, 3, 0) and "has no class folders" in catalog.notes[0]
+
+
+def test_classes_may_be_called_train_and_test(tmp_path):
+    make_photos(tmp_path, {"train": (0, 0, 0), "test": (200, 0, 0)}, each=3)
+    assert read_catalog(Sources(tmp_path), 0).classes.names == ["test", "train"]
+
+
+def test_copies_across_classes_and_across_train_and_test(divided):
+    expected = read_catalog(Sources(divided), 0)
+    shutil.copy(divided / "test/soil/soil00.jpg", divided / "Train/soil/leaked.jpg")
+    shutil.copy(disputed := divided / "Train/grass/grass00.jpg", divided / "Train/water/misfiled.jpg")
+    with pytest.raises(
+        UserError, match=r"misfiled.jpg: labelled water, and its copy .* grass\n.*\n.*leaked.jpg: a copy"
+    ):
+        read_catalog(Sources(divided), 0)
+    catalog = read_catalog(Sources(divided), 0, skip_bad=True)
+    assert catalog.train.paths == [path for path in expected.train.paths if path != disputed]
+    assert catalog.test == expected.test
+
+
+def test_every_kind_of_fault_stands_in_one_list_and_can_be_skipped(tmp_path):
+    folder = make_photos(tmp_path / "images", each=6)
+    (cut := folder / "soil/soil00.jpg").write_bytes(cut.read_bytes()[:-300])
+    (folder / "water/water00.jpg").write_text("<html>Not found</html>")
+    rows = [f"{path.name},{path.parent.name}" for path in sorted(folder.rglob("*.jpg"))]
+    extra = ["grass01.jpg,soil", "grass02.jpg,", *(f"gone{number}.jpg,soil" for number in range(30))]
+    (tmp_path / "train.csv").write_text("\n".join(["file,label", *rows[:2], *rows[3:], *extra]))
+    (tmp_path / "test.csv").write_text("file,label\nwater05.jpg,water")
+    sources = Sources(folder, tmp_path / "train.csv", test=tmp_path / "test.csv")
+
+    with pytest.raises(UserError, match=r"Found 35 problems.*--skip-bad") as refusal:
+        read_catalog(sources, 0)
+    said = str(refusal.value)
+    for part in ["soil00.jpg: image file is truncated", "water00.jpg: it is empty", "no image (30)", "and 10 more"]:
+        assert part in said
+    for part in ["grass01.jpg: labelled soil, and further up grass", "grass02.jpg: has no label", "it stands in both"]:
+        assert part in said
+    with open(said.rpartition("The whole list is in ")[2]) as whole_list:  # noqa: PTH123
+        assert len(whole_list.readlines()) == 1 + 35
+
+    catalog = read_catalog(sources, 0, skip_bad=True)
+    left_out = {path.stem for path in {*folder.rglob("*.jpg")} - {*catalog.train.paths, *catalog.val.paths}}
+    assert left_out == {"soil00", "water00", "grass01", "grass02", "water05"} and len(catalog.test) == 1
+
+
+def test_an_image_is_checked_again_only_once_it_has_changed(tmp_path, monkeypatch):
+    checked, check = [], images.check
+    monkeypatch.setattr(images, "check", lambda path: (checked.append(path), check(path)))
+    make_photos(tmp_path, each=3)
+    assert read_catalog(Sources(tmp_path), 0) == read_catalog(Sources(tmp_path), 0) and len(checked) == 9
+    (tmp_path / "soil/soil00.jpg").write_bytes(b"")
+    with pytest.raises(UserError, match="soil00"):
+        read_catalog(Sources(tmp_path), 0)
+    assert len(checked) == 10

@@ -13,10 +13,12 @@ import sysconfig
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from commands import OXTEAM, refusal, run, started, succeed, wait_until
 from photos import make_photos
+from PIL import Image
 from safetensors.torch import load_file
 
 TINY = ["--model", "test_resnet", "--no-pretrained", "--image-size", 32, "--batch-size", 16, "--slice-size", 8]
@@ -70,6 +72,23 @@ def test_predict_and_evaluate(trained, photos, tmp_path):
     assert list(csv.DictReader((tmp_path / "one.csv").read_text().splitlines())) == rows[:1]
 
 
+def test_bad_images_are_listed_or_skipped_and_masks_are_pictured(trained, tmp_path):
+    images = make_photos(tmp_path / "images", each=2)
+    (images / "soil" / "soil00.jpg").rename(tmp_path / "=cmd.jpg")
+    (images / "soil" / "empty.jpg").touch()
+    assert "empty.jpg: it is empty" in refusal("evaluate", trained[0], images)
+    done = succeed("predict", trained[0], images, "=cmd.jpg", "--skip-bad", cwd=tmp_path)
+    assert "empty.jpg" in done.stderr and len(rows := done.stdout.splitlines()) == 1 + 6
+    assert rows[-1].startswith("'=cmd.jpg,soil,")
+
+    shown = succeed("mask", images / "grass", images / "water", "--mask", "hsv", "--out", tmp_path / "masks").stdout
+    assert len(shown.splitlines()) == 4
+    for name, kept in (("grass", True), ("water", False)):
+        both = np.asarray(Image.open(tmp_path / "masks" / f"{name}00-hsv.png"))
+        np.testing.assert_array_equal(both[:, :48], Image.open(images / name / f"{name}00.jpg"))
+        assert both[:, -48:].any(-1).mean() == pytest.approx(kept, abs=0.05)
+
+
 def test_ctrl_c_then_kill_9_then_resume(trained, photos, tmp_path):
     out = tmp_path / "run"
     command = [*OXTEAM, "train", photos, *TINY, "--epochs", 12, "--processes", 2, "--out", out, "--resume"]
@@ -91,7 +110,6 @@ def test_mistakes_exit_with_2_and_one_message(photos, tmp_path):
     for words, message in [
         ([tmp_path / "nowhere"], "nowhere does not exist"),
         ([one_class], "only one class (soil)"),
-        ([photos, "--labels", tmp_path / "t.csv"], "gone.jpg (line 3)"),
         ([photos / "soil"], "pass a table of labels with --labels"),
         ([photos, "--model", "resnet81"], "Unknown model 'resnet81'"),
         ([photos, "--lr", "-1"], "--lr must be"),
@@ -99,6 +117,8 @@ def test_mistakes_exit_with_2_and_one_message(photos, tmp_path):
         said = refusal("train", *words, "--out", out)
         assert message in said and said.count("\n") == 1
         assert not out.exists()
+    said = refusal("train", photos, "--labels", tmp_path / "t.csv", "--out", out)
+    assert "gone.jpg" in said and "line 3" in said and not out.exists()
     assert "NaN" in refusal("train", photos, *TINY, "--lr", "1e30", "--processes", 2, "--out", out)
 
 

@@ -1,10 +1,17 @@
 """Training on photographs, in this process on a shared team. test_commands.py covers the command line."""
 
+import csv
+import re
 import shutil
+import sys
+from pathlib import Path
 
+import numpy as np
+import onnxruntime
 import pytest
 import timm
 import torch
+from commands import run
 from photos import make_photos
 from PIL import Image
 from safetensors.torch import load_file, save_file
@@ -12,9 +19,11 @@ from sklearn import metrics
 
 from oxteam import UserError
 from oxteam.vision import learning, prediction, scores, training
-from oxteam.vision.catalog import Sources, reader
+from oxteam.vision.collection import Part, Sources, for_scoring
+from oxteam.vision.export import export
 from oxteam.vision.request import Request, prepare
 
+EXAMPLES = Path(__file__).parents[1] / "examples"
 TINY = {"model": "test_resnet", "pretrained": False, "image_size": 32, "batch_size": 16, "slice_size": 8, "epochs": 6}
 
 
@@ -27,11 +36,20 @@ def train(team_of, photos, tmp_path):
     return train
 
 
+@pytest.fixture(scope="module")
+def unseen(tmp_path_factory):
+    return make_photos(tmp_path_factory.mktemp("unseen"), seed=1)
+
+
+def labelled(folder):
+    return for_scoring(folder, None, skip_bad=False).parts[Part.test]
+
+
 @pytest.mark.parametrize(
     "choices", [{}, {"tune": "head"}, {"model": "test_vit", "image_size": 48, "lr": 0.002}], ids=str
 )
-def test_the_saved_model_gives_the_same_answers_in_plain_timm(train, photos, tmp_path, team_of, choices):
-    summary = train(Sources(photos, test=photos), **choices)
+def test_the_saved_model_gives_the_same_answers_in_plain_timm(train, photos, unseen, tmp_path, team_of, choices):
+    summary = train(Sources(photos, test=unseen), **choices)
     assert summary["test"]["accuracy"] > 0.9
 
     paths = sorted(photos.rglob("*.jpg"))
@@ -43,7 +61,7 @@ def test_the_saved_model_gives_the_same_answers_in_plain_timm(train, photos, tmp
         names, ours = zip(*prediction.predict(tmp_path / "run", paths, team, "cpu"), strict=True)
         assert list(names) == [network.pretrained_cfg["label_names"][answer] for answer in answers]
         torch.testing.assert_close(torch.tensor(ours), confidences, atol=1e-4, rtol=0)
-    evaluated = prediction.evaluate(tmp_path / "run", reader(photos)(None), None, "cpu")
+    evaluated = prediction.evaluate(tmp_path / "run", labelled(unseen), None, "cpu")
     assert evaluated["log_loss"] == pytest.approx(summary["test"]["log_loss"], abs=1e-4)
 
 
@@ -56,12 +74,13 @@ def test_large_networks_train_on_two_workers(train, tmp_path, model, size):
 
 
 def test_the_best_epoch_is_kept_and_patience_stops_the_run(train, photos, tmp_path):
-    swapped = make_photos(tmp_path / "swapped", {"soil": (40, 170, 60), "water": (150, 90, 40), "grass": (40, 80, 190)})
+    colours = {"soil": (40, 170, 60), "water": (150, 90, 40), "grass": (40, 80, 190)}
+    swapped = make_photos(tmp_path / "swapped", colours, seed=1)
     summary = train(Sources(photos, val=swapped), epochs=12, patience=3)
     assert summary["stopped_early"] and summary["epochs"] < 12
     best = summary["history"][summary["best_epoch"] - 1]
     assert best["val_accuracy"] == max(entry["val_accuracy"] for entry in summary["history"])
-    evaluated = prediction.evaluate(tmp_path / "run", reader(swapped)(None), None, "cpu")
+    evaluated = prediction.evaluate(tmp_path / "run", labelled(swapped), None, "cpu")
     assert evaluated["log_loss"] == pytest.approx(summary["val"]["log_loss"], abs=1e-4)
 
 
@@ -69,6 +88,8 @@ def test_balanced_weights_favour_a_rare_class(train, tmp_path):
     # The classes look the same, so the model can learn only how much each counts.
     for name, each in {"common": 45, "rare": 5}.items():
         make_photos(tmp_path / "images", {name: (90, 90, 90)}, each=1)
+        with (tmp_path / "images" / name / f"{name}00.jpg").open("ab") as file:
+            file.write(name.encode())  # or the classes would hold copies of each other, which is refused
         for copy in range(1, each):
             shutil.copy(tmp_path / "images" / name / f"{name}00.jpg", tmp_path / "images" / name / f"{copy}.jpg")
 
@@ -114,7 +135,7 @@ def test_resume_recalls_the_flags_and_ends_as_if_unbroken(train, photos, tmp_pat
         train(Sources(photos, val=photos), tune=tune, request={"resume": True})
     resumed = training.train(prepare(Sources(photos), {}, Request(tmp_path / "run", resume=True)), team_of(2))
     assert resumed["history"] == unbroken["history"]
-    torch.testing.assert_close(*(load_file(tmp_path / run / "model.safetensors") for run in ("run", "unbroken")))
+    torch.testing.assert_close(*(load_file(tmp_path / out / "model.safetensors") for out in ("run", "unbroken")))
 
 
 def test_a_run_is_replaced_only_when_asked(train, tmp_path):
@@ -129,14 +150,50 @@ def test_a_run_is_replaced_only_when_asked(train, tmp_path):
     assert (tmp_path / "run" / "notes.txt").read_text() == "mine"
 
 
+def test_skipping_bad_images_gives_the_model_of_the_clean_folder_on_any_team(train, photos, tmp_path):
+    shutil.copytree(photos, tmp_path / "images")
+    (tmp_path / "images" / "soil" / "=cut.jpg").write_bytes((photos / "soil" / "soil00.jpg").read_bytes()[:-300])
+    train(Sources(tmp_path / "images"), skip_bad=True, request={"max_steps": 2}, epochs=1)
+    summary = train(Sources(tmp_path / "images"), request={"resume": True}, epochs=1)
+    assert summary["skipped"] == 1 and "=cut.jpg,truncated" in (tmp_path / "run" / "skipped.csv").read_text()
+    assert summary["history"] == train(out="clean", epochs=1)["history"]
+
+
+@pytest.mark.parametrize("mask", ["hsv", "exg"])
+def test_a_mask_is_remembered_and_exported_with_the_model(train, unseen, tmp_path, mask):
+    train(mask=mask, epochs=3)
+    paths = sorted(unseen.rglob("*.jpg"))[::4]
+    Image.open(paths[0]).resize((900, 700)).save(tmp_path / "large.jpg")
+    for name, background in {"red": (200, 0, 0), "blue": (0, 0, 200)}.items():
+        picture = Image.new("RGB", (32, 32), background)
+        picture.paste((40, 170, 60), (8, 8, 24, 24))
+        picture.save(tmp_path / f"{name}.png")
+    paths += [tmp_path / name for name in ("large.jpg", "red.png", "blue.png")]
+    names, confidences = zip(*prediction.predict(tmp_path / "run", paths, None, "cpu"), strict=True)
+    assert confidences[-1] == pytest.approx(confidences[-2], abs=1e-6)
+    assert len(set(confidences)) > 5
+
+    export(tmp_path / "run", model := tmp_path / "model.onnx")
+    assert b"site-packages" not in model.read_bytes()
+    done = run([sys.executable, "-X", "importtime", EXAMPLES / "field_device.py", model, *paths])
+    assert done.returncode == 0 and not re.search(r"\| +(torch|oxteam)$", done.stderr, re.MULTILINE)
+    rows = list(csv.DictReader(done.stdout.splitlines()))
+    assert tuple(row["label"] for row in rows) == names
+    assert [float(row["confidence"]) for row in rows] == pytest.approx(confidences, abs=2e-4)
+    unresized = np.asarray(Image.open(paths[0]))[None]
+    session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+    assert session.run(None, {"images": unresized})[0].max() == pytest.approx(confidences[0], abs=0.03)
+
+
 def test_an_image_size_that_the_network_cannot_take(train):
     with pytest.raises(UserError, match=r"inception_v3 cannot take images of 32 pixels.*299"):
         train(model="inception_v3")
 
 
 def test_the_report_is_self_contained_and_keeps_names_as_text(train, tmp_path):
-    images = make_photos(tmp_path / "images", {"<script>a": (99, 99, 99), "$b_{": (99, 99, 99)}, each=8)
-    train(Sources(images, test=images), epochs=1)
+    for seed, part in enumerate(("train", "test")):
+        make_photos(tmp_path / "images" / part, {"<script>a": (99, 99, 99), "$b_{": (99, 99, 99)}, each=8, seed=seed)
+    train(Sources(tmp_path / "images"), epochs=1)
     page = (tmp_path / "run" / "report.html").read_text()
     assert "<script" not in page and "&lt;script&gt;a" in page
     assert page.count('src="data:image/svg') == 2 and 'src="data:image/jpeg' in page

@@ -22,7 +22,7 @@ from toys import adamw, assert_same, mlp, noisy_mlp, plain_loop, points, seeded
 import oxteam
 from oxteam.team.shipping import Depot
 from oxteam.vision import training
-from oxteam.vision.catalog import Sources
+from oxteam.vision.collection import Sources
 from oxteam.vision.request import Request, prepare
 
 TINY = {"model": "test_resnet", "pretrained": False, "image_size": 32, "batch_size": 16, "slice_size": 8, "epochs": 3}
@@ -224,11 +224,13 @@ def test_weights_travel_once(team, sent):
 
 
 def test_photographs_travel_once_and_give_the_same_model(team, team_of, private, no_shared_disk, tmp_path, sent):
-    images = make_photos(private / "photos", seed=7)
+    images = private / "photos"
+    make_photos(images / "train", each=16, seed=7)
+    make_photos(images / "test", each=4, seed=8)
     sizes = {path.stat().st_size for path in images.rglob("*.jpg")}
 
     def train(team, out):
-        return training.train(prepare(Sources(images, test=images), TINY, Request(tmp_path / out)), team)
+        return training.train(prepare(Sources(images), TINY, Request(tmp_path / out)), team)
 
     there, here = train(team, "a"), train(team_of(1), "b")
     assert there["test"]["log_loss"] == pytest.approx(here["test"]["log_loss"], abs=1e-3)

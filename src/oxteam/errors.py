@@ -31,6 +31,10 @@ def size_in_words(size: float) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.0f} MB"
 
 
+def missing_extra(name: str) -> str:
+    return f'needs the extra [{name}]. In oxteam\'s folder, run: pip install ".[{name}]"'
+
+
 def require_positive(**numbers: object) -> None:
     """Refuse any of `numbers` that is given but is not a whole number above zero."""
     for name, number in numbers.items():

@@ -43,7 +43,7 @@ def open_team(team: str | None, processes: int | None, device: str | None) -> "T
         except membership.Unreachable as error:
             if team or os.environ.get("OXTEAM_TEAM"):
                 raise
-            print(f"{error}\nUsing this machine alone.", file=sys.stderr)
+            say(f"{error}\nUsing this machine alone.")
     return local_team(processes, device)
 
 
@@ -57,6 +57,10 @@ def local_team(processes: int | None, device: str | None) -> "Team":
     assert isinstance(team._cluster, LocalCluster)
     team._cluster.preload([*TRAINER_IMPORTS, "oxteam.vision.head", "oxteam.vision.dataset"])
     return team
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

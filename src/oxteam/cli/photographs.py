@@ -1,22 +1,17 @@
-"""train, evaluate, predict and demo."""
+"""train, mask and demo."""
 
 import itertools
-import json
 import math
 import shlex
-import sys
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from oxteam import storage
 from oxteam.cli.options import (
-    AsJson,
     Compress,
     Device,
     Processes,
@@ -25,21 +20,17 @@ from oxteam.cli.options import (
     local_team,
     open_team,
     parse_syncing,
-    print_table,
+    say,
 )
 from oxteam.errors import UserError
-from oxteam.vision.recipe import CACHE_MB, Augment, ClassWeights, Recipe, Tune
-
-if TYPE_CHECKING:
-    from oxteam.team.team import Team
+from oxteam.vision.recipe import CACHE_MB, Augment, ClassWeights, Mask, Recipe, Tune
 
 app = typer.Typer()
 
-_IMAGES_WORTH_WORKERS = 1000  # fewer are scored before workers would have started
-
-RunFolder = Annotated[Path, Argument(metavar="RUN", help="The --out folder of `oxteam train`.")]
 Images = Annotated[Path, Argument(metavar="IMAGES", help="One folder a class, or any folder with --labels.")]
-Labels = Annotated[Path | None, Option(metavar="TABLE", help="A CSV of file names and labels.")]
+Labels = Annotated[Path | None, Option(metavar="TABLE", help="File names and labels, as CSV, TSV or xlsx.")]
+Photos = Annotated[list[Path], Argument(metavar="PATH...", help="Images, or folders of them.")]
+SkipBad = Annotated[bool | None, Option("--skip-bad", help="Go on without unreadable images and faulty rows.")]
 
 
 def _number(text: str, default: object) -> Any:
@@ -62,6 +53,7 @@ def train(
     ] = None,
     weights: Annotated[str | None, Option(metavar="FILE", help="Start from a .safetensors or .pth file.")] = None,
     tune: Annotated[Tune | None, Option(help="Which layers learn.", show_default="all")] = None,
+    mask: Annotated[Mask | None, Option(help="Black out all but vegetation.", show_default="none")] = None,
     image_size: Annotated[int | None, _number("Pixels a side.", "the model's own")] = None,
     augment: Annotated[
         Augment | None, Option(help="overhead turns and mirrors; upright only mirrors.", show_default="overhead")
@@ -78,6 +70,7 @@ def train(
     seed: Annotated[int | None, Option(metavar="N", help="Decides the order and all draws.", show_default="0")] = None,
     resume: Annotated[bool, Option("--resume", help="Carry on from the run's checkpoint.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Discard a run that is already in --out.")] = False,
+    skip_bad: SkipBad = None,
     cache_mb: Annotated[int, Option(min=0, metavar="N", help="Resized images that each worker keeps.")] = CACHE_MB,
     sync_every: SyncEvery = None,
     compress: Compress = None,
@@ -91,7 +84,7 @@ def train(
         raise UserError(f"--lr must be a number above 0, not {lr}.")
     choices = {field.name: value for field in fields(Recipe) if (value := context.params[field.name]) is not None}
 
-    from oxteam.vision.catalog import Sources
+    from oxteam.vision.collection import Sources
     from oxteam.vision.request import Request, prepare
 
     request = Request(out, resume, overwrite, max_steps, cache_mb, parse_syncing(sync_every, compress, transport))
@@ -103,61 +96,23 @@ def train(
 
 
 @app.command()
-def evaluate(
-    run: RunFolder,
-    images: Images,
-    labels: Labels = None,
-    as_json: AsJson = False,
-    team: TeamName = None,
-    processes: Processes = None,
-    device: Device = None,
+def mask(
+    paths: Photos,
+    out: Annotated[Path, Option(metavar="DIR", help="The folder for the pictures.")],
+    method: Annotated[Mask, Option("--mask", "--method", help="As for `oxteam train`.")] = Mask.exg,
+    limit: Annotated[int, Option(min=1, metavar="N", help="Of more photographs, show N spread evenly.")] = 24,
 ) -> None:
-    """Score a trained model on labelled photographs."""
-    from oxteam.vision.catalog import reader
-
-    found = reader(images)(labels)
-    with _team_for(len(found.labels), team, processes, device) as chosen:
-        from oxteam.vision import prediction
-
-        figures = prediction.evaluate(run, found, chosen, device)
-    if as_json:
-        print(json.dumps(figures))
-        return
-    print(_headline(figures))
-    print()
-    rows = [
-        (c["name"], c["images"], *(f"{c[key]:.3f}" for key in ("precision", "recall", "f1")))
-        for c in figures["classes"]
-    ]
-    print_table(("class", "images", "precision", "recall", "F1"), rows)
-
-
-@app.command()
-def predict(
-    run: RunFolder,
-    paths: Annotated[list[Path], Argument(metavar="PATH...", help="Images, or folders of them.")],
-    out: Annotated[Path | None, Option(metavar="FILE", help="Write the CSV here.", show_default="print it")] = None,
-    team: TeamName = None,
-    processes: Processes = None,
-    device: Device = None,
-) -> None:
-    """Label photographs. Gives CSV: file,label,confidence."""
-    from oxteam.tables import csv_text
+    """Write before-and-after pictures of a vegetation mask, to judge it before training with it."""
     from oxteam.vision.folders import expand
 
     files = expand(paths)
-    if out is not None and out.is_dir():
-        raise UserError(f"--out {out} is a folder. Give a file name, such as {out / 'predictions.csv'}.")
-    with _team_for(len(files), team, processes, device) as chosen:
-        from oxteam.vision import prediction
+    if len(files) > limit:
+        say(f"Showing {limit:,} of {len(files):,} photographs; --limit sets how many.")
+        files = [files[at * len(files) // limit] for at in range(limit)]
+    from oxteam.vision import mask_pictures
 
-        answers = prediction.predict(run, files, chosen, device)
-    rows = ((str(file), label, f"{confidence:.4f}") for file, (label, confidence) in zip(files, answers, strict=True))
-    table = csv_text([("file", "label", "confidence"), *rows])
-    if out is None:
-        sys.stdout.buffer.write(table.encode(errors="surrogateescape"))
-    else:
-        storage.write_text(out, table)
+    for picture, kept in mask_pictures.write(files, method, out):
+        print(f"{picture}: {kept:.0%} kept")
 
 
 @app.command()
@@ -177,28 +132,19 @@ def demo(
     print(f"try:    oxteam predict {shlex.quote(str(out))} {shlex.quote(str(sources.test))}")
 
 
-def _team_for(
-    images: int, team: str | None, processes: int | None, device: str | None
-) -> AbstractContextManager["Team | None"]:
-    """Scoring stays on this machine unless a team is named: sending an image takes about as long as scoring it."""
-    if team:
-        return open_team(team, processes, device)
-    return local_team(processes, device) if processes or images >= _IMAGES_WORTH_WORKERS else nullcontext()
-
-
-def _headline(figures: Mapping[str, Any]) -> str:
+def headline(figures: Mapping[str, Any]) -> str:
     return f"accuracy {figures['accuracy']:.4f}, macro-F1 {figures['macro_f1']:.4f} on {figures['images']:,} images"
 
 
 def _print_outcome(summary: Mapping[str, Any], out: Path) -> None:
     if "folds" in summary:
         for fold in summary["folds"]:
-            print(f"fold {fold['fold']}: {_headline(fold)}")
+            print(f"fold {fold['fold']}: {headline(fold)}")
         accuracy, f1 = (f"{summary[key]['mean']:.4f} +/- {summary[key]['std']:.4f}" for key in ("accuracy", "macro_f1"))
         print(f"mean:   accuracy {accuracy}, macro-F1 {f1}")
     else:
         print(f"kept:   epoch {summary['best_epoch']} of {summary['epochs']}")
-        print(f"val:    {_headline(summary['val'])}")
+        print(f"val:    {headline(summary['val'])}")
     if summary.get("test"):
-        print(f"test:   {_headline(summary['test'])}")
+        print(f"test:   {headline(summary['test'])}")
     print(f"report: {out / 'report.html'}")

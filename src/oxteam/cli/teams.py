@@ -2,7 +2,6 @@
 
 import json
 import signal
-import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +11,7 @@ import typer
 from typer import Argument, Option
 
 from oxteam import storage
-from oxteam.cli.options import AsJson, Compress, Device, SyncEvery, TeamName, open_team, parse_syncing, print_table
+from oxteam.cli.options import AsJson, Compress, Device, SyncEvery, TeamName, open_team, parse_syncing, print_table, say
 from oxteam.errors import size_in_words
 from oxteam.team import INVITE_HOURS
 from oxteam.vision.recipe import Recipe
@@ -48,14 +47,14 @@ def lead(
         token, where = team.invite(), team.status()
         if invite_file:
             storage.write_text(invite_file, token + "\n", private=True)
-        _say(f"Leading the team {where['team']} at {where['leader']}. {_TRUST}")
-        _say(f"On each other machine, within {INVITE_HOURS:.0f} hours, run:")
+        say(f"Leading the team {where['team']} at {where['leader']}. {_TRUST}")
+        say(f"On each other machine, within {INVITE_HOURS:.0f} hours, run:")
         print(f"oxteam join {token}", flush=True)
         present = set(team.workers)
         while not threading.Event().wait(0.5):
             before, present = present, set(team.workers)
             for worker in sorted(before ^ present):
-                _say(f"{worker} has {'joined' if worker in present else 'left'}.")
+                say(f"{worker} has {'joined' if worker in present else 'left'}.")
 
 
 @app.command()
@@ -79,7 +78,7 @@ def invite(hours: Annotated[float, Option(metavar="H", help="How long it lasts."
     from oxteam.team.registry import Registry
 
     token = Registry().invite(hours).token()
-    _say(f"{_TRUST}\nFor {hours:g} hours, any machine can run `oxteam join` with:")
+    say(f"{_TRUST}\nFor {hours:g} hours, any machine can run `oxteam join` with:")
     print(token)
 
 
@@ -160,7 +159,3 @@ def _print_plan(outline: dict[str, Any]) -> None:
 
 def _stop_on_sigterm() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)

@@ -3,12 +3,12 @@
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 LINE = 64  # bytes of a cache line
 PIXELS = 8  # that `spread_pixels` takes at once
+intrinsic: Any = extending.intrinsic  # whose stub keeps the typing context as an argument
 _AHEAD = 1024  # bytes
 _BYTE, _INT, _FLOAT = ir.IntType(8), ir.IntType(32), ir.FloatType()
 
@@ -38,9 +38,8 @@ def spread_pixels(typing: Any, source: Any, target: Any, plane_bytes: Any, shift
             places = [pixel * channels + channel + (16 - second) * (pixel >= 4) for pixel in range(PIXELS)]
             padded = _indices([index for place in places for index in (place, 32, 32, 32)])
             widened = builder.shuffle_vector(both, ir.Constant(both.type, None), padded)
-            values = builder.sitofp(
-                builder.bitcast(widened, ir.VectorType(_INT, PIXELS)), ir.VectorType(_FLOAT, PIXELS)
-            )
+            whole_numbers = builder.bitcast(widened, ir.VectorType(_INT, PIXELS))
+            values = builder.sitofp(whole_numbers, ir.VectorType(_FLOAT, PIXELS))
             shift, scale = (builder.extract_value(each, channel) for each in (shifts, scales))
             _fetch_ahead(builder, target)
             builder.store(_scaled(builder, values, shift, scale), _at(builder, target, 0, values.type), align=4)

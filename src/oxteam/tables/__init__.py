@@ -1,6 +1,7 @@
 """The one reader of users' tables, and a writer that keeps their text as text."""
 
-from oxteam.tables.reader import Row, read_rows
+from oxteam.tables.reader import read_sheets
+from oxteam.tables.rows import Row
 from oxteam.tables.writer import csv_text
 
-__all__ = ["Row", "csv_text", "read_rows"]
+__all__ = ["Row", "csv_text", "read_sheets"]

@@ -1,63 +1,31 @@
-"""Delimited text, however it was saved."""
+"""Reading a table, whose kind is told by its content and not by its name."""
 
-import csv
-import io
-import itertools
-import unicodedata
-from collections import Counter
-from dataclasses import dataclass
+import os
 from pathlib import Path
 
-import charset_normalizer
-
 from oxteam.errors import UserError, size_in_words
+from oxteam.tables.delimited import read_delimited
+from oxteam.tables.rows import MAX_BYTES, Row
 
-MAX_BYTES = 256_000_000
-_SEPARATORS = ",;\t| "
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
-_WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-
-
-@dataclass(frozen=True, slots=True)
-class Row:
-    line: int
-    cells: tuple[str, ...]
-
-    def cell(self, column: int) -> str:
-        return self.cells[column] if column < len(self.cells) else ""
+_ZIP, _OLD_EXCEL = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 
 
-def read_rows(path: Path) -> list[Row]:
-    """The rows that are not empty, titles and header included, with cells stripped of spaces."""
-    text = _read_text(path)
-    separator = max(_SEPARATORS, key=lambda separator: _regularity(text, separator))
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
-    try:
-        rows = [Row(reader.line_num, tuple(cell.strip() for cell in cells)) for cells in reader]
-    except csv.Error as error:
-        raise UserError(f"{path}, line {reader.line_num}: {error}. Look for a quote that is not closed.") from error
-    return [row for row in rows if any(row.cells)]
+def read_sheets(path: Path) -> dict[str, list[Row]]:
+    """Each sheet's rows that are not empty, titles and header included, with cells stripped of spaces.
 
-
-def _read_text(path: Path) -> str:
+    Delimited text is one sheet, named "".
+    """
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
+            content = None if os.fstat(file.fileno()).st_size > MAX_BYTES else file.read(MAX_BYTES + 1)
     except OSError as error:
         raise UserError(f"Cannot read the table {path}: {error.strerror}. Check the path.") from error
-    if len(content) > MAX_BYTES:
+    if content is None or len(content) > MAX_BYTES:
         raise UserError(f"{path} is over {size_in_words(MAX_BYTES)}, the limit for a table. Remove unused columns.")
-    if content.startswith(_WORKBOOK_SIGNATURES):
-        raise UserError(f"{path} is a workbook or an archive. Save the sheet as CSV.")
-    text = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1.0).best()
-    if text is None:
-        raise UserError(f"{path} is not text in an encoding that oxteam knows. Save it as CSV in UTF-8.")
-    return unicodedata.normalize("NFC", str(text).lstrip("\ufeff"))
+    if content.startswith(_OLD_EXCEL):
+        raise UserError(f"{path} is an old Excel file, or has a password. Save it as xlsx or CSV, without one.")
+    if content.startswith(_ZIP):
+        from oxteam.tables.workbook import read_workbook  # openpyxl takes a moment to import
 
-
-def _regularity(text: str, separator: str) -> float:
-    """How many of the first lines `separator` cuts into one same number of cells. Spaces are a last resort."""
-    lines = itertools.islice(io.StringIO(text[:100_000], newline=None), 200)
-    widths = Counter(len(cells) for cells in csv.reader(lines, delimiter=separator) if len(cells) > 1)
-    lines_alike = max(widths.values(), default=0)
-    return lines_alike / 2 if separator == " " else lines_alike
+        return read_workbook(path, content)
+    return {"": read_delimited(path, content)}

@@ -4,28 +4,17 @@ import hashlib
 import random
 import re
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
-from oxteam.errors import UserError, count, some
-from oxteam.vision.folders import ImageFinder
-from oxteam.vision.labels import Labelled, from_folders, from_table
+from oxteam.errors import UserError, some
+from oxteam.vision.collection import Part, Sources, for_training
+from oxteam.vision.faults import Fault
+from oxteam.vision.labels import Labelled, meaning_of
 
 VALIDATION_SHARE = 0.15
 MAX_CLASSES = 10_000
-
-
-@dataclass(frozen=True)
-class Sources:
-    """The paths that the user gave."""
-
-    images: Path
-    labels: Path | None = None
-    val: Path | None = None
-    test: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -63,10 +52,10 @@ class Classes:
 
     def encode(self, found: Labelled) -> Split:
         index: dict[str, int] = {}
-        for spelling in (str.casefold, str):  # an exact match wins
+        for spelling in (meaning_of, str):  # an exact match wins
             for known in (self.names, self.labels):
                 index |= {spelling(label): at for at, label in enumerate(known)}
-        targets = {label: index.get(label, index.get(label.casefold(), -1)) for label in set(found.labels.values())}
+        targets = {label: index.get(label, index.get(meaning_of(label), -1)) for label in set(found.labels.values())}
         if unknown := sorted(label for label, target in targets.items() if target < 0):
             raise UserError(
                 f"{found.source} has labels that the training images lack: {some(unknown)}. "
@@ -82,6 +71,8 @@ class Catalog:
     val: Split
     test: Split
     groups: list[str] | None = None  # of the training images
+    skipped: list[Fault] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     def fingerprint(self) -> str:
         """Changes with the images that a run learns from and their labels, but not when their folder moves."""
@@ -90,48 +81,26 @@ class Catalog:
             digest.update(repr(([path.name for path in split.paths], split.targets)).encode())
         return digest.hexdigest()
 
-    def overlap_warnings(self) -> list[str]:
-        trained_on = set(self.train.paths)
-        return [
-            f"{count(len(shared), 'image')} ({some(shared, 3)}) stand in both the training and the {name} set, "
-            f"so the {name} figures will flatter the model."
-            for name, split in (("validation", self.val), ("test", self.test))
-            if (shared := [path.name for path in split.paths if path in trained_on])
-        ]
+
+def read_catalog(sources: Sources, seed: int, skip_bad: bool = False) -> Catalog:
+    found = for_training(sources, skip_bad)
+    classes = Classes.of(found.parts[Part.train])
+    splits = {part: classes.encode(labelled) for part, labelled in found.parts.items()}
+    train, val = (splits[Part.train], splits[Part.val]) if Part.val in splits else stratify(splits[Part.train], seed)
+    return Catalog(classes, train, val, splits.get(Part.test, Split([], [])), None, found.skipped, found.notes)
 
 
-def reader(images: Path) -> Callable[[Path | None], Labelled]:
-    """Reads a table about `images`, another folder of classes, or (given None) `images` as a folder of classes."""
-    finder = cache(lambda: ImageFinder(images))
-
-    def read(source: Path | None) -> Labelled:
-        if source is None or source.is_dir():
-            return from_folders(source or images)
-        return from_table(source, images, finder())
-
-    return read
-
-
-def read_catalog(sources: Sources, seed: int) -> Catalog:
-    read = reader(sources.images)
-    found = read(sources.labels)
-    classes = Classes.of(found)
-    train = classes.encode(found)
-    test = classes.encode(read(sources.test)) if sources.test else Split([], [])
-    if sources.val:
-        return Catalog(classes, train, classes.encode(read(sources.val)), test)
-    return Catalog(classes, *stratify(train, seed), test)
-
-
-def read_unsplit(sources: Sources, group_column: str | None) -> Catalog:
-    """All images as training images, for cross-validation to divide."""
-    if sources.labels and group_column:
-        found = from_table(sources.labels, sources.images, ImageFinder(sources.images), group_column)
-    else:
-        found = reader(sources.images)(sources.labels)
-    classes, nothing = Classes.of(found), Split([], [])
-    groups = [found.groups[path] for path in found.labels] if group_column else None
-    return Catalog(classes, classes.encode(found), nothing, nothing, groups)
+def read_unsplit(sources: Sources, group_column: str | None, skip_bad: bool) -> Catalog:
+    """All images but a folder of tests as training images, for cross-validation to divide."""
+    found = for_training(sources, skip_bad, group_column)
+    every = found.parts[Part.train]
+    if Part.val in found.parts:
+        every = replace(every, labels=every.labels | found.parts[Part.val].labels)
+    if Part.test in found.parts:
+        found.notes.append("The test folder is kept out of the folds.")
+    classes, nothing = Classes.of(every), Split([], [])
+    groups = [every.groups[path] for path in every.labels] if group_column else None
+    return Catalog(classes, classes.encode(every), nothing, nothing, groups, found.skipped, found.notes)
 
 
 def stratify(split: Split, seed: int) -> tuple[Split, Split]:

@@ -13,7 +13,7 @@ from torch import nn
 
 from oxteam import storage
 from oxteam.errors import UserError, some
-from oxteam.ops import to_normalized
+from oxteam.ops import to_normalized, vegetation_mask
 from oxteam.train import tensor_files
 from oxteam.train.batches import derive_seed, generators_kept, seed_generators
 from oxteam.train.run_folder import MODEL
@@ -36,6 +36,7 @@ class Card:
     mean: list[float]
     std: list[float]
     model_args: dict[str, Any] = field(default_factory=dict)
+    mask: str | None = None
 
     @property
     def classes(self) -> Classes:
@@ -53,7 +54,11 @@ class Classifier(nn.Module):
             network.to(memory_format=torch.channels_last)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        inputs = torch.empty(images.shape, dtype=torch.float32, device=images.device).permute(0, 3, 1, 2)
+        if self.card.mask:
+            images = torch.where(vegetation_mask(images, self.card.mask)[..., None], images, 0)
+        inputs = None
+        if not torch.compiler.is_compiling():  # which chooses its own layout
+            inputs = torch.empty(images.shape, dtype=torch.float32, device=images.device).permute(0, 3, 1, 2)
         scores: torch.Tensor = self.network(to_normalized(images, self.card.mean, self.card.std, out=inputs))
         return scores
 
@@ -64,7 +69,8 @@ class Classifier(nn.Module):
         if size > MAX_IMAGE_SIZE:
             raise UserError(f"--image-size {size} is over the limit of {MAX_IMAGE_SIZE}.")
         model_args = {"img_size": size} if defaults.fixed_input_size and size != defaults.input_size[-1] else {}
-        card = Card(recipe.model, classes.labels, classes.names, size, [*defaults.mean], [*defaults.std], model_args)
+        mean, std, mask = [*defaults.mean], [*defaults.std], recipe.mask and str(recipe.mask)
+        card = Card(recipe.model, classes.labels, classes.names, size, mean, std, model_args, mask)
         with generators_kept():
             seed_generators(derive_seed(recipe.seed, "weights"))
             classifier = cls(_create(recipe, card, load_weights), card)
@@ -155,7 +161,7 @@ def _create(recipe: Recipe, card: Card, load_weights: bool) -> nn.Module:
     try:
         return timm.create_model(recipe.model, pretrained=True, **arguments)
     except Exception as error:
-        cause = _in_brief(error)
+        cause = in_brief(error)
         if recipe.weights:
             raise UserError(
                 f"Cannot load {recipe.weights} into {recipe.model}: {cause}. "
@@ -170,10 +176,10 @@ def _create(recipe: Recipe, card: Card, load_weights: bool) -> nn.Module:
 def _wrong_size(card: Card, error: Exception) -> UserError:
     usual = _timm_defaults(card.architecture).input_size[-1]
     return UserError(
-        f"{card.architecture} cannot take images of {card.image_size} pixels: {_in_brief(error)}. "
+        f"{card.architecture} cannot take images of {card.image_size} pixels: {in_brief(error)}. "
         f"Use another --image-size; it was made for {usual}."
     )
 
 
-def _in_brief(error: Exception) -> str:
+def in_brief(error: BaseException) -> str:
     return " ".join(str(error).split())[:200].rstrip(".") or type(error).__name__

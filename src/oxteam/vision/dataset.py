@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from oxteam.vision.images import ImageStore, Pixels
+from oxteam.vision.image_store import ImageStore
+from oxteam.vision.images import Pixels
 from oxteam.vision.recipe import Augment
 
 

@@ -7,7 +7,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 from oxteam import storage
-from oxteam.vision.catalog import Sources
+from oxteam.vision.collection import Sources
 from oxteam.vision.recipe import Augment
 
 # Digits are not photographs from above: a turned 6 is a 9.

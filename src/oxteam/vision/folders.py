@@ -7,7 +7,8 @@ from pathlib import Path
 
 from oxteam.errors import UserError, some
 
-SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".webp", ".bmp")
+SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".heic", ".heif")
+_SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 
 
 def is_image_name(name: str) -> bool:
@@ -46,25 +47,39 @@ def expand(paths: Iterable[Path]) -> list[Path]:
 class ImageFinder:
     """Finds the image that a table names, with or without its folder or extension, in any letter case."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, paths: Iterable[Path]) -> None:
+        self.folder = folder
         self._exact: dict[str, Path] = {}
         self._loose: dict[str, list[Path]] = {}
-        for path in list_images(folder):
-            relative = path.relative_to(folder).as_posix()
+        self._subfolders: set[str] = set()
+        for path in paths:
+            relative = "/".join(path.parts[len(folder.parts) :])
             self._exact[relative] = path
-            whole, stemless = _fold(relative), _fold(relative).rpartition(".")[0]
-            for key in {whole, stemless, whole.rpartition("/")[2], stemless.rpartition("/")[2]}:
-                self._loose.setdefault(key, []).append(path)
+            *above, name = _fold(relative).split("/")
+            self._subfolders.update(above)
+            stem = name.rpartition(".")[0]
+            for start in range(len(above) + 1):
+                for last in {name, stem, _as_number(stem)}:
+                    self._loose.setdefault("/".join([*above[start:], last]), []).append(path)
 
     def find(self, name: str) -> list[Path]:
         """One path; or none; or several, if `name` is ambiguous."""
         if name in self._exact:
             return [self._exact[name]]
-        parts = _fold(name).replace("\\", "/").split("/")
-        for start in range(len(parts)):
-            if matches := self._loose.get("/".join(parts[start:])):
-                return matches
+        *above, last = _fold(name).replace("\\", "/").split("/")
+        for start in range(len(above) + 1):
+            for spelling in (last, _as_number(last)):
+                if matches := self._loose.get("/".join([*above[start:], spelling])):
+                    return matches
+            if start == len(above) - 1 and above[start] in self._subfolders:
+                break  # that folder is here and lacks the image: a namesake elsewhere is another picture
         return []
+
+
+def _as_number(stem: str) -> str:
+    """As a spreadsheet or pandas rewrites 0012."""
+    digits = stem.removesuffix(".0")
+    return digits.lstrip("0") or "0" if digits.isdecimal() else stem
 
 
 def _fold(name: str) -> str:
@@ -72,7 +87,7 @@ def _fold(name: str) -> str:
 
 
 def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
+    return name.startswith(".") or name in _SYSTEM_FOLDERS
 
 
 def _refuse(error: OSError) -> None:

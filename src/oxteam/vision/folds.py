@@ -147,6 +147,7 @@ class CrossValidation:
             "version": RESULT_VERSION,
             "recipe": asdict(self._plan.recipe),
             "classes": names,
+            "skipped": len(self._plan.catalog.skipped),
             "folds": figures,
             **{
                 key: {"mean": fmean(values := [fold[key] for fold in figures]), "std": stdev(values)}

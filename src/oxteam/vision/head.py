@@ -87,7 +87,7 @@ def cached_features(
 
 def _key(classifier: Classifier, paths: Sequence[Path]) -> str:
     card, head = classifier.card, {p.data_ptr() for p in classifier.network.get_classifier().parameters()}
-    digest = hashlib.sha256(repr((card.architecture, card.image_size, card.mean, card.std)).encode())
+    digest = hashlib.sha256(repr((card.architecture, card.image_size, card.mean, card.std, card.mask)).encode())
     for weight in classifier.network.state_dict().values():
         if weight.data_ptr() not in head:
             digest.update(weight.contiguous().numpy().tobytes())

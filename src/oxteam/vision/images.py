@@ -1,84 +1,100 @@
-"""The one image loader, and a bounded cache that decodes ahead of need."""
+"""The one image loader."""
 
 import io
-import threading
-from collections import deque
-from collections.abc import Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
-from oxteam.errors import UserError
-from oxteam.team import machine
-from oxteam.team.shipping import SharedFiles
+from oxteam.errors import UserError, missing_extra
 
-Pixels = NDArray[np.uint8]  # (size, size, 3)
+try:
+    import pillow_heif
+except ImportError:
+    _HEIF = []
+else:
+    pillow_heif.register_heif_opener()
+    _HEIF = ["HEIF"]
 
-_AHEAD_BYTES = 40_000_000
-_MOST_DECODERS = 8
+Pixels = NDArray[np.uint8]  # (height, width, 3)
+
+MAX_PIXELS = 250_000_000
+MOST_DECODERS = 8
+_FORMATS = ["JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF", *_HEIF]  # by content, whatever the name; never PostScript
+
+Image.MAX_IMAGE_PIXELS = None  # Pillow's own limit would refuse a phone's 200 megapixels
+warnings.filterwarnings("ignore", module=r"PIL\.")  # of damaged metadata, which does not stop a picture being read
+
+
+class Unreadable(UserError):
+    def __init__(self, path: str | Path, cause: str) -> None:
+        super().__init__(path, cause)
+        self.path, self.cause = path, cause
+
+    def __str__(self) -> str:
+        return f"Cannot read the image {self.path}: {self.cause}. Replace it, or remove it and its label."
 
 
 def load(path: str | Path, size: int, content: bytes | None = None) -> Pixels:
     """The whole picture, upright, in RGB, squeezed into a square: a weed at the edge must not be cropped off."""
+    with _decoded(path, content, 2 * size) as image:
+        return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR, reducing_gap=3))
+
+
+def load_within(path: Path, size: int) -> Pixels:
+    """The same in its own proportions, to be looked at."""
+    with _decoded(path, None, size) as image:
+        image.thumbnail((size, size))
+        return np.asarray(image)
+
+
+def check(path: Path) -> None:
+    """Raise what `load` would, for as little work as the format allows."""
+    with _decoded(path, None, 1):
+        pass
+
+
+@contextmanager
+def _decoded(path: str | Path, content: bytes | None, least_side: int) -> Iterator[Image.Image]:
     try:
-        with Image.open(path if content is None else io.BytesIO(content)) as opened:
-            opened.draft("RGB", (2 * size, 2 * size))  # large JPEGs decode ten times as fast at a reduced size
-            ImageOps.exif_transpose(opened, in_place=True)
-            image: Image.Image = opened
-            if image.mode.startswith("I;16"):  # convert() would clip
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            return np.asarray(image.convert("RGB").resize((size, size), Image.Resampling.BILINEAR))
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UserError(f"Cannot read the image {path}: {error}. Replace it, or remove it and its label.") from error
+        with Image.open(path if content is None else io.BytesIO(content), formats=_FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise ValueError(f"its {image.width:,} x {image.height:,} pixels are over the limit of {MAX_PIXELS:,}")
+            image.draft("RGB", (least_side, least_side))  # large JPEGs decode ten times as fast at a reduced size
+            ImageOps.exif_transpose(image, in_place=True)
+            yield _in_rgb(image)
+    except MemoryError:
+        raise
+    except Exception as error:  # decoders raise many kinds
+        raise Unreadable(path, _cause(error, path)) from error
 
 
-class ImageStore:
-    """Resized images by number. The first to be read stay, up to `cache_bytes`.
+def _in_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):  # convert() would clip
+        image = Image.fromarray(_in_eight_bits(np.asarray(image)))
+    if image.has_transparency_data:  # what lies under transparent pixels depends on the program that saved them
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
 
-    Every epoch reads every image in a new order, so evicting one to keep another would gain nothing.
-    """
 
-    def __init__(self, paths: Sequence[str | Path] | SharedFiles, size: int, cache_bytes: int) -> None:
-        self._files = paths if isinstance(paths, SharedFiles) else SharedFiles(paths)
-        self._size, self._cache_bytes = size, cache_bytes
-        image_bytes = size * size * 3
-        self._most_ahead = max(1, _AHEAD_BYTES // image_bytes)
-        self._cache = np.empty((min(len(self._files.paths), cache_bytes // image_bytes), size, size, 3), dtype=np.uint8)
-        self._slots: dict[int, int] = {}
-        self._ahead: dict[int, Future[Pixels]] = {}
-        self._recent_asks: deque[int] = deque(maxlen=3)
-        self._lock = threading.Lock()
-        self._decoders = ThreadPoolExecutor(min(machine.cores() + 1, _MOST_DECODERS), "oxteam-decode")
+def _in_eight_bits(grey: NDArray[np.generic]) -> Pixels:
+    """Scaled from the usual range of its type, so that pictures stay comparable; failing that, from its own."""
+    if grey.itemsize == 2 and grey.dtype.kind == "u":
+        return np.asarray(np.right_shift(grey, 8), dtype=np.uint8)
+    values = np.nan_to_num(grey.astype(np.float32), posinf=0, neginf=0)
+    low, high = min(0.0, float(values.min())), float(values.max())
+    usual = (1, 255, 65535) if grey.dtype.kind == "f" else (65535,)
+    top = next((top for top in usual if high <= top), high)
+    return np.asarray(np.rint((values - low) * (255 / (top - low))), dtype=np.uint8)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ImageStore, (self._files, self._size, self._cache_bytes)
 
-    def prefetch(self, numbers: Iterable[int]) -> None:
-        """Start to decode these, and forget older guesses that were never read."""
-        wanted = [number for number in dict.fromkeys(numbers) if number not in self._slots][: self._most_ahead]
-        with self._lock:
-            for number in wanted:
-                started = self._ahead.pop(number, None)
-                self._ahead[number] = started or self._decoders.submit(self._load, number)
-            self._recent_asks.append(len(wanted))
-            while len(self._ahead) > min(self._most_ahead, sum(self._recent_asks)):
-                self._ahead.pop(next(iter(self._ahead))).cancel()
-
-    def __getitem__(self, number: int) -> Pixels:
-        if number in self._slots:
-            cached: Pixels = self._cache[self._slots[number]]
-            return cached
-        with self._lock:
-            started = self._ahead.pop(number, None)
-        pixels = started.result() if started and not started.cancel() else self._load(number)
-        if (slot := len(self._slots)) < len(self._cache):
-            self._cache[slot] = pixels
-            self._slots[number] = slot
-        return pixels
-
-    def _load(self, number: int) -> Pixels:
-        return load(self._files.paths[number], self._size, self._files.read(number))
+def _cause(error: Exception, path: str | Path) -> str:
+    if not isinstance(error, UnidentifiedImageError):
+        return getattr(error, "strerror", None) or " ".join(str(error).split()).rstrip(".") or type(error).__name__
+    if not _HEIF and str(path).lower().endswith((".heic", ".heif")):
+        return f"HEIC {missing_extra('heic')}"
+    return "it is empty, damaged, or not an image"

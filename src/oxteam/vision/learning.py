@@ -21,7 +21,7 @@ from oxteam.vision import head, optimization, scores
 from oxteam.vision.catalog import Catalog
 from oxteam.vision.classifier import Classifier
 from oxteam.vision.dataset import Photographs
-from oxteam.vision.images import ImageStore
+from oxteam.vision.image_store import ImageStore
 from oxteam.vision.recipe import Recipe, Tune
 from oxteam.vision.request import Request
 

@@ -12,7 +12,7 @@ from oxteam.train.progress import Progress
 from oxteam.vision import scores
 from oxteam.vision.classifier import Classifier
 from oxteam.vision.dataset import Photographs
-from oxteam.vision.images import ImageStore
+from oxteam.vision.image_store import ImageStore
 from oxteam.vision.labels import Labelled
 
 _PIXELS_A_SLICE = 32 * 224 * 224

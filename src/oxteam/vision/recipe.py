@@ -12,12 +12,17 @@ from oxteam.errors import UserError
 RECIPE = "oxteam.json"
 RECIPE_VERSION = 1
 CACHE_MB = 256
-_FREE_TO_CHANGE = ("epochs", "patience", "weights")
+_FREE_TO_CHANGE = ("epochs", "patience", "weights", "skip_bad")
 
 
 class Tune(StrEnum):
     all = "all"
     head = "head"
+
+
+class Mask(StrEnum):
+    hsv = "hsv"
+    exg = "exg"
 
 
 class Augment(StrEnum):
@@ -40,6 +45,7 @@ class Recipe:
     weights: str | None = None
     tune: Tune = Tune.all
     image_size: int | None = None
+    mask: Mask | None = None
     augment: Augment = Augment.overhead
     class_weights: ClassWeights = ClassWeights.none
     epochs: int | None = None
@@ -50,6 +56,7 @@ class Recipe:
     seed: int = 0
     folds: int | None = None
     group_column: str | None = None
+    skip_bad: bool = False
 
     @property
     def has_weights(self) -> bool:

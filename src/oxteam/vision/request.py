@@ -10,11 +10,13 @@ from oxteam.errors import UserError
 from oxteam.train import run_folder
 from oxteam.train.run_folder import CHECKPOINT, MODEL, REPORT, RESULT, STEPS
 from oxteam.train.syncing import Syncing
-from oxteam.vision.catalog import Catalog, Sources, read_catalog, read_unsplit
+from oxteam.vision.catalog import Catalog, read_catalog, read_unsplit
+from oxteam.vision.collection import Sources
 from oxteam.vision.recipe import CACHE_MB, RECIPE, Recipe
 
 TIMM_CONFIG = "config.json"
 PREDICTIONS = "predictions.csv"
+SKIPPED = "skipped.csv"
 
 
 @dataclass(frozen=True)
@@ -86,12 +88,12 @@ def _catalog_for(recipe: Recipe, sources: Sources) -> Catalog:
     if recipe.group_column and not (recipe.folds and sources.labels):
         raise UserError("--group-column names a column of the --labels table, for --folds. Pass both.")
     if not recipe.folds:
-        return read_catalog(sources, recipe.seed)
+        return read_catalog(sources, recipe.seed, recipe.skip_bad)
     if sources.val or sources.test or recipe.patience:
         raise UserError(
             "--folds holds out its own images and trains for fixed epochs. Leave out --val, --test and --patience."
         )
-    return read_unsplit(sources, recipe.group_column)
+    return read_unsplit(sources, recipe.group_column, recipe.skip_bad)
 
 
 def _check_folder(request: Request) -> None:

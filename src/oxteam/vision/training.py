@@ -10,12 +10,12 @@ from oxteam.team.team import Team
 from oxteam.train import run_folder
 from oxteam.train.progress import Progress
 from oxteam.train.run_folder import CHECKPOINT, REPORT, RESULT, RESULT_VERSION
-from oxteam.vision import optimization, report, scores
+from oxteam.vision import faults, optimization, report, scores
 from oxteam.vision.catalog import Catalog
 from oxteam.vision.classifier import Classifier
 from oxteam.vision.learning import Learner, Learnt
 from oxteam.vision.recipe import Recipe, Tune
-from oxteam.vision.request import Plan, claim_folder
+from oxteam.vision.request import SKIPPED, Plan, claim_folder
 
 
 def train(plan: Plan, team: Team) -> dict[str, Any]:
@@ -32,6 +32,7 @@ def train(plan: Plan, team: Team) -> dict[str, Any]:
     with run_folder.locked(out):
         claim_folder(request)
         recipe.save(out, catalog.fingerprint())
+        _tell_of_faults(catalog, out)
         learner = Learner(classifier, catalog, recipe, request, team)
         if recipe.folds:
             from oxteam.vision.folds import CrossValidation  # scikit-learn takes a second to import
@@ -54,8 +55,16 @@ def _describe(catalog: Catalog, progress: Progress) -> None:
         f"{len(catalog.classes.labels)} classes: {count(len(catalog.train), 'image')} to train on, "
         f"{len(catalog.val):,} to validate, {len(catalog.test):,} to test."
     )
-    for warning in catalog.overlap_warnings():
-        progress.note(warning)
+
+
+def _tell_of_faults(catalog: Catalog, out: Path) -> None:
+    for note in catalog.notes:
+        Progress().note(note)
+    if catalog.skipped:
+        faults.write(out / SKIPPED, catalog.skipped)
+    else:
+        with storage.writing(out):
+            (out / SKIPPED).unlink(missing_ok=True)
 
 
 def _summarise(recipe: Recipe, catalog: Catalog, learnt: Learnt) -> dict[str, Any]:
@@ -66,6 +75,7 @@ def _summarise(recipe: Recipe, catalog: Catalog, learnt: Learnt) -> dict[str, An
         "recipe": asdict(recipe),
         "classes": names,
         "training_images": len(catalog.train),
+        "skipped": len(catalog.skipped),
         "steps": len(result.losses),
         "epochs": len(result.history),
         "best_epoch": learnt.best_epoch,

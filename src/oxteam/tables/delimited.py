@@ -1,0 +1,43 @@
+"""CSV and its relatives, however they were saved."""
+
+import csv
+import io
+import itertools
+import unicodedata
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import charset_normalizer
+
+from oxteam.errors import UserError
+from oxteam.tables.rows import MAX_ROWS, Row
+
+_SEPARATORS = ",;\t| "
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+
+
+def read_delimited(path: Path, content: bytes) -> list[Row]:
+    decoded = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1.0).best()
+    if decoded is None or "\0" in (text := str(decoded)):
+        raise UserError(f"{path} is not text in an encoding that oxteam knows. Save it as CSV in UTF-8, or as xlsx.")
+    text = unicodedata.normalize("NFC", text.lstrip("\ufeff"))
+    if max(text.count("\n"), text.count("\r")) > MAX_ROWS:
+        raise UserError(f"{path} has over {MAX_ROWS:,} rows, the limit for a table. Split it.")
+    separator = max(_SEPARATORS, key=lambda separator: _regularity(text, separator))
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
+    try:
+        rows = [Row(reader.line_num, tuple(cell.strip() for cell in cells)) for cells in reader]
+    except csv.Error as error:
+        raise UserError(f"{path}, line {reader.line_num}: {error}. Look for a quote that is not closed.") from error
+    return [row for row in rows if any(row.cells)]
+
+
+def _regularity(text: str, separator: str) -> float:
+    """How many of the first lines `separator` cuts into one same number of cells. Spaces are a last resort."""
+    lines = itertools.islice(io.StringIO(text[:100_000], newline=None), 200)
+    widths: Counter[int] = Counter()
+    with suppress(csv.Error):
+        widths.update(len(cells) for cells in csv.reader(lines, delimiter=separator) if len(cells) > 1)
+    lines_alike = max(widths.values(), default=0)
+    return lines_alike / 2 if separator == " " else lines_alike

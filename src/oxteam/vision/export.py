@@ -1,0 +1,95 @@
+"""`oxteam export`: a run's model as one ONNX file, from a picture's bytes to each class's probability."""
+
+import json
+import logging
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from oxteam import storage
+from oxteam.errors import UserError, missing_extra, size_in_words
+from oxteam.vision.classifier import Card, Classifier, in_brief
+
+EXPORT_VERSION = 1
+_OPSET = 18  # the first whose Resize can antialias
+_MAX_BYTES = 2_000_000_000  # of one protobuf
+_TOLERANCE = 1e-3
+
+
+class _Probabilities(nn.Module):
+    def __init__(self, classifier: Classifier) -> None:
+        super().__init__()
+        self.classifier = classifier.to(memory_format=torch.contiguous_format)
+
+    def forward(self, resized: torch.Tensor) -> torch.Tensor:
+        scores: torch.Tensor = self.classifier(resized)
+        return scores.softmax(1)
+
+
+def export(run: Path, out: Path) -> None:
+    """Writes nothing unless ONNX Runtime gives torch's answers."""
+    try:
+        import onnx
+        import onnxruntime
+        import onnxscript  # noqa: F401  # torch's exporter needs it
+    except ImportError as error:
+        raise UserError(f"Exporting {missing_extra('onnx')}") from error
+    classifier = Classifier.load(run)
+    card, model = classifier.card, _Probabilities(classifier).eval()
+    if sum(parameter.nbytes for parameter in model.parameters()) > _MAX_BYTES:
+        raise UserError(f"One ONNX file holds up to {size_in_words(_MAX_BYTES)}. Train a smaller --model.")
+    shape = 3, card.image_size, card.image_size, 3
+    trial = torch.randint(256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+
+    exported = _trace(model, trial[:2], card)
+    _accept_any_size(onnx, exported.graph, card.image_size)
+    described = {"version": EXPORT_VERSION, "classes": card.names, "image_size": card.image_size, "mask": card.mask}
+    onnx.helper.set_model_props(exported, {key: json.dumps(value) for key, value in described.items()})
+    content = exported.SerializeToString()
+
+    onnxruntime.disable_telemetry_events()
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    with torch.no_grad():
+        gap = np.abs(session.run(None, {"images": trial.numpy()})[0] - model(trial).numpy()).max()
+    if not gap <= _TOLERANCE:
+        raise UserError(f"In ONNX, {card.architecture}'s probabilities are off by {gap:.2g}. Train another --model.")
+    with storage.replacing(out) as draft:
+        draft.write_bytes(content)
+
+
+def _trace(model: nn.Module, example: torch.Tensor, card: Card) -> Any:
+    for noisy in ("torch.onnx", "onnxscript", "onnx_ir"):
+        logging.getLogger(noisy).setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            program = torch.onnx.export(
+                model,
+                (example,),
+                dynamo=True,
+                opset_version=_OPSET,
+                output_names=["probabilities"],
+                dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
+                verbose=False,
+            )
+    except Exception as error:
+        cause = in_brief(error.__cause__ or error)
+        raise UserError(f"torch cannot export {card.architecture} to ONNX: {cause}. Train another --model.") from error
+    assert program is not None
+    exported = program.model_proto
+    for node in exported.graph.node:
+        del node.metadata_props[:]  # stack traces, with this machine's paths
+    return exported
+
+
+def _accept_any_size(onnx: Any, graph: Any, size: int) -> None:
+    """Put a resize first, which is Pillow's to within rounding, and leaves a picture of the right size as it is."""
+    helper, resized = onnx.helper, graph.input.pop()
+    batch = resized.type.tensor_type.shape.dim[0].dim_param
+    graph.input.append(helper.make_tensor_value_info("images", onnx.TensorProto.UINT8, [batch, "height", "width", 3]))
+    graph.initializer.append(helper.make_tensor("image_size", onnx.TensorProto.INT64, [2], [size, size]))
+    settings = {"mode": "linear", "antialias": 1, "exclude_outside": 1, "axes": [1, 2]}
+    graph.node.insert(0, helper.make_node("Resize", ["images", "", "", "image_size"], [resized.name], **settings))

@@ -18,7 +18,7 @@ from slowdown import CORES, busy_loops
 
 OXTEAM = [sys.executable, "-m", "oxteam"]
 HERE = Path(__file__).parent
-TASK = Task(steps=6, warm_up=2)
+TASK = Task(steps=8, warm_up=3)
 
 
 class Lab(ExitStack):
@@ -112,7 +112,7 @@ class Lab(ExitStack):
             return json.loads(Path(run, "result.json").read_text())["test"]["accuracy"]
 
 
-def one_round(lab, rate, peers_python):
+def one_round(lab, rate, peers_python, is_first):
     """Speeds and ratios. What is compared runs back to back, as a machine's speed may wander."""
     yield "`oxteam plan`'s forecast", (forecast := lab.forecast())
     yield "oxteam", (team := lab.team())
@@ -124,12 +124,13 @@ def one_round(lab, rate, peers_python):
         yield "oxteam / the fast machine", team / fast
         yield "oxteam `--sync-every auto`", (averaging := lab.averaging())
         yield "`--sync-every auto` / the sum of both", averaging / (fast + slow)
-        yield "oxteam `--compress int4`", lab.team("--compress", "int4")
+        if is_first:
+            yield "oxteam `--compress int4`", lab.team("--compress", "int4")
         return
     yield "oxteam / the sum of both", team / (fast + slow)
     yield "stock DDP", (ddp := lab.peer("DDP", sys.executable))
     yield "oxteam / stock DDP", team / ddp
-    for name in ("torchft", "hivemind") if peers_python else ():
+    for name in ("torchft", "hivemind") if peers_python and is_first else ():
         yield name, lab.peer(name, peers_python)
 
 
@@ -153,8 +154,8 @@ def main():
             for every in ("auto", "1"):
                 print(f"--sync-every {every}: test accuracy {lab.accuracy('--sync-every', every):.4f}", flush=True)
             return
-        for _ in range(args.rounds):
-            for name, speed in one_round(lab, args.rate, args.peers):
+        for number in range(args.rounds):
+            for name, speed in one_round(lab, args.rate, args.peers, not number):
                 speeds.setdefault(name, []).append(speed)
                 print(f"-- {name}: {speed:.3g}", file=sys.stderr)
     print(f"| {args.rate} | images/s or ratio, median (range) |\n|---|---|")

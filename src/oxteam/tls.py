@@ -151,12 +151,12 @@ class Invite:
 class Guard:
     """Refuses revoked certificates during the handshake, before a byte is read, and cuts their open connections."""
 
-    def __init__(self, base: type[ssl.SSLSocket]) -> None:
+    def __init__(self) -> None:
         self.revoked: frozenset[str] = frozenset()
         self._open: weakref.WeakKeyDictionary[ssl.SSLSocket, str | None] = weakref.WeakKeyDictionary()
         guard = self
 
-        class GuardedSocket(base):  # type: ignore[misc,valid-type]
+        class GuardedSocket(ssl.SSLSocket):
             def do_handshake(self, block: bool = False) -> None:
                 super().do_handshake(block)
                 guard._open[self] = serial = peer_serial(self)

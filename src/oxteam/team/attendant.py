@@ -27,6 +27,7 @@ from oxteam.team.shipping import Courier, Parcel, SharedFiles
 PULSE_SECONDS = 1.0
 _UNCLAIMED_SECONDS = 60  # after which a helper whose caller never dialled ends
 _PROBE_SECONDS = 0.2
+_SHARD_BYTES, _COLD_BYTES = 2**21, 2**25  # like gradients, a probe comes from memory and not from the cache
 
 
 @dataclass(frozen=True)
@@ -136,13 +137,13 @@ class Attendant:
     def measure_link(self, address: str) -> float:
         """Bytes a second to the helper at `address`; 0 if it cannot be reached."""
         link, size = self.network.dial(address), 0
-        ballast = np.ones(2**21, dtype=np.uint8)  # the size of a gradient's shard
         with closing(link), suppress(OSError):
             while True:
                 answer = self._awaited[link] = Future()
+                ballast = np.ones(min(size, _COLD_BYTES), dtype=np.uint8)
                 started = perf_counter()
-                for sent in range(0, size, len(ballast)):
-                    link.send(Probe(ballast[: size - sent]))
+                for sent in range(0, size, _SHARD_BYTES):
+                    link.send(Probe(ballast[sent % _COLD_BYTES :][:_SHARD_BYTES]))
                 link.send(Probe(None))
                 answer.result(2 * DIAL_SECONDS)
                 if size and ((seconds := perf_counter() - started) > _PROBE_SECONDS or size >= 2**27):

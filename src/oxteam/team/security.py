@@ -5,7 +5,6 @@ from typing import Any
 
 from distributed import Security
 
-from oxteam.team.bulk import BulkSocket
 from oxteam.tls import Guard, Identity
 
 # Dask serves its logs over plain HTTP unless the routes are emptied, and profiles itself 100 times a second.
@@ -28,7 +27,7 @@ class TeamSecurity(Security):
     def __init__(self, identity: Identity) -> None:
         super().__init__(require_encryption=True)
         self.identity = identity
-        self.guard = Guard(BulkSocket)
+        self.guard = Guard()
         self._as_client = self.guard.protect(identity.context(server=False))
         self._as_server = self.guard.protect(identity.context(server=True))
 

@@ -36,13 +36,13 @@ class Leader:
         self._stepper = Stepper(crew)
         self._run = Run(course.job, course.result, course.batches.epoch_of, self._stepper.update_caller)
         self._began = monotonic() - course.result.elapsed
-        self._next_checkpoint = monotonic() + _CHECKPOINT_SECONDS
         self._saved = self._position()
         self._interrupted = Event()
 
     def lead(self) -> None:
         if self._steps_remain() or self._epoch_is_open():
             self._staff()
+        self._next_checkpoint = monotonic() + _CHECKPOINT_SECONDS
         with deferred_interrupt() as self._interrupted:
             while True:
                 if self._epoch_is_open() and self._course.step % self._batches.steps_per_epoch == 0:

@@ -10,6 +10,7 @@ from oxteam.train.shares import Pace, share_out
 
 # Most of a gradient's bytes belong to the last layers, and are ready for this share of a slice's time.
 _OVERLAP = 0.45
+_BESIDE_COMPUTING = 2  # an exchange that shares caches with a backward pass costs this many times a quiet probe
 _STEP_SECONDS = 1e-3  # the leader's messages, for each worker
 _TOLERANCE = 1.02  # a worker that costs less than this takes part: the measurements are no better
 _SYNC_SHARE = 0.06  # of the time, that "auto" lets go on exchanges
@@ -53,7 +54,9 @@ def predict(workers: Sequence[Candidate], demand: Demand) -> Forecast:
     """For a team of exactly these `workers`."""
     size, every = len(workers), demand.sync_every
     handled = 2 * (size - 1) / size * demand.wire_bytes  # each worker sends this much, and receives it
-    overheads = {w.name: w.update_seconds + w.on_cpu * handled / w.loopback / every for w in workers}
+    overheads = {
+        w.name: w.update_seconds + w.on_cpu * _BESIDE_COMPUTING * handled / w.loopback / every for w in workers
+    }
     paces = {worker.name: Pace.steady(worker.seconds_per_sample, overheads[worker.name]) for worker in workers}
     # Between two averages, workers need not keep in step, so the slices of several steps are shared out as one.
     pooled = min(every, _POOLED_STEPS)

@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from commands import succeed
-from toys import adamw, assert_same, mlp, plain_loop, points, seeded
 from torch import nn
+from toys import adamw, assert_same, mlp, plain_loop, points, seeded
 
 import oxteam
 

@@ -71,7 +71,7 @@ def resavings(draw):
     text, quoting = io.StringIO(), one_of(csv.QUOTE_MINIMAL, csv.QUOTE_ALL)
     csv.writer(text, delimiter=separator, quoting=quoting).writerows(rows)
     text = text.getvalue().replace("\r\n", one_of("\r\n", "\n", "\r"))
-    return text.encode(one_of("utf-8", "utf-8-sig", "utf-16", "cp1252")), with_names
+    return text.encode(one_of("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252")), with_names
 
 
 @settings(max_examples=400)
@@ -136,6 +136,10 @@ def test_deepweeds_own_table(weeds):
         (CLEAN + "soil02.jpg,about 2\n", "'about 2', where the other labels are numbers"),
         ("file,label\nsoil00.jpg,Weed\nsoil01.jpg,weed\n", r"only one class \(Weed\)"),
         (CLEAN + "soil00.jpg,2\n", "labelled 2, and further up 10"),
+        (
+            "file,label,species\ngrass00,1,Lantana\nwater00,0,Lantana\n" + "soil00,0,Siam weed\n" * 9,
+            "water00: labelled 0, but named Lantana",
+        ),
         ("file,site,day\nsoil00.jpg,a,b\n", "which column .* site, day"),
         ("file,label,Label\nsoil00.jpg,a,b\n", "several columns named label"),
         ("file\nsoil00.jpg\n", "no labels"),
@@ -144,6 +148,7 @@ def test_deepweeds_own_table(weeds):
         (workbook({})[:-99], "not a whole xlsx workbook"),
         (b"\xd0\xcf\x11\xe0" + bytes(99), "old Excel file"),
         (bytes(range(256)), "not text"),
+        ("file,label\nsoil00.jpg,пырей\n".encode("cp1251"), "Save it as CSV UTF-8"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "bytes",
 )

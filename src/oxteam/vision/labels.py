@@ -16,6 +16,7 @@ from oxteam.vision.folders import ImageFinder, is_image_name
 
 _NO_LABEL = re.compile(r"|n/?a|nan|null|-?inf|\?|-+|#(n/a|.*[!?])", re.IGNORECASE)  # from R, pandas and spreadsheets
 _SUMMARY = re.compile(r"(grand |sub)?totals?\b.*|(sum|count)\b.*", re.IGNORECASE)
+_NAMES_AGREE = 0.9
 _WHOLE_NUMBER = re.compile(r"([+-]?\d{1,18})([.,]0+)?")
 
 
@@ -45,6 +46,8 @@ def from_table(table: Path, finder: ImageFinder, group_column: str | None = None
     sheet, found = read_label_sheet(table, finder, group_column), Labelled(table, {})
     entries = list(_entries(sheet, finder))
     strays = _stray_words(Counter(label for _, _, label in entries))
+    found.names = {} if sheet.names is None else _names([e for e in entries if e[2] not in strays], sheet.names)
+    named = {name.casefold(): label for label, name in found.names.items()}
     disputed = set()
     for row, matches, label in entries:
         group = "" if sheet.groups is None else row.cell(sheet.groups).casefold()
@@ -58,6 +61,8 @@ def from_table(table: Path, finder: ImageFinder, group_column: str | None = None
             kind, detail = Kind.no_label, f"is labelled {label!r}, where the other labels are numbers"
         elif group_column and not group:
             kind, detail = Kind.no_label, f"has no {group_column}"
+        elif named and sheet.names is not None and named.get(_tidy(row.cell(sheet.names)).casefold(), label) != label:
+            kind, detail = Kind.conflict, f"labelled {label}, but named {row.cell(sheet.names)}"
         elif (earlier := found.labels.setdefault(matches[0], label)) != label:
             kind, detail = Kind.conflict, f"labelled {label}, and further up {earlier}"
             disputed.add(matches[0])
@@ -65,7 +70,6 @@ def from_table(table: Path, finder: ImageFinder, group_column: str | None = None
             found.groups.setdefault(matches[0], group)
             continue
         found.faults.append(Fault(kind, row.cell(sheet.files) or "no name", f"{detail} ({table}, line {row.line})"))
-    found.names = {} if sheet.names is None else _names(entries, sheet.names)
     return found.only(found.labels.keys() - disputed)
 
 
@@ -90,15 +94,17 @@ def _stray_words(sizes: Counter[str]) -> set[str]:
 
 
 def _names(entries: Sequence[tuple[Row, list[Path], str]], column: int) -> dict[str, str]:
-    """Nothing, unless the column gives each label one name of its own."""
-    names: dict[str, str] = {}
+    """Each label's usual name. Nothing, unless the column gives nearly every row of a label a name of its own."""
+    seen: dict[str, Counter[str]] = {}
+    spellings: dict[str, str] = {}
     for row, _, label in entries:
-        name = _tidy(row.cell(column))
-        if _NO_LABEL.fullmatch(name) or _NO_LABEL.fullmatch(label):
-            continue
-        if names.setdefault(label, name).casefold() != name.casefold():
-            return {}
-    return names if len({name.casefold() for name in names.values()}) == len(names) else {}
+        if not _NO_LABEL.fullmatch(name := _tidy(row.cell(column))) and not _NO_LABEL.fullmatch(label):
+            seen.setdefault(label, Counter())[spellings.setdefault(name.casefold(), name)] += 1
+    names = {label: each.most_common(1)[0][0] for label, each in seen.items()}
+    agreeing = sum(seen[label][name] for label, name in names.items())
+    if agreeing < _NAMES_AGREE * sum(each.total() for each in seen.values()) or len({*names.values()}) < len(names):
+        return {}
+    return names
 
 
 def meaning_of(label: str) -> str:
@@ -108,6 +114,6 @@ def meaning_of(label: str) -> str:
 
 def _tidy(label: str) -> str:
     """One spelling of spaces and numbers. Spreadsheets and pandas turn 3 into 3.0, and 03 into 3."""
-    label = " ".join(unicodedata.normalize("NFKC", label).split())
+    label = " ".join(label.split())
     whole = _WHOLE_NUMBER.fullmatch(label)
     return str(int(whole[1])) if whole else label

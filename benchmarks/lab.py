@@ -33,7 +33,9 @@ class Lab(ExitStack):
         lead = [*OXTEAM, "lead", "--host", self.machines[0].address, "--invite-file", invite, *one_worker, "fast"]
         self.enter_context(self.start(0, lead)).stdout.readline()
         no_data = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs none "{weeds()}" && exec "$@"', "sh"]
-        join = self.start(1, [*no_data, *OXTEAM, "join", invite, *one_worker, "slow"], stderr=subprocess.PIPE)
+        join = self.start(
+            1, [*no_data, *OXTEAM, "join", invite, "--dedicated", *one_worker, "slow"], stderr=subprocess.PIPE
+        )
         self.enter_context(join).stderr.readline()
         self.enter_context(busy_loops(CORES[1], 2))
 

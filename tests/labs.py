@@ -14,6 +14,9 @@ from commands import OXTEAM, oxteam, started, wait_until
 from torch.utils.data import Dataset
 from toys import points
 
+from oxteam.team.jobs.client import Queue
+from oxteam.team.jobs.records import Ask, Spec
+
 
 class Lab(ExitStack):
     def __init__(self, folder, host="127.0.0.1"):
@@ -29,7 +32,7 @@ class Lab(ExitStack):
     def start(self, name, *words, prefix=(), env=None):
         (self.folder / name).mkdir(exist_ok=True)
         log = self.enter_context((self.folder / f"{name}.log").open("a"))
-        command = [*prefix, *OXTEAM, *words, "--name", name, "--threads", 1]
+        command = [*prefix, *OXTEAM, *words, "--name", name, *([] if "--threads" in words else ["--threads", 1])]
         options = {"stdout": log, "stderr": log, "start_new_session": True, "cwd": self.folder / name}
         self.processes[name] = self.enter_context(started(command, 20, self.home(name) | (env or {}), **options))
         return self.processes[name]
@@ -39,9 +42,9 @@ class Lab(ExitStack):
         where = ["--host", self.host, "--port", self.port, "--invite-file", self.invite]
         wait_until(self.invite.exists, self.start("boss", "lead", *where, *words, **options))
 
-    def join(self, name, **options):
+    def join(self, name, words=("--dedicated",), **options):
         before = self.log(name).count("Working in")
-        process = self.start(name, "join", self.invite, **options)
+        process = self.start(name, "join", self.invite, *words, **options)
         wait_until(lambda: self.log(name).count("Working in") > before, process)
 
     def kill(self, name):
@@ -54,8 +57,40 @@ class Lab(ExitStack):
     def on(self, name, *words):
         return oxteam(*words, env=self.home(name))
 
+    def queue(self):
+        """A client in this process, which spares each call a command's start."""
+        return Jobs(str(self.invite))
+
     def workers(self):
         return sorted(worker["name"] for worker in json.loads(self.on("boss", "status", "--json").stdout)["workers"])
+
+
+class Jobs(Queue):
+    def add(self, *command, data=(), requirements=None, **choices):
+        ask = Ask(**{key: choices.pop(key) for key in [*choices] if key in Ask.__dataclass_fields__})
+        return self.submit(Spec([str(word) for word in command], [], ask, **choices), data, requirements)["id"]
+
+    def shown(self, job):
+        return next(shown for shown in self.jobs() if shown["id"] == job)
+
+    def finish(self, job):
+        """The job as it ended, and its output."""
+        output = []
+        return self.logs(job, True, output.append), b"".join(output).decode(errors="surrogateescape")
+
+    def wait_for_output(self, job, text):
+        def output():
+            seen = []
+            assert not self.logs(job, False, seen.append)["ended"], seen
+            return text in b"".join(seen).decode()
+
+        wait_until(output)
+
+
+def hiding(folder):
+    """Put before a command, so that it cannot see into `folder`."""
+    script = f'mount -t tmpfs none "{folder}" && exec "$@"'
+    return ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
 
 
 class Heavy(Dataset):

@@ -60,7 +60,7 @@ def test_a_team_is_never_slower_than_its_best_machine(figures, batch_size, wire_
 
 
 def test_a_gpu_and_the_spare_cores_both_work():
-    assert seats("m", None, None, ["cuda:0"], 8) == [Seat("m-cuda0", "cuda:0", 2), Seat("m-cpu", "cpu", 6)]
-    assert seats("m", None, None, ["cuda:0"], 2) == [Seat("m-cuda0", "cuda:0", 2)]
-    assert seats("m", 3, None, ["cuda:0"], 8) == [Seat("m", None, 3)]
+    assert seats("m", None, None, ["cuda:0"], 8) == [Seat("m-cuda0", "cuda:0", 2, "cuda:0"), Seat("m-cpu", "cpu", 6)]
+    assert seats("m", None, None, ["cuda:0"], 2) == [Seat("m-cuda0", "cuda:0", 2, "cuda:0")]
+    assert seats("m", 3, None, ["cuda:0"], 8) == [Seat("m", None, 3, "cuda:0")]
     assert seats("m", None, None, [], 8) == [Seat("m", None, 8)]

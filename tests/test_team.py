@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from commands import run, succeed, wait_until
-from labs import Faulty, Heavy, Lab, arm
+from labs import Faulty, Heavy, Lab, arm, hiding
 from photos import make_photos
 from torch.utils.data import Dataset, TensorDataset
 from toys import adamw, assert_same, mlp, noisy_mlp, plain_loop, points, seeded
@@ -36,15 +36,7 @@ def private(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def hidden(private):
-    prefix = [
-        "unshare",
-        "--map-root-user",
-        "--mount",
-        "sh",
-        "-c",
-        f'mount -t tmpfs none "{private}" && exec "$@"',
-        "sh",
-    ]
+    prefix = hiding(private)
     return prefix if shutil.which("unshare") and not run([*prefix, "true"]).returncode else []
 
 

@@ -7,13 +7,15 @@ from typing import Annotated
 import typer
 
 import oxteam
-from oxteam.cli import models, photographs, teams
+from oxteam.cli import jobs, machines, models, photographs, teams
 from oxteam.errors import UserError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(photographs.app)
 app.add_typer(models.app)
 app.add_typer(teams.app)
+app.add_typer(jobs.app)
+app.add_typer(machines.app)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,6 +1,7 @@
 """What several commands share: their options, finding the team, and plain tables."""
 
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
@@ -63,9 +64,16 @@ def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+def stop_on_sigterm() -> None:
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would ignore it
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]], all_left: bool = False) -> None:
     """The first column is set left, and the others right."""
     cells = [header, *([str(cell) for cell in row] for row in rows)]
     widths = [max(len(row[at]) for row in cells) for at in range(len(header))]
     for first, *others in cells:
-        print("  ".join([first.ljust(widths[0]), *map(str.rjust, others, widths[1:])]))
+        print(
+            "  ".join([first.ljust(widths[0]), *map(str.ljust if all_left else str.rjust, others, widths[1:])]).rstrip()
+        )

@@ -1,9 +1,9 @@
 """lead, join, invite, revoke, status and plan."""
 
 import json
-import signal
+import sys
 import threading
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,7 +11,18 @@ import typer
 from typer import Argument, Option
 
 from oxteam import storage
-from oxteam.cli.options import AsJson, Compress, Device, SyncEvery, TeamName, open_team, parse_syncing, print_table, say
+from oxteam.cli.options import (
+    AsJson,
+    Compress,
+    Device,
+    SyncEvery,
+    TeamName,
+    open_team,
+    parse_syncing,
+    print_table,
+    say,
+    stop_on_sigterm,
+)
 from oxteam.errors import size_in_words
 from oxteam.team import INVITE_HOURS
 from oxteam.vision.recipe import Recipe
@@ -35,19 +46,23 @@ def lead(
     threads: Threads = None,
     device: Device = None,
     no_work: Annotated[bool, Option("--no-work", help="Lead without computing.")] = False,
+    share_page: Annotated[bool, Option("--share-page", help="Serve the status page to the network, by TLS.")] = False,
 ) -> None:
     """Start a team, and print the line that other machines join it with."""
     from oxteam.team.team import Team
 
-    _stop_on_sigterm()
+    stop_on_sigterm()
     with (
         suppress(KeyboardInterrupt),
-        Team.lead(host=host, port=port, name=name, threads=threads, device=device, work=not no_work) as team,
+        Team.lead(
+            host=host, port=port, name=name, threads=threads, device=device, work=not no_work, share_page=share_page
+        ) as team,
     ):
         token, where = team.invite(), team.status()
         if invite_file:
             storage.write_text(invite_file, token + "\n", private=True)
         say(f"Leading the team {where['team']} at {where['leader']}. {_TRUST}")
+        say(f"Status page: {team.page}")
         say(f"On each other machine, within {INVITE_HOURS:.0f} hours, run:")
         print(f"oxteam join {token}", flush=True)
         present = set(team.workers)
@@ -63,13 +78,29 @@ def join(
     name: Name = None,
     threads: Threads = None,
     device: Device = None,
+    cores: Annotated[int | None, Option(min=1, metavar="N", help="Give at most N cores.", show_default="all")] = None,
+    memory: Annotated[str | None, Option(metavar="SIZE", help="Give at most this, such as 8GB.")] = None,
+    dedicated: Annotated[bool, Option("--dedicated", help="Work at full priority, and never step aside.")] = False,
+    service: Annotated[bool, Option("--service", help="Enrol, and print a file that joins at boot.")] = False,
 ) -> None:
     """Work for a team until stopped. Its members can run code on this machine."""
-    from oxteam.team import hosting
+    from oxteam.team import hosting, membership
+    from oxteam.team.offer import Offer, parse_size
+    from oxteam.team.service import service_file
 
-    _stop_on_sigterm()
+    if service:
+        offer = Offer(threads, device, cores, parse_size(memory), dedicated)
+        with ExitStack() as held:
+            standing = membership.for_working(invite, name, held)
+        flags = [f"--{flag}" if value is True else f"--{flag}={value}" for flag, value in vars(offer).items() if value]
+        command = [sys.executable, "-m", "oxteam", "join", standing.team, f"--name={standing.name}", *flags]
+        text, advice = service_file(sys.platform, command)
+        print(text, end="")
+        say(advice)
+        return
+    stop_on_sigterm()
     with suppress(KeyboardInterrupt):
-        hosting.join(invite, name=name, threads=threads, device=device)
+        hosting.join(invite, name=name, threads=threads, device=device, cores=cores, memory=memory, dedicated=dedicated)
 
 
 @app.command()
@@ -155,7 +186,3 @@ def _print_plan(outline: dict[str, Any]) -> None:
     print_table(
         ("with", "images/s", "gain"), [(name, f"{new:,.1f}", f"{new / speed - 1:+.0%}") for name, new in changes]
     )
-
-
-def _stop_on_sigterm() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -13,11 +13,13 @@ import numba
 import numpy as np
 import torch
 from numba import carray, types
-from numba.np.unsafe.ndarray import to_fixed_tuple
+from numba.np.unsafe import ndarray
 
 from oxteam.ops import threads
 from oxteam.ops.layouts import Layout
 from oxteam.ops.vectors import LINE, PIXELS, fence, pointer, scale_line, spread_pixels
+
+to_fixed_tuple: Any = ndarray.to_fixed_tuple
 
 TYPES = {torch.uint8: np.uint8, torch.float32: np.float32, torch.float64: np.float64}
 _GRAIN = 65_536  # numbers; fewer do not repay waking a thread
@@ -48,7 +50,8 @@ def prepare(
 
 @cache
 def _compiled(source: Layout, target: Layout, dtype: torch.dtype, few_channels: int) -> Any:
-    given, made = TYPES[dtype], np.float64 if dtype == torch.float64 else np.float32
+    given: Any = TYPES[dtype]
+    made: Any = np.float64 if dtype == torch.float64 else np.float32
     size, floats = np.dtype(made).itemsize, given is made
 
     def planes(begin: int, end: int, task: Any) -> None:

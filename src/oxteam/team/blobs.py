@@ -20,6 +20,10 @@ def digest_of(content: bytes | memoryview) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
+def is_digest(text: str) -> bool:
+    return re.fullmatch("[0-9a-f]{64}", text) is not None
+
+
 class BlobCache:
     """Only ever a short cut: what it cannot keep, or finds damaged, is fetched again."""
 
@@ -54,5 +58,5 @@ class BlobCache:
             self._room -= len(content)
 
     def _file(self, digest: str) -> Path:
-        assert re.fullmatch("[0-9a-f]{64}", digest)
+        assert is_digest(digest)
         return self._folder / digest

@@ -2,30 +2,38 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from contextlib import ExitStack, aclosing, suppress
-from dataclasses import asdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, aclosing, contextmanager, suppress
+from dataclasses import asdict, replace
 from typing import Any
 
 from oxteam import tls
 from oxteam.errors import UserError
 from oxteam.team import addresses, roll
+from oxteam.team.claim import Claim
 from oxteam.team.head import Entry, Head
 from oxteam.team.hosting import HostProcess
+from oxteam.team.line import Line
 from oxteam.team.loop import BackgroundLoop
 from oxteam.team.machine import Seat
 from oxteam.team.security import DIAL_SECONDS, LOOPBACK, TeamSecurity, quieten_dask
 
 _START_SECONDS = 300  # importing torch from a cold network disk takes minutes
 _RETRY_SECONDS = 1
+_PATIENT_SECONDS = 3
 
 
 class Cluster:
     """Follows the roll in the background, until `held` closes. If the leader is lost, the last roll stands."""
 
-    def __init__(self, identity: tls.Identity, find_scheduler: Callable[[], str], held: ExitStack) -> None:
+    def __init__(
+        self, identity: tls.Identity, find_scheduler: Callable[[], str], held: ExitStack, caller: str = ""
+    ) -> None:
         quieten_dask()
+        self._caller, self._scheduler = caller, ""
+        self._claim: tuple[Claim, Future[None]] | None = None
+        self._claimants = 0
         self.security = TeamSecurity(identity)
         self._entries: list[Entry] | None = None
         self._changed = threading.Condition()
@@ -47,6 +55,53 @@ class Cluster:
                 )
             return self._entries
 
+    @contextmanager
+    def claiming(self, notify: Callable[[str], None]) -> Iterator[None]:
+        """Hold workers for a training, having waited until one is free. Nested and concurrent uses share one claim."""
+        self.workers()
+        with self._changed:
+            if self._claim is None:
+                claim = Claim(Line(lambda: self._scheduler, self.security), self._caller, self._announce)
+                self._claim = claim, self._loop.submit(claim.keep())
+            claim, self._claimants = self._claim[0], self._claimants + 1
+
+        def is_served(entries: list[Entry]) -> bool:
+            return claim.answered and (not entries or bool(self.granted()))
+
+        try:
+            if not is_served(self.wait_until(is_served, _PATIENT_SECONDS)):
+                notify("Every machine is busy, with jobs, another training or its owner's work. Waiting for one.")
+                self.wait_until(is_served, None)
+            yield
+        finally:
+            with self._changed:
+                self._claimants -= 1
+                last, self._claim = (None, self._claim) if self._claimants else (self._claim, None)
+            if last:
+                self._loop.call(claim.release)
+                wait([last[1]], _RETRY_SECONDS)
+                last[1].cancel()
+
+    def granted(self) -> list[Entry]:
+        """The workers that a training may use now, each with the threads and the device that it may."""
+        workers, claim = self.workers(), self._claim
+        if claim is None or (seats := claim[0].seats) is None:
+            return workers
+        return [
+            replace(w, threads=seats[w.name]["threads"], device=seats[w.name]["device"])
+            for w in workers
+            if w.name in seats
+        ]
+
+    def tell(self, step: Mapping[str, Any]) -> None:
+        """Show a training's step on the status page."""
+        if claim := self._claim:
+            claim[0].tell(step)
+
+    def _announce(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
     def start_helper(self, worker: Entry, entry: str, imports: Sequence[str]) -> Future[tuple[int, str]]:
         """Run `entry` in a new process of `worker`. The future gives its process id and address."""
         return self._loop.submit(self._call(worker, _START_SECONDS, "start_helper", entry=entry, imports=list(imports)))
@@ -60,7 +115,7 @@ class Cluster:
             for _ in range(seconds):
                 if (await asyncio.wait([calling], timeout=1))[0]:
                     return calling.result()
-                if worker not in (self._entries or []):
+                if all(entry.session != worker.session for entry in self._entries or []):
                     break
         finally:
             calling.cancel()
@@ -69,8 +124,8 @@ class Cluster:
     async def _follow(self, find_scheduler: Callable[[], str]) -> None:
         while True:
             with suppress(OSError, UserError):
-                scheduler = await asyncio.to_thread(find_scheduler)
-                async with aclosing(roll.follow_roll(scheduler, self.security)) as rolls:
+                self._scheduler = await asyncio.to_thread(find_scheduler)
+                async with aclosing(roll.follow_roll(self._scheduler, self.security)) as rolls:
                     async for entries in rolls:
                         with self._changed:
                             self._entries = sorted(entries, key=lambda entry: (entry.machine, entry.slot))
@@ -92,11 +147,15 @@ class LocalCluster(Cluster):
         head, loop = Head(TeamSecurity(identity)), BackgroundLoop("oxteam-scheduler")
         held.callback(loop.close)
         # A paused caller (Ctrl-Z, a closed lid) must not lose its workers.
-        self._scheduler = loop.submit(head.open(LOOPBACK, addresses.ANY_PORT, evict_silent=False)).result()
+        self._address = loop.submit(head.open(LOOPBACK, addresses.ANY_PORT, evict_silent=False)).result()
         held.callback(lambda: loop.submit(head.shut()).result())
         held.callback(self._host.stop)
-        super().__init__(identity, lambda: self._scheduler, held)
+        super().__init__(identity, lambda: self._address, held)
         self.grow_to(workers or 1)
+
+    @contextmanager
+    def claiming(self, notify: Callable[[str], None]) -> Iterator[None]:
+        yield  # nobody else can use it
 
     def preload(self, imports: Sequence[str]) -> None:
         self._host.order(preload=list(imports))
@@ -106,7 +165,7 @@ class LocalCluster(Cluster):
         while self._size < size:
             self._size += 1
             seat = Seat(f"worker-{self._size}", self.device, self.threads)
-            self._host.order(scheduler=self._scheduler, identity=asdict(self.security.identity), seat=vars(seat))
+            self._host.order(scheduler=self._address, identity=asdict(self.security.identity), seat=vars(seat))
 
     def workers(self) -> list[Entry]:
         entries = super().workers()

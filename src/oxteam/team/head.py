@@ -1,7 +1,7 @@
 """A team's Dask scheduler, and the roll that it keeps: who works, and who is revoked."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +10,7 @@ import dask
 from distributed import Scheduler, SchedulerPlugin
 
 from oxteam.team.addresses import on_first_free
+from oxteam.team.line import Service, handler_for
 from oxteam.team.security import DASK_SETTINGS, UNUSED_HTTP_PORT, TeamSecurity
 
 ROLL_SECONDS = 2  # an unchanged roll is sent this often, which tells members that the leader lives
@@ -24,6 +25,7 @@ class Entry:
     machine: str
     device: str | None  # None: the best that a job finds there
     threads: int | None  # None: a job shares the cores out
+    gpu: str | None
     slot: int  # which of its machine's workers it is
     cores: int
     memory: int
@@ -38,7 +40,10 @@ class Head(SchedulerPlugin):
 
     def __init__(self, security: TeamSecurity) -> None:
         self._security = security
+        self._scheduler: Any = None
         self._edition = 0
+        self.services: dict[str, Service] = {}
+        self.on_change: Callable[[], None] = lambda: None
         self._changed = asyncio.Event()
 
     async def open(self, host: str, ports: Sequence[int], evict_silent: bool) -> str:
@@ -57,6 +62,7 @@ class Head(SchedulerPlugin):
                     plugins=[self],
                 )
             scheduler.handlers["roll_call"] = self._roll_call
+            scheduler.handlers["oxteam"] = handler_for(self.services)
             try:
                 await scheduler.start()
             except RuntimeError as error:
@@ -71,7 +77,8 @@ class Head(SchedulerPlugin):
             await asyncio.wait_for(self._scheduler.close(), 3)
 
     def entries(self) -> list[Entry]:
-        described = (worker for worker in self._scheduler.workers.values() if "oxteam" in worker.extra)
+        every = self._scheduler.workers.values() if self._scheduler else ()
+        described = (worker for worker in every if "oxteam" in worker.extra)
         return [
             Entry(**worker.extra["oxteam"], address=worker.address, session=worker.server_id) for worker in described
         ]
@@ -94,6 +101,7 @@ class Head(SchedulerPlugin):
         self._edition += 1
         self._changed.set()
         self._changed = asyncio.Event()
+        self.on_change()
 
     async def _roll_call(self, known: int) -> dict[str, Any]:
         if known == self._edition:

@@ -22,10 +22,13 @@ from distributed import Worker
 
 from oxteam import tls
 from oxteam.errors import UserError
-from oxteam.team import addresses, machine
+from oxteam.team import addresses, courtesy, machine
 from oxteam.team.helpers import Errand, Helpers
+from oxteam.team.jobs.agent import Agent
+from oxteam.team.jobs.records import Room
 from oxteam.team.machine import Seat
 from oxteam.team.membership import Membership, Unreachable
+from oxteam.team.offer import Offer
 from oxteam.team.roll import follow_roll
 from oxteam.team.security import DASK_SETTINGS, DIAL_SECONDS, LOOPBACK, UNUSED_HTTP_PORT, TeamSecurity, quieten_dask
 
@@ -39,6 +42,7 @@ class Host:
         self._scratch = tempfile.tempdir = tempfile.mkdtemp(prefix="oxteam-")
         self._helpers = Helpers()
         self._workers: list[Worker] = []
+        self._agent: Agent | None = None
         self._ports: Sequence[int] = addresses.ANY_PORT
 
     async def run(self) -> NoReturn:
@@ -51,7 +55,7 @@ class Host:
                         self._helpers.preload(order["preload"])
                     elif "membership" in order:
                         seats = [Seat(**seat) for seat in order["seats"]]
-                        tasks.create_task(self._stay_joined(Membership.from_json(order["membership"]), seats))
+                        self._work(Membership.from_json(order["membership"]), seats, Offer(**order["offer"]), tasks)
                     else:
                         security = TeamSecurity(tls.Identity(**order["identity"]))
                         await self._seat(Seat(**order["seat"]), "this machine", order["scheduler"], LOOPBACK, security)
@@ -63,15 +67,33 @@ class Host:
             status = 1
         self._exit(status)
 
-    async def _stay_joined(self, membership: Membership, seats: list[Seat]) -> None:
-        """Helpers outlive the connection: a job goes on while the leader restarts."""
+    def _work(self, membership: Membership, seats: list[Seat], offer: Offer, tasks: asyncio.TaskGroup) -> None:
+        cores = sum(seat.threads or 0 for seat in seats)
+        owner = courtesy.OwnerWatch(cores, psutil.cpu_count(logical=False) or cores)
+        if offer.cores:
+            os.environ[machine.CORES_VARIABLE] = str(offer.cores)
+            courtesy.keep_to(offer.cores)
+        if offer.memory:
+            os.environ[machine.MEMORY_VARIABLE] = str(offer.memory)
         security, self._ports = TeamSecurity(membership.identity), addresses.ports_after(membership.port)
+        room = Room(cores, machine.memory(), tuple(seat.gpu for seat in seats if seat.gpu))
+        self._agent = agent = Agent(membership, security, room, lambda: owner.needed)
+        tasks.create_task(self._stay_joined(membership, seats, security, agent))
+        tasks.create_task(agent.run())
+        if not offer.dedicated:
+            tasks.create_task(_mind(owner))
+
+    async def _stay_joined(
+        self, membership: Membership, seats: list[Seat], security: TeamSecurity, agent: Agent
+    ) -> None:
+        """Helpers and jobs outlive the connection: they go on while the leader restarts."""
         while True:
             joined = False
             with suppress(OSError, Unreachable):
                 scheduler, own_host = await asyncio.to_thread(membership.greet, to_work=True)
                 async with aclosing(follow_roll(scheduler, security)) as roll:
                     await anext(roll)  # who is revoked, before any port opens
+                    agent.connect(scheduler, own_host)
                     for seat in seats:
                         await self._seat(seat, membership.name, scheduler, own_host, security)
                     joined = True
@@ -99,7 +121,7 @@ class Host:
             "machine": machine_name,
             "slot": len(self._workers),
             "cores": machine.cores(),
-            "memory": psutil.virtual_memory().total,
+            "memory": machine.memory(),
             "system": f"{platform.system()} {platform.machine()}",
             "serial": tls.serial_of(security.identity.certificate),
         }
@@ -127,12 +149,23 @@ class Host:
 
     def _exit(self, status: int) -> NoReturn:
         self._helpers.stop()
+        if self._agent:
+            self._agent.end_all()
         for child in psutil.Process().children():  # multiprocessing's own servers
             with suppress(psutil.NoSuchProcess):
                 child.kill()
                 child.wait()
         shutil.rmtree(self._scratch, ignore_errors=True)
         os._exit(status)  # an orderly close would wait for a scheduler that may be dead
+
+
+async def _mind(owner: courtesy.OwnerWatch) -> None:
+    while True:
+        await asyncio.sleep(courtesy.LOOK_SECONDS)
+        was_needed = owner.needed
+        await asyncio.to_thread(owner.look)
+        if owner.needed != was_needed:
+            _say("Stepping aside: your own programs need this machine." if owner.needed else "Taking work again.")
 
 
 async def _close(worker: Any) -> None:
@@ -147,6 +180,8 @@ def _say(text: str) -> None:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the owner, who may still need the workers
+    if "--humble" in sys.argv:
+        courtesy.lower_priority()  # before any thread starts, as Linux gives each its own
     quieten_dask()
     with dask.config.set(DASK_SETTINGS), asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
         runner.run(Host().run())

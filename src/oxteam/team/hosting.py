@@ -8,17 +8,18 @@ import threading
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
 
-from oxteam.errors import UserError, require_positive
+from oxteam.errors import UserError
 from oxteam.team import machine, malloc, membership
 from oxteam.team.membership import Membership
+from oxteam.team.offer import Offer, parse_size
 
 _STOP_SECONDS = 10
 
 
 class HostProcess:
-    def __init__(self, own_session: bool) -> None:
+    def __init__(self, own_session: bool, humble: bool = False) -> None:
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "oxteam.team.host"],
+            [sys.executable, "-P", "-m", "oxteam.team.host", *["--humble"] * humble],
             stdin=subprocess.PIPE,
             stdout=2,  # users' prints must not mix with results
             env=malloc.ENVIRONMENT | os.environ,
@@ -46,10 +47,11 @@ class HostProcess:
 class Supervisor:
     """Keeps this machine's workers in the team until `held` closes. If they are killed, it starts them again."""
 
-    def __init__(self, standing: Membership, threads: int | None, device: str | None, held: ExitStack) -> None:
-        gpus = [] if threads or device else machine.gpus()
-        seats = machine.seats(standing.name, threads, device, gpus, machine.cores())
-        self._order = {"membership": asdict(standing), "seats": [vars(seat) for seat in seats]}
+    def __init__(self, standing: Membership, offer: Offer, held: ExitStack) -> None:
+        gpus, cores = [] if offer.device == "cpu" else machine.gpus(), machine.cores()
+        seats = machine.seats(standing.name, offer.threads, offer.device, gpus, min(cores, offer.cores or cores))
+        self._order = {"membership": asdict(standing), "seats": [vars(seat) for seat in seats], "offer": vars(offer)}
+        self._dedicated = offer.dedicated
         self._lock, self._stopping = threading.Lock(), False
         self._host = self._start()
         self._watcher = threading.Thread(target=self._watch, name="oxteam-supervisor", daemon=True)
@@ -62,7 +64,7 @@ class Supervisor:
             self._watcher.join(1)  # on Windows, Ctrl-C does not interrupt an endless wait
 
     def _start(self) -> HostProcess:
-        host = HostProcess(own_session=False)
+        host = HostProcess(own_session=False, humble=not self._dedicated)
         host.order(**self._order)
         return host
 
@@ -81,15 +83,23 @@ class Supervisor:
 
 
 def join(
-    invite: str | os.PathLike[str], *, name: str | None = None, threads: int | None = None, device: str | None = None
+    invite: str | os.PathLike[str],
+    *,
+    name: str | None = None,
+    threads: int | None = None,
+    device: str | None = None,
+    cores: int | None = None,
+    memory: str | int | None = None,
+    dedicated: bool = False,
 ) -> None:
     """Work for a team until interrupted or revoked. Its members can run code on this machine.
 
     `invite` is the token, a file that holds it, or the name of a team that this machine has joined before.
+    `cores` and `memory` are caps. Unless `dedicated`, the work has low priority and steps aside for the owner's.
     """
-    require_positive(threads=threads)
+    offer = Offer(threads, device, cores, parse_size(memory), dedicated)
     with ExitStack() as held:
         standing = membership.for_working(os.fspath(invite), name, held)
-        Supervisor(standing, threads, device, held).wait()
+        Supervisor(standing, offer, held).wait()
     standing.greet()  # raises the leader's reason, if that is what ended it
     raise UserError("This machine's workers have ended; the reason is above.")

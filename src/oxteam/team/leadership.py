@@ -13,14 +13,22 @@ from oxteam.errors import UserError, some
 from oxteam.team import addresses, membership
 from oxteam.team.desk import Desk
 from oxteam.team.head import Head
+from oxteam.team.jobs.dispatcher import Dispatcher
 from oxteam.team.loop import BackgroundLoop
 from oxteam.team.membership import Membership
+from oxteam.team.page.server import serve
+from oxteam.team.page.state import PageState
 from oxteam.team.registry import Registry, check_name
-from oxteam.team.security import TeamSecurity, quieten_dask
+from oxteam.team.security import LOOPBACK, TeamSecurity, quieten_dask
 
 
-def lead(host: str | None, port: int | None, name: str | None, held: ExitStack) -> Membership:
-    """Lead this machine's team until `held` closes. What is not given is as it was last time."""
+def lead(
+    host: str | None, port: int | None, name: str | None, share_page: bool, held: ExitStack
+) -> tuple[Membership, str]:
+    """Lead this machine's team until `held` closes. What is not given is as it was last time.
+
+    Returns the leader's own standing, and the status page's address.
+    """
     registry = Registry()
     try:
         lock = FileLock(storage.private_folder(registry.folder) / "leading.lock", mode=0o600, thread_local=False)
@@ -37,10 +45,13 @@ def lead(host: str | None, port: int | None, name: str | None, held: ExitStack) 
     identity = registry.open_at(host, port, name)
 
     quieten_dask()
-    loop = BackgroundLoop("oxteam-leader")
-    held.callback(loop.close)
     head = Head(TeamSecurity(identity))
     head.revoke(registry.revoked())
+    dispatcher = Dispatcher(registry.folder, head.entries)
+    held.callback(dispatcher.ledger.store.close)
+    head.services, head.on_change = dispatcher.services(), dispatcher.review_soon
+    loop = BackgroundLoop("oxteam-leader")
+    held.callback(loop.close)
     desk = Desk(registry, identity, head)
     try:
         server = loop.submit(desk.open(host, port)).result()
@@ -49,11 +60,19 @@ def lead(host: str | None, port: int | None, name: str | None, held: ExitStack) 
         raise UserError(f"Cannot listen at {host}:{port}: {cause}. Choose another --port or --host.") from error
     desk.scheduler = loop.submit(head.open(host, addresses.ports_after(port), evict_silent=True)).result()
     held.callback(lambda: loop.submit(_shut(server, head)).result())
+    loop.submit(dispatcher.run())
+
+    context = identity.context(server=True)
+    context.verify_mode = ssl.CERT_NONE  # a browser has the token instead
+    page_host, last_first = host if share_page else LOOPBACK, addresses.ports_after(port)[::-1]
+    state, token = PageState(registry, dispatcher), registry.page_token()
+    page, address = loop.submit(serve(page_host, last_first, context if share_page else None, token, state)).result()
+    held.callback(loop.call, page.stop)
 
     standing = _own_membership(registry)
     membership.claim(standing.pin, name, held)
     standing.save()
-    return standing
+    return standing, address
 
 
 def revoke(name: str) -> None:

@@ -1,5 +1,6 @@
 """What this machine offers, within the limits of its container or batch job."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -11,15 +12,22 @@ import psutil
 from dask.system import cpu_count
 from distributed.system import memory_limit
 
+# Caps, which `join` and the queue set for what they start.
+CORES_VARIABLE, MEMORY_VARIABLE = "OXTEAM_CORES", "OXTEAM_MEMORY"
+
 
 def cores() -> int:
     """Physical cores that we may use: a core's second thread adds little to dense arithmetic."""
-    allowed = int(cpu_count())
+    allowed = min(int(cpu_count()), int(os.environ.get(CORES_VARIABLE, sys.maxsize)))
     return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
+def memory() -> int:
+    return min(int(memory_limit()), int(os.environ.get(MEMORY_VARIABLE, sys.maxsize)))
+
+
 def free_memory() -> int:
-    return min(psutil.virtual_memory().available, int(memory_limit()))
+    return min(psutil.virtual_memory().available, memory())
 
 
 def may_have_gpu() -> bool:
@@ -46,13 +54,15 @@ class Seat:
     name: str
     device: str | None = None
     threads: int | None = None
+    gpu: str | None = None  # that it takes, or may take if it has chosen no device
 
 
 def seats(name: str, threads: int | None, device: str | None, gpus: Sequence[str], cores: int) -> list[Seat]:
     """A worker for each GPU, with two cores to feed it, and one for the cores that are left."""
     if threads or device or not gpus:
-        return [Seat(name, device, threads or cores)]
+        gpu = next((gpu for gpu in gpus if device in (None, gpu, gpu.partition(":")[0])), None)
+        return [Seat(name, device, threads or cores, gpu)]
     feeding = max(1, min(2, cores // len(gpus)))
-    made = [Seat(f"{name}-{gpu.replace(':', '')}", gpu, feeding) for gpu in gpus]
+    made = [Seat(f"{name}-{gpu.replace(':', '')}", gpu, feeding, gpu) for gpu in gpus]
     spare = cores - feeding * len(gpus)
     return [*made, Seat(f"{name}-cpu", "cpu", spare)] if spare > 0 else made

@@ -85,6 +85,13 @@ class Registry:
                 member["revoked"] = True
                 record["invites"].pop(member["invite"], None)
 
+    def page_token(self) -> str:
+        """Lasts across restarts, so that a bookmark does."""
+        if "page_token" not in self.read():
+            with self._changing() as record:
+                record.setdefault("page_token", secrets.token_hex(16))
+        return str(self.read()["page_token"])
+
     def revoked(self) -> list[str]:
         return [serial for serial, member in self.read()["members"].items() if member["revoked"]]
 

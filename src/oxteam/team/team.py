@@ -10,6 +10,7 @@ from oxteam.errors import UserError, count, require_positive
 from oxteam.team import INVITE_HOURS, hosting, leadership, mapping, membership
 from oxteam.team.cluster import Cluster, LocalCluster
 from oxteam.team.membership import Membership
+from oxteam.team.offer import Offer
 from oxteam.team.registry import Registry
 
 Item = TypeVar("Item")
@@ -24,6 +25,7 @@ class Team:
     def __init__(self, cluster: Cluster, standing: Membership | None, held: ExitStack, only: str | None = None) -> None:
         self._open_cluster: Cluster | None = cluster
         self._standing, self._held, self._only = standing, held, only
+        self.page: str | None = None  # the status page's address, for a team that this object leads
         atexit.register(self.close)
 
     @classmethod
@@ -55,16 +57,19 @@ class Team:
         threads: int | None = None,
         device: str | None = None,
         work: bool = True,
+        share_page: bool = False,
     ) -> Self:
         """Lead a team from this process until it is closed, as `oxteam lead` does."""
-        require_positive(threads=threads)
+        offer = Offer(threads, device, dedicated=True)
         with ExitStack() as held:
-            standing = leadership.lead(host, port, name, held)
+            standing, page = leadership.lead(host, port, name, share_page, held)
             cluster = _cluster_of(standing, held)
             if work:
-                hosting.Supervisor(standing, threads, device, held)
+                hosting.Supervisor(standing, offer, held)
                 cluster.wait_until(lambda roll: any(e.machine == standing.name for e in roll), _OWN_WORKER_SECONDS)
-            return cls(cluster, standing, held.pop_all())
+            team = cls(cluster, standing, held.pop_all())
+            team.page = page
+            return team
 
     @property
     def workers(self) -> list[str]:
@@ -131,4 +136,4 @@ class Team:
 
 
 def _cluster_of(standing: Membership, held: ExitStack) -> Cluster:
-    return Cluster(standing.identity, lambda: standing.greet()[0], held)
+    return Cluster(standing.identity, lambda: standing.greet()[0], held, standing.name)

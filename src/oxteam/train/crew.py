@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
@@ -53,18 +53,21 @@ class Crew:
         self.on_recruit: Callable[[Member, Any], None] = lambda recruit, message: None
         self.under_way = False  # until then, every trainer has the state that it was set up with
         imports = [*TRAINER_IMPORTS, *(name for name in ("torchvision", "timm") if name in sys.modules)]
+        self._held = ExitStack()
+        self._held.enter_context(team._cluster.claiming(notify))
         self.gang = Gang(team._cluster, _ENTRY, imports, notify)
         self.gang.services["batch"] = self._load_for_worker
         self._parcels: tuple[Parcel, dict[str, Parcel]] | None = None
 
     def __enter__(self) -> Self:
+        self._held.callback(self.gang.close)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.gang.close()
+        self._held.close()
 
     def roll(self) -> list[Entry]:
-        return [worker for worker in self.team._cluster.workers() if self.team._only in (None, worker.name)]
+        return [worker for worker in self.team._cluster.granted() if self.team._only in (None, worker.name)]
 
     def hire(self, workers: Iterable[Entry]) -> None:
         self.gang.hire(workers)
@@ -98,6 +101,14 @@ class Crew:
                 if self.answer_of(heir, m.CaughtUp):
                     return True
         return False
+
+    def give_back(self) -> None:
+        """Between steps: leave the workers that the leader has taken away, unless nobody else holds the state."""
+        cluster = self.team._cluster
+        taken = {worker.name for worker in cluster.workers()} - {worker.name for worker in cluster.granted()}
+        for member in [each for each in (*self.recruits.values(), *self.members.values()) if each.name in taken]:
+            if [*self.members] != [member.name]:
+                self.drop(member, "is needed by its owner", strikes=0)
 
     def bench(self, member: Member) -> None:
         self.recruits[member.name] = self.members.pop(member.name)

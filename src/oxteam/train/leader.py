@@ -121,7 +121,9 @@ class Leader:
             now = round(ended - self._began, 4)
             self._journal.log_step(step=run.step, epoch=run.epoch, loss=run.loss, time=now, samples=shares)
         last = self._course.last_step
-        self._progress.step(StepView(run.step, last, run.epoch, self._batches.epoch_of(last), run.loss, workers), ended)
+        view = StepView(run.step, last, run.epoch, self._batches.epoch_of(last), run.loss, workers)
+        self._progress.step(view, ended)
+        self._crew.team._cluster.tell(vars(view) | {"workers": {name: vars(each) for name, each in workers.items()}})
 
     def _close_epoch(self) -> None:
         run = self._run

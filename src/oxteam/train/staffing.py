@@ -164,6 +164,7 @@ class ManyMachines:
         return lines
 
     def review(self) -> None:
+        self._crew.give_back()
         self._crew.hire(self._crew.roll())
         self._audition.retime_the_idle()
         newcomers = set(self._audition.known()) - self._weighed_up

@@ -70,7 +70,7 @@ class CrossValidation:
         if isinstance(cluster, LocalCluster) and not cluster.counted_out:
             cluster.grow_to(1 if machine.may_have_gpu() else min(len(self._rows), max(1, machine.cores() // 4)))
         while len(self._done) < len(self._rows):
-            workers, before = self._team.workers, len(self._done)
+            workers, before = [worker.name for worker in cluster.granted()], len(self._done)
             with ThreadPoolExecutor(max(1, len(workers))) as threads:
                 try:
                     losses = list(threads.map(self._work, workers))

@@ -1,0 +1,149 @@
+"""submit, jobs, logs, fetch and cancel."""
+
+import json
+import shlex
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from oxteam.cli.options import TeamName, print_table, say
+from oxteam.errors import UserError, count
+from oxteam.team.offer import parse_duration, parse_size
+
+app = typer.Typer()
+
+_FINISHED_SHOWN = 20
+_LONGEST_COMMAND = 100_000
+
+JobId = Annotated[int, Argument(metavar="ID", help="As `oxteam submit` printed it.")]
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def submit(
+    command: Annotated[list[str], Argument(metavar="-- COMMAND...", help="Run as it is, with no shell.")],
+    nodes: Annotated[int | None, Option(min=1, metavar="N", help="Run on N machines, as torchrun does.")] = None,
+    cores: Annotated[int | None, Option(min=1, metavar="N", help="On each machine.", show_default="1")] = None,
+    memory: Annotated[str | None, Option(metavar="SIZE", help="On each, such as 4GB. It is ended past that.")] = None,
+    gpus: Annotated[int, Option(min=0, metavar="N", help="On each.")] = 0,
+    priority: Annotated[int, Option(min=-1000, max=1000, metavar="N", help="Higher goes first.")] = 0,
+    limit: Annotated[str | None, Option("--time", metavar="LIMIT", help="Such as 30m. Short jobs fill gaps.")] = None,
+    retries: Annotated[int, Option(min=0, metavar="N", help="Run again if its machine is lost.")] = 0,
+    data: Annotated[list[Path] | None, Option(metavar="PATH", help="A folder or file to send too; repeatable.")] = None,
+    requirements: Annotated[Path | None, Option(metavar="FILE", help="Packages to install with pip.")] = None,
+    name: Annotated[str, Option("--name", metavar="NAME", help="Shown in the queue.", show_default=False)] = "",
+    team: TeamName = None,
+) -> None:
+    """Queue a command to run on the team, in a copy of this folder. Prints the job's id."""
+    from oxteam.team.jobs.client import Queue, launch_of
+    from oxteam.team.jobs.records import Ask, Launch, Spec
+
+    if sum(map(len, command)) > _LONGEST_COMMAND:
+        raise UserError(f"The command is over {_LONGEST_COMMAND:,} characters, the limit. Put it in a script.")
+    launch = launch_of(command, nodes)
+    whole = launch in (Launch.training, Launch.growing) and not cores and not gpus
+    if launch is Launch.growing and not whole:
+        launch = Launch.training
+    ask = Ask(
+        nodes or 1, None if whole else cores or max(1, gpus), parse_size(memory) or 0, gpus, parse_duration(limit)
+    )
+    spec = Spec(command, [], ask, launch, priority=priority, retries=retries, name=name[:100])
+    job = Queue(team).submit(spec, data or [], requirements)
+    if job["reason"]:
+        say(f"Job {job['id']} {job['reason']}.")
+    print(job["id"])
+
+
+@app.command()
+def jobs(
+    every: Annotated[bool, Option("--all", help=f"Not just the last {_FINISHED_SHOWN} that have ended.")] = False,
+    team: TeamName = None,
+    as_json: Annotated[bool, Option("--json", help="Print all as one JSON list.")] = False,
+) -> None:
+    """List the team's jobs."""
+    from oxteam.team.jobs.client import Queue
+
+    found = Queue(team).jobs()
+    if as_json:
+        print(json.dumps(found))
+        return
+    hidden = set() if every else {job["id"] for job in [job for job in found if job["ended"]][:-_FINISHED_SHOWN]}
+    rows = [_row(job) for job in found if job["id"] not in hidden]
+    print_table(("id", "state", "on", "time", "job", "note"), rows, all_left=True)
+
+
+@app.command()
+def logs(
+    job: JobId,
+    follow: Annotated[bool, Option("--follow", "-f", help="Until it ends; exits with 1 unless it is done.")] = False,
+    team: TeamName = None,
+) -> None:
+    """Print a job's output."""
+    from oxteam.team.jobs.client import Queue
+
+    def show(text: bytes) -> None:
+        sys.stdout.buffer.write(_without_escapes(text) if sys.stdout.isatty() else text)
+        sys.stdout.buffer.flush()
+
+    found = Queue(team).logs(job, follow, show)
+    if found["reason"] or found["state"] == "queued":
+        say(f"Job {job} is {found['state']}: {_printable(found['reason'])}")
+    if follow and found["state"] != "done":
+        raise typer.Exit(1)
+
+
+@app.command()
+def fetch(
+    job: JobId,
+    out: Annotated[Path, Option(metavar="DIR", help="Where they go.", show_default="here")] = Path(),
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace files that differ.")] = False,
+    team: TeamName = None,
+) -> None:
+    """Copy back the files that a job made or changed."""
+    from oxteam.team.jobs.client import Queue
+
+    files = Queue(team).fetch(job, out, overwrite)
+    for file in files:
+        print(_printable(str(file)))
+    say(f"Job {job} wrote {count(len(files), 'file')}.")
+
+
+@app.command()
+def cancel(jobs: Annotated[list[int], Argument(metavar="ID...")], team: TeamName = None) -> None:
+    """Take jobs off the queue, or end them and all that they started."""
+    from oxteam.team.jobs.client import Queue
+
+    queue, refusals = Queue(team), []
+    for job in jobs:
+        try:
+            print(f"Job {job} is {'cancelled' if queue.cancel(job) else 'being cancelled'}.")
+        except UserError as error:
+            refusals.append(str(error))
+    if refusals:
+        raise UserError(" ".join(refusals))
+
+
+def _row(job: dict[str, Any]) -> list[str]:
+    ran = job["started"] and job["state"] != "queued"
+    minutes, seconds = divmod(max(0, round((job["ended"] or time.time()) - job["started"])), 60) if ran else (0, 0)
+    title = job["name"] or shlex.join(job["command"])
+    return [
+        str(job["id"]),
+        job["state"],
+        ",".join(job["machines"]),
+        f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if ran else "",
+        _printable(title if len(title) <= 50 else title[:47] + "..."),
+        _printable(job["reason"]),
+    ]
+
+
+def _printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def _without_escapes(text: bytes) -> bytes:
+    """A terminal would obey them."""
+    return text.replace(b"\x1b", b"^[").replace(b"\xc2\x9b", b"^[[").replace(b"\xc2\x9d", b"^[]")

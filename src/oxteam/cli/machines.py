@@ -1,0 +1,87 @@
+"""doctor and hire."""
+
+import json
+from contextlib import suppress
+from enum import StrEnum
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from oxteam.cli.options import AsJson, TeamName, print_table, say, stop_on_sigterm
+from oxteam.errors import UserError, count, size_in_words
+from oxteam.team.offer import parse_duration, parse_size
+
+app = typer.Typer()
+
+_HIRING_HOURS = 7 * 24  # a batch job may wait for days
+
+
+class BatchSystem(StrEnum):
+    pbs = "pbs"
+    slurm = "slurm"
+
+
+@app.command()
+def doctor(team: TeamName = None, as_json: AsJson = False) -> None:
+    """Check this machine and its team, and name the cure for each problem."""
+    from oxteam.team.doctor import rounds
+
+    say("Trying each machine's devices and links.")
+    found = rounds.diagnose(team)
+    if as_json:
+        print(json.dumps(found))
+        return
+    print_table(
+        ("machine", "Python", "torch", "cores", "free memory", "free disk", "devices"), [*map(_row, found["machines"])]
+    )
+    if speeds := {(link["from"], link["to"]): f"{link['megabits']:,.0f}" for link in found["links"]}:
+        names = sorted({name for pair in speeds for name in pair})
+        print()
+        print_table(
+            ["Mbit/s, from row to column", *names], [[a, *(speeds.get((a, b), "") for b in names)] for a in names]
+        )
+    print(f"\n{count(len(found['findings']), 'problem') if found['findings'] else 'No problem'} found.")
+    for finding in found["findings"]:
+        print(f"\n{finding['machine']}: {finding['problem']}\n  {finding['cure']}")
+
+
+@app.command()
+def hire(
+    system: Annotated[BatchSystem, Argument(metavar="pbs|slurm", help="pbs is for TORQUE too.")],
+    workers: Annotated[int, Option(min=1, metavar="N", help="Batch jobs, each one machine of the team.")] = 1,
+    cores: Annotated[int, Option(min=1, metavar="N")] = 4,
+    memory: Annotated[str, Option(metavar="SIZE")] = "8GB",
+    gpus: Annotated[int, Option(min=0, metavar="N")] = 0,
+    limit: Annotated[str, Option("--time", metavar="LIMIT")] = "1h",
+    queue: Annotated[str | None, Option(metavar="NAME", help="The queue, or partition.")] = None,
+    account: Annotated[str | None, Option(metavar="NAME")] = None,
+    resources: Annotated[str | None, Option(metavar="TEXT", help="For -l. TORQUE needs nodes=1:ppn=4,mem=8gb.")] = None,
+    directive: Annotated[list[str] | None, Option(metavar="TEXT", help="Another #SBATCH or #PBS line.")] = None,
+    setup: Annotated[list[str] | None, Option(metavar="LINE", help="Shell to run first, as `module load`.")] = None,
+    team: Annotated[str | None, Option(metavar="INVITE", help="Needed except on the leader.")] = None,
+    only_print: Annotated[bool, Option("--print", help="Print the batch script, and submit nothing.")] = False,
+) -> None:
+    """Add workers from a batch system, until stopped. Prints the batch jobs' ids."""
+    from oxteam.team import hiring
+    from oxteam.team.registry import Registry
+    from oxteam.tls import Invite
+
+    size, seconds = parse_size(memory) or 0, parse_duration(limit) or 0
+    order = hiring.Order(system, cores, size, seconds, gpus, queue, account, resources, directive or (), setup or ())
+    invite = Invite.find(team) if team else Registry().invite(_HIRING_HOURS) if Registry().exists() else None
+    if invite is None:
+        raise UserError("Hired workers need an invite. Run `oxteam invite` on the leader, and give it as --team.")
+    if only_print:
+        print(hiring.batch_job(order, invite.token()).job_script())
+        return
+    say(f"Asking for {count(workers, 'worker')}. Each joins when its batch job starts; Ctrl-C cancels them.")
+    stop_on_sigterm()
+    with suppress(KeyboardInterrupt):
+        hiring.hire(order, invite.token(), workers, lambda job: print(job, flush=True))
+
+
+def _row(machine: dict[str, Any]) -> list[object]:
+    versions, sizes = machine["versions"], (size_in_words(machine[key]) for key in ("free_memory", "free_disk"))
+    working = ", ".join(device for device, error in machine["devices"].items() if not error)
+    return [machine["name"], versions["python"], versions["torch"], machine["cores"], *sizes, working or "none"]

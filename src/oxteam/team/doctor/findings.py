@@ -1,0 +1,78 @@
+"""From facts to problems and their cures. Pure functions."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from oxteam.errors import size_in_words, some
+from oxteam.team import versions
+from oxteam.team.doctor.checkup import Facts
+
+_LEAST_MEMORY, _LEAST_DISK = 2_000_000_000, 5_000_000_000
+_SLOW_MEGABITS = 300
+_TORCH = "Install the build of torch that https://pytorch.org/get-started gives for it"
+_STAY_AWAKE = {
+    "Linux": "Run: gsettings set org.gnome.settings-daemon.plugins.power sleep-inactive-ac-type nothing; "
+    "or join under `systemd-inhibit --what=idle:sleep`.",
+    "Darwin": "Join under `caffeinate -s`, or turn sleep off in System Settings, Energy.",
+    "Windows": "Run: powercfg /change standby-timeout-ac 0",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    machine: str
+    problem: str
+    cure: str
+
+
+def of_machine(name: str, facts: Facts, reference: Mapping[str, str]) -> Iterator[Finding]:
+    if mismatch := versions.mismatch(name, facts.versions, reference):
+        yield Finding(name, "Its versions have changed since it joined.", mismatch)
+    for device, error in facts.devices.items():
+        if error and device == "cpu":
+            yield Finding(name, f"torch does not run: {error}", "Run: pip install --force-reinstall torch torchvision")
+        elif error:
+            cure = f"{_TORCH}; old cards need an older CUDA. Or join with --device cpu."
+            yield Finding(name, f"torch lists {device} but cannot compute on it: {error}", cure)
+    if facts.cards and not facts.devices.get("cpu") and not any(d.startswith("cuda") for d in facts.devices):
+        why = f"built for CUDA {facts.cuda}, does not see it" if facts.cuda else "is built without CUDA"
+        cure = "Update NVIDIA's driver, and check CUDA_VISIBLE_DEVICES. Or: " * bool(facts.cuda) + f"{_TORCH}."
+        yield Finding(name, f"It has a GPU ({some(facts.cards)}), but its torch {why}.", cure)
+    if facts.free_memory < _LEAST_MEMORY:
+        problem = f"Only {size_in_words(facts.free_memory)} of memory is free, and a training needs about 2 GB."
+        yield Finding(name, problem, "Close programs there, raise its --memory, or train with a smaller --slice-size.")
+    if facts.free_disk < _LEAST_DISK:
+        problem = (
+            f"Only {size_in_words(facts.free_disk)} is free for {facts.cache}, so data may travel again and again."
+        )
+        yield Finding(name, problem, "Free some space, or set OXTEAM_HOME to a folder on a larger disk.")
+    if facts.sleeps_after:
+        problem = f"It is set to sleep after {facts.sleeps_after / 60:.0f} idle minutes, which ends its jobs."
+        yield Finding(name, problem, _STAY_AWAKE.get(facts.system, "Turn sleep off."))
+
+
+def of_links(
+    links: Mapping[tuple[str, str], float], systems: Mapping[str, str], ports: Sequence[int]
+) -> Iterator[Finding]:
+    """`links` are megabits a second from one machine to another; 0 where it cannot be reached."""
+    for name, system in systems.items():
+        if cut_off := [source for (source, target), speed in links.items() if target == name and not speed]:
+            yield unreachable(name, some(cut_off), system, ports)
+        # A machine is blamed only for the best that it does with any other.
+        best = max((speed for pair, speed in links.items() if name in pair), default=0)
+        if 0 < best < _SLOW_MEGABITS:
+            cure = "Use a cable, and a gigabit switch. Failing that, train with --sync-every auto or --folds."
+            yield Finding(name, f"Its link carries {best:,.0f} Mbit/s at best, too little for gradients.", cure)
+
+
+def unreachable(name: str, source: str, system: str, ports: Sequence[int]) -> Finding:
+    low, high = ports[0], ports[-1]
+    how = {
+        "Windows": "netsh advfirewall firewall add rule name=oxteam dir=in action=allow protocol=TCP "
+        f"localport={low}-{high}",
+        "Darwin": "allow incoming connections for Python in System Settings, Network, Firewall",
+    }.get(
+        system.partition(" ")[0], f"sudo ufw allow {low}:{high}/tcp; or: sudo firewall-cmd --add-port={low}-{high}/tcp"
+    )
+    problem = f"It cannot be reached from {source}; a firewall is the usual cause."
+    return Finding(name, problem, f"Open TCP ports {low} to {high} on {name}: {how}")

@@ -1,0 +1,66 @@
+"""A machine's end of the queue. It asks the leader what should run here, and makes it so.
+
+The answer is always the whole list, so a lost message or a restart of the leader changes nothing.
+"""
+
+import asyncio
+import shutil
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+from oxteam import storage
+from oxteam.errors import UserError
+from oxteam.team.jobs.records import Room
+from oxteam.team.jobs.task import Site, Task
+from oxteam.team.line import POLL_SECONDS, Line
+from oxteam.team.membership import Membership
+from oxteam.team.security import TeamSecurity
+
+
+class Agent:
+    def __init__(self, standing: Membership, security: TeamSecurity, room: Room, is_away: Callable[[], bool]) -> None:
+        folder = storage.private_folder(storage.cache_folder() / "jobs") / f"{standing.pin[:16]}-{standing.name}"
+        shutil.rmtree(folder, ignore_errors=True)  # what a killed agent left
+        self._scheduler, self._connected = "", asyncio.Event()
+        self._site = Site(standing.team, standing.name, "", room, folder, lambda: Line(self._address, security, True))
+        self._is_away = is_away
+        self._tasks: dict[str, Task] = {}
+
+    def connect(self, scheduler: str, own_host: str) -> None:
+        self._scheduler, self._site.host = scheduler, own_host
+        self._connected.set()
+
+    async def run(self) -> None:
+        await self._connected.wait()
+        line, known = self._site.dial(), None
+        about = {"machine": self._site.machine, "agent": uuid.uuid4().hex, "room": asdict(self._site.room)}
+        while True:
+            with suppress(UserError):
+                known = (await line.call("assignments", about | {"away": self._is_away(), "known": known})).body
+                await self._hold(known)
+                continue
+            await asyncio.sleep(POLL_SECONDS)
+
+    def end_all(self) -> None:
+        """Returns once no process of any job is left."""
+        for task in self._tasks.values():
+            task.stop()
+        for task in self._tasks.values():
+            task.wait_for_processes()
+        shutil.rmtree(self._site.folder, ignore_errors=True)
+
+    async def _hold(self, assignments: dict[str, Any]) -> None:
+        # A task is kept until the leader no longer names it: else it would be started again.
+        for key in self._tasks.keys() - assignments.keys():
+            await self._tasks[key].abandon()
+            del self._tasks[key]
+        for key, assignment in assignments.items():
+            if key not in self._tasks:
+                self._tasks[key] = Task(self._site, assignment)
+            self._tasks[key].follow(assignment)
+
+    def _address(self) -> str:
+        return self._scheduler

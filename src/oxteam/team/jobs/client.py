@@ -1,0 +1,122 @@
+"""The user's side of the queue."""
+
+import asyncio
+import os
+import tempfile
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import closing
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from oxteam import storage
+from oxteam.errors import UserError, some
+from oxteam.team import membership
+from oxteam.team.jobs import bundles, luggage
+from oxteam.team.jobs.records import Launch, Spec, State
+from oxteam.team.line import Line
+from oxteam.team.loop import BackgroundLoop
+from oxteam.team.security import TeamSecurity, quieten_dask
+
+T = TypeVar("T")
+
+_FOLLOW_SECONDS = 0.25
+_CANCEL_CALLS = 15
+
+
+class Queue:
+    def __init__(self, team: str | None) -> None:
+        quieten_dask()
+        self._standing = membership.for_calling(team)
+        self._scheduler = self._standing.greet()[0]
+
+    def submit(self, spec: Spec, data: Sequence[Path], requirements: Path | None) -> dict[str, Any]:
+        """`spec` needs no files yet: those of the working folder go with it."""
+        if requirements and requirements.is_dir():
+            raise UserError(f"--requirements {requirements} is a folder. Give a file, as for `pip install -r`.")
+        tree, places, command = luggage.pack(Path.cwd(), [*data, *filter(None, [requirements])], spec.command)
+        needs = places[-1] if requirements else None
+        spec = replace(spec, command=command, requirements=needs, submitter=self._standing.name)
+
+        async def work(line: Line) -> Any:
+            return (await line.call("submit", asdict(replace(spec, files=await bundles.upload(line, tree))))).body
+
+        shown: dict[str, Any] = self._with_line(work)
+        return shown
+
+    def jobs(self) -> list[dict[str, Any]]:
+        return list(self._with_line(lambda line: line.call("jobs", bulky=True)).body)
+
+    def cancel(self, job: int) -> bool:
+        """Whether its processes are known to have ended."""
+        return any(
+            self._with_line(lambda line: line.call("cancel", job)).body != "running" for _ in range(_CANCEL_CALLS)
+        )
+
+    def logs(self, job: int, follow: bool, show: Callable[[bytes], None]) -> dict[str, Any]:
+        """Returns the job as it then stands."""
+
+        async def work(line: Line) -> Any:
+            after = 0
+            while True:
+                answer = await line.call("output", {"job": job, "after": after}, bulky=not follow)
+                show(answer.pieces[0])
+                if after == answer.body["after"]:
+                    if not follow or answer.body["job"]["state"] not in (State.queued, State.running):
+                        return answer.body["job"]
+                    await asyncio.sleep(_FOLLOW_SECONDS)
+                after = answer.body["after"]
+
+        shown: dict[str, Any] = self._with_line(work, patient=follow)
+        return shown
+
+    def fetch(self, job: int, folder: Path, overwrite: bool) -> list[Path]:
+        """Where two machines wrote one name differently, the later one's goes under node-N/."""
+
+        async def work(line: Line) -> list[Path]:
+            files: dict[str, Any] = {}
+            for node, bundle in enumerate((await line.call("written", job)).body):
+                for name, file in (await bundles.read_listing(line, bundle))["files"].items():
+                    files[name if files.get(name, file) == file else f"node-{node}/{name}"] = file
+            new = {name: file for name, file in files.items() if not _holds(folder / name, file["pieces"])}
+            if not overwrite and (taken := [name for name in new if os.path.lexists(folder / name)]):
+                raise UserError(f"That would replace {some(taken)}. Pass --overwrite, or another folder as --out.")
+            with storage.writing(folder):
+                folder.mkdir(parents=True, exist_ok=True)
+                scratch = tempfile.TemporaryDirectory(prefix=".oxteam-", dir=folder)
+            with scratch as drafts:
+                await bundles.download(line, new, Path(drafts))
+                for name in new:
+                    with storage.writing(folder / name):
+                        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                        Path(drafts, name).replace(folder / name)
+            return [folder / name for name in files]
+
+        return self._with_line(work)
+
+    def _with_line(self, work: Callable[[Line], Coroutine[Any, Any, T]], patient: bool = False) -> T:
+        async def run() -> T:
+            with closing(Line(lambda: self._scheduler, TeamSecurity(self._standing.identity), patient)) as line:
+                return await work(line)
+
+        try:
+            with closing(BackgroundLoop("oxteam-queue")) as loop:
+                return loop.submit(run()).result()
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise UserError(
+                "The leader stopped answering. When it is back, `oxteam jobs` shows what it holds."
+            ) from error
+
+
+def launch_of(command: Sequence[str], nodes: int | None) -> Launch:
+    words = [Path(command[0]).stem, *command[1:]]
+    is_training = words[:2] == ["oxteam", "train"] or words[1:4] == ["-m", "oxteam", "train"]
+    if is_training and not any(word.startswith(("--processes", "--device")) for word in words):
+        return Launch.growing if nodes is None else Launch.training
+    return Launch.once if nodes is None else Launch.ranks
+
+
+def _holds(path: Path, pieces: list[str]) -> bool:
+    return path.is_file() and bundles.pieces_of(path) == pieces

@@ -1,0 +1,181 @@
+"""The leader's queue at work: it hears agents, users and trainings, and decides afresh after each change."""
+
+import asyncio
+import json
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from distributed.comm import Comm
+
+from oxteam.errors import UserError
+from oxteam.team.head import Entry
+from oxteam.team.jobs import placement
+from oxteam.team.jobs.guests import Guests
+from oxteam.team.jobs.ledger import Ledger
+from oxteam.team.jobs.records import Bundle, Room, Spec
+from oxteam.team.jobs.store import JobStore, PieceStore
+from oxteam.team.line import POLL_SECONDS, Message, Service
+
+SILENT_SECONDS = 20  # after which a machine counts as lost
+KEPT_DAYS = 30  # files, after their last use
+_TICK_SECONDS = 1
+_DAY = 86_400
+
+
+@dataclass
+class Machine:
+    agent: str = ""
+    room: Room | None = None
+    away: bool = False
+    comm: Comm | None = None
+    silent_ticks: int = 0  # not seconds, so that a leader that slept blames nobody
+
+    @property
+    def is_here(self) -> bool:
+        return self.comm is not None and not self.comm.closed() and self.silent_ticks <= 2 * POLL_SECONDS
+
+
+class Dispatcher:
+    """Lives on the leader's event loop."""
+
+    def __init__(self, folder: Path, workers: Callable[[], list[Entry]]) -> None:
+        self.ledger, self.guests, self.workers = Ledger(JobStore(folder)), Guests(), workers
+        self.machines = {part.machine: Machine() for job in self.ledger.running() for part in job.parts}
+        self._pieces = PieceStore(folder)
+        self._waits: dict[int, str] = {}
+        self._changed = asyncio.Event()
+
+    def services(self) -> dict[str, Service]:
+        verbs = "assignments report claim release submit jobs cancel output written lacking put get"
+        return {verb: getattr(self, f"_{verb}") for verb in verbs.split()}
+
+    async def run(self) -> None:
+        for tick in range(2**62):
+            await asyncio.sleep(_TICK_SECONDS)
+            with suppress(UserError):  # a full disk: those who ask for something hear of it
+                for name, machine in list(self.machines.items()):
+                    machine.silent_ticks += 1
+                    if machine.silent_ticks * _TICK_SECONDS > SILENT_SECONDS:
+                        self.ledger.lose(name)
+                        del self.machines[name]
+                self.review()
+                if tick % (_DAY // _TICK_SECONDS) == 60:
+                    bundles = [job.spec.files for job in self.ledger.unfinished.values()]
+                    await asyncio.to_thread(self._clear_out, bundles)
+
+    def review_soon(self) -> None:
+        asyncio.get_running_loop().call_soon(self.review)
+
+    def review(self) -> None:
+        self.guests.release_the_gone()
+        here = {name: machine for name, machine in self.machines.items() if machine.is_here}
+        rooms = {name: machine.room for name, machine in here.items() if machine.room}
+        away = {name for name, machine in here.items() if machine.away}
+        self.guests.withdraw_from(away)
+        decision = placement.decide(self.ledger.waiting(), rooms, self.uses(), away, time.time())
+        for number, shares in decision.starts.items():
+            self.ledger.start(number, shares, {name: machine.agent for name, machine in here.items()})
+        self._waits, uses = decision.waits, self.uses()
+        free = {name: placement.left_of(room, [u for u in uses if u.machine == name]) for name, room in rooms.items()}
+        workers = [worker for worker in self.workers() if worker.machine not in away]
+        self.guests.grant(workers, free, decision.reserved.keys(), self.ledger.unfinished)
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def shown_jobs(self, latest_finished: int = -1) -> list[dict[str, Any]]:
+        jobs = sorted(
+            [*self.ledger.unfinished.values(), *self.ledger.store.finished(latest_finished)], key=lambda j: j.id
+        )
+        return [self._shown(job.id, job.shown()) for job in jobs]
+
+    def _shown(self, number: int, shown: dict[str, Any]) -> dict[str, Any]:
+        reasons = filter(None, [shown["reason"], self._waits.get(number)])
+        return shown | {"reason": "; ".join(reasons)}
+
+    def uses(self) -> list[placement.Use]:
+        return [*self.guests.uses(), *self.ledger.uses()]
+
+    async def _once_changed(self, read: Callable[[], Any], known: Any, seconds: float = POLL_SECONDS) -> Message:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while json.loads(json.dumps(read())) == known:
+                    await self._changed.wait()
+        return Message(read())
+
+    async def _assignments(self, call: Message) -> Message:
+        name, agent = call.body["machine"], call.body["agent"]
+        before = self.machines.get(name)
+        machine = Machine(agent, Room.from_json(call.body["room"]), call.body["away"], call.comm)
+        if before is None or before.agent != agent:
+            self.ledger.lose(name, but_for=agent)
+        self.machines[name] = machine
+        if before is None or not before.is_here or (before.agent, before.away) != (agent, machine.away):
+            self.review()
+        return await self._once_changed(lambda: self.ledger.assignments(name, agent), call.body["known"])
+
+    async def _report(self, call: Message) -> None:
+        report = call.body
+        if call.pieces:
+            self.ledger.store.add_output(
+                report["job"], report["attempt"], report["node"], report["start"], *call.pieces
+            )
+        else:
+            self.ledger.hear(report)
+            self.review()
+
+    async def _claim(self, call: Message) -> Message:
+        is_new = call.body["id"] not in self.guests.present
+        guest = self.guests.hear(call.body, call.comm)
+        if is_new:
+            self.review()
+        return await self._once_changed(guest.granted, call.body["seats"], _TICK_SECONDS)
+
+    async def _release(self, call: Message) -> None:
+        self.guests.hear(call.body, None)
+        self.guests.release(call.body["id"])
+        self.review()
+
+    async def _submit(self, call: Message) -> Message:
+        number = self.ledger.submit(Spec.from_json(call.body)).id
+        with suppress(UserError):  # it is queued, whatever else fails
+            self.review()
+        return Message(self._shown(number, self.ledger.job(number).shown()))
+
+    async def _jobs(self, call: Message) -> Message:
+        return Message(self.shown_jobs())
+
+    async def _cancel(self, call: Message) -> Message:
+        self.ledger.cancel(call.body)
+        self.review()
+        return await self._once_changed(lambda: self.ledger.job(call.body).state, "running")
+
+    async def _output(self, call: Message) -> Message:
+        job = self.ledger.job(call.body["job"])
+        cursor, text = self.ledger.store.output(job.id, call.body["after"])
+        return Message({"after": cursor, "job": self._shown(job.id, job.shown())}, [text])
+
+    async def _written(self, call: Message) -> Message:
+        job = self.ledger.job(call.body)
+        if job.id in self.ledger.unfinished:
+            raise UserError(f"Job {job.id} is {job.state}, and its files come when it ends. `oxteam logs -f` waits.")
+        return Message([part.written or [] for part in job.parts])
+
+    async def _lacking(self, call: Message) -> Message:
+        return Message(await asyncio.to_thread(self._pieces.lacking, call.body))
+
+    async def _put(self, call: Message) -> None:
+        await asyncio.to_thread(self._pieces.put, call.pieces)
+
+    async def _get(self, call: Message) -> Message:
+        return Message(None, await asyncio.to_thread(self._pieces.get, call.body))
+
+    def _clear_out(self, needed_bundles: list[Bundle]) -> None:
+        needed: set[str] = set()
+        for bundle in map(list, set(map(tuple, needed_bundles))):
+            files = json.loads(b"".join(self._pieces.get(bundle)))["files"]
+            needed.update(bundle, *(file["pieces"] for file in files.values()))
+        self._pieces.clear_out(needed, KEPT_DAYS * _DAY)

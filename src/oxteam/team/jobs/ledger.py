@@ -1,0 +1,119 @@
+"""The life of jobs, from submission to their end. It knows nothing of sockets, and saves each change at once."""
+
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from oxteam.errors import UserError
+from oxteam.team.jobs.placement import Use
+from oxteam.team.jobs.records import Ask, Job, Launch, Part, Room, Spec, State
+from oxteam.team.jobs.store import JobStore
+
+MOST_UNFINISHED = 10_000
+
+
+class Ledger:
+    def __init__(self, store: JobStore) -> None:
+        self.store = store
+        self.unfinished = {job.id: job for job in store.unfinished()}
+
+    def job(self, number: int) -> Job:
+        return self.unfinished.get(number) or self.store.job(number)
+
+    def waiting(self) -> list[tuple[int, Ask]]:
+        queued = (job for job in self.unfinished.values() if job.state is State.queued)
+        return [(job.id, job.spec.ask) for job in sorted(queued, key=lambda job: (-job.spec.priority, job.id))]
+
+    def running(self) -> list[Job]:
+        running = (job for job in self.unfinished.values() if job.state is State.running)
+        return sorted(running, key=lambda job: job.started or 0)
+
+    def uses(self) -> list[Use]:
+        return [
+            Use(part.machine, part.room, (job.started or 0) + (job.spec.ask.seconds or math.inf))
+            for job in self.running()
+            for part in job.parts
+        ]
+
+    def submit(self, spec: Spec) -> Job:
+        if len(self.unfinished) >= MOST_UNFINISHED:
+            raise UserError(f"The queue holds {MOST_UNFINISHED:,} jobs, which is its limit. Wait, or cancel some.")
+        self._save(job := Job(self.store.next_id(), spec, time.time()))
+        return job
+
+    def start(self, number: int, shares: Mapping[str, Room], agents: Mapping[str, str]) -> None:
+        job = self.unfinished[number]
+        everywhere = job.spec.launch is Launch.ranks
+        parts = [Part(name, agents[name], room, everywhere or not at) for at, (name, room) in enumerate(shares.items())]
+        # A copy: if it cannot be saved, no agent must hear of it.
+        self._save(Job(job.id, job.spec, job.submitted, State.running, job.attempt + 1, parts, started=time.time()))
+
+    def cancel(self, number: int) -> None:
+        job = self.job(number)
+        if job.id not in self.unfinished and job.state is not State.cancelled:
+            raise UserError(f"Job {number} has already ended ({job.state}).")
+        if job.id in self.unfinished:
+            job.verdict, job.reason = State.cancelled, "cancelled"
+            self._settle(job)
+
+    def assignments(self, machine: str, agent: str) -> dict[str, dict[str, Any]]:
+        """All that the agent should hold now. It ends anything else."""
+        return {
+            f"{job.id}.{job.attempt}": {
+                "job": job.id,
+                "attempt": job.attempt,
+                "node": node,
+                "spec": asdict(job.spec),
+                "room": asdict(part.room),
+                "meeting": job.parts[0].meeting if all(each.meeting for each in job.parts) else None,
+                "stop": job.verdict is not None,
+            }
+            for job in self.running()
+            for node, part in enumerate(job.parts)
+            if (part.machine, part.agent) == (machine, agent) and part.runs and part.written is None
+        }
+
+    def hear(self, report: Mapping[str, Any]) -> None:
+        """An agent's news of its part. Hearing it twice, or of an attempt that was given up, changes nothing."""
+        job = self.unfinished.get(report["job"])
+        if job is None or job.state is not State.running or job.attempt != report["attempt"]:
+            return
+        part = job.parts[report["node"]]
+        part.meeting, part.written = report.get("meeting", part.meeting), report.get("written", part.written)
+        if part.exit_code is None and "exit_code" in report:
+            part.exit_code = report["exit_code"]
+        if (problem := report.get("problem")) and problem not in job.reason and job.verdict in (None, State.failed):
+            job.reason = f"{job.reason}; then {problem}" if job.verdict else problem
+            job.verdict, job.exit_code = State.failed, job.exit_code or part.exit_code
+        self._settle(job)
+
+    def lose(self, machine: str, but_for: str | None = None) -> None:
+        """Give up what ran on `machine`, but for what the agent of that name runs."""
+        for job in self.running():
+            for part in job.parts:
+                if part.machine == machine and part.agent != but_for and part.runs and part.written is None:
+                    part.written = []
+                    # Its neighbours may have failed first, for want of it.
+                    if job.verdict is None or (job.verdict is State.failed and part.exit_code is None):
+                        again = job.attempt <= job.spec.retries and part.exit_code is None
+                        job.verdict, job.reason = State.queued if again else State.failed, f"{machine} was lost"
+                        job.reason += "" if again or job.spec.retries else "; --retries would run such a job again"
+                    self._settle(job)
+
+    def _settle(self, job: Job) -> None:
+        if all(part.written is not None for part in job.parts if part.runs):
+            job.state, job.verdict = job.verdict or State.done, None
+            if job.state is State.queued:
+                job.parts, job.exit_code = [], None
+            else:
+                job.ended, job.exit_code = time.time(), 0 if job.state is State.done else job.exit_code
+        self._save(job)
+
+    def _save(self, job: Job) -> None:
+        self.store.save(job)
+        if job.state in (State.queued, State.running):
+            self.unfinished[job.id] = job
+        else:
+            del self.unfinished[job.id]

@@ -1,0 +1,135 @@
+"""The queue on the leader's disk: jobs and their output in SQLite, and pieces of files by their hash."""
+
+import json
+import sqlite3
+import time
+import uuid
+from collections.abc import Container, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+
+from oxteam import storage
+from oxteam.errors import UserError
+from oxteam.team.blobs import digest_of, is_digest
+from oxteam.team.jobs.records import Job
+
+QUEUE_VERSION = 1
+_TABLES = f"""
+BEGIN;
+CREATE TABLE jobs (id INTEGER PRIMARY KEY AUTOINCREMENT, state TEXT, record TEXT);
+CREATE TABLE output (id INTEGER PRIMARY KEY, job INTEGER, attempt INTEGER, node INTEGER, start INTEGER, text BLOB,
+                     UNIQUE (job, attempt, node, start));
+PRAGMA user_version = {QUEUE_VERSION};
+COMMIT;
+"""
+_OUTPUT_AT_ONCE = 2 << 20
+
+
+class JobStore:
+    """Every change is on disk when its method returns."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "queue.sqlite"
+        try:
+            self._path.touch(0o600)
+            self._database = sqlite3.connect(self._path, isolation_level=None, check_same_thread=False)
+            storage.check_version(self._path, version := self._run("PRAGMA user_version")[0][0], QUEUE_VERSION)
+            self._database.execute("PRAGMA locking_mode = EXCLUSIVE")  # the log then needs no shared memory, as on NFS
+            self._database.execute("PRAGMA journal_mode = WAL")
+            if not version:
+                self._database.executescript(_TABLES)
+        except (OSError, sqlite3.Error) as error:
+            raise storage.damaged(self._path, error) from error
+
+    def close(self) -> None:
+        self._database.close()
+
+    def next_id(self) -> int:
+        return int(self._run("SELECT coalesce(max(id), 0) + 1 FROM jobs")[0][0])
+
+    def save(self, job: Job) -> None:
+        with self._writing():
+            self._run("INSERT OR REPLACE INTO jobs VALUES (?, ?, ?)", job.id, job.state, json.dumps(asdict(job)))
+
+    def job(self, number: int) -> Job:
+        if not 0 < number < 2**63 or not (found := self._jobs("id = ?", number)):
+            raise UserError(f"There is no job {number}. `oxteam jobs` lists them.")
+        return found[0]
+
+    def unfinished(self) -> list[Job]:
+        return self._jobs("state IN ('queued', 'running')")
+
+    def finished(self, latest: int = -1) -> list[Job]:
+        return self._jobs("state NOT IN ('queued', 'running') ORDER BY id DESC LIMIT ?", latest)
+
+    def add_output(self, job: int, attempt: int, node: int, start: int, text: bytes) -> None:
+        """Output that comes twice, as its first answer was lost, is kept once."""
+        with self._writing():
+            self._run("INSERT OR IGNORE INTO output VALUES (NULL, ?, ?, ?, ?, ?)", job, attempt, node, start, text)
+
+    def output(self, job: int, after: int) -> tuple[int, bytes]:
+        """Some of what came after the cursor `after`, and the next cursor."""
+        text = b""
+        for (entry,) in self._run("SELECT id FROM output WHERE job = ? AND id > ? ORDER BY id", job, after):
+            after, text = entry, text + self._run("SELECT text FROM output WHERE id = ?", entry)[0][0]
+            if len(text) > _OUTPUT_AT_ONCE:
+                break
+        return after, text
+
+    def _jobs(self, condition: str, *values: object) -> list[Job]:
+        rows = self._run(f"SELECT record FROM jobs WHERE {condition}", *values)
+        return [Job.from_json(json.loads(record)) for (record,) in rows]
+
+    def _run(self, statement: str, *values: object) -> list[sqlite3.Row]:
+        return self._database.execute(statement, values).fetchall()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.OperationalError as error:
+            raise UserError(f"The leader cannot write {self._path}: {error}. Free some space there.") from error
+
+
+class PieceStore:
+    def __init__(self, folder: Path) -> None:
+        self._folder = storage.private_folder(folder / "files")
+
+    def lacking(self, digests: Sequence[str]) -> list[str]:
+        """The others count as just used, so they outlast the job that is about to name them."""
+        lacking = []
+        for digest in digests:
+            if self._file(digest).exists():
+                self._file(digest).touch()
+            else:
+                lacking.append(digest)
+        return lacking
+
+    def put(self, pieces: Sequence[bytes]) -> None:
+        for piece in pieces:
+            draft = self._folder / uuid.uuid4().hex
+            with storage.writing(self._folder):
+                draft.write_bytes(piece)
+                draft.replace(self._file(digest_of(piece)))
+
+    def get(self, digests: Sequence[str]) -> list[bytes]:
+        pieces = []
+        for digest in digests:
+            with suppress(OSError):
+                if digest_of(piece := self._file(digest).read_bytes()) == digest:
+                    pieces.append(piece)
+                    continue
+                self._file(digest).unlink()  # so that it is sent again
+            raise UserError("The leader no longer holds those files. Submit the job again.")
+        return pieces
+
+    def clear_out(self, needed: Container[str], unused_seconds: float) -> None:
+        for file in self._folder.iterdir():
+            with suppress(OSError):
+                if file.name not in needed and file.stat().st_mtime < time.time() - unused_seconds:
+                    file.unlink()
+
+    def _file(self, digest: str) -> Path:
+        assert is_digest(digest)
+        return self._folder / digest

@@ -1,0 +1,68 @@
+"""A file with which the system starts `oxteam join` by itself, as the user and with no administrator."""
+
+import os
+import plistlib
+import subprocess
+from collections.abc import Sequence
+from xml.sax.saxutils import escape
+
+_PASSED_ON = ("OXTEAM_HOME", "OXTEAM_CACHE_GB", "CUDA_VISIBLE_DEVICES")
+_RETRY_SECONDS = 30  # at boot, the network or the leader may not be up yet
+
+
+def service_file(system: str, command: Sequence[str]) -> tuple[str, str]:
+    """Its text, and what to do with it. `system` is as `sys.platform`."""
+    variables = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
+    if system == "darwin":
+        job = {"Label": "oxteam", "ProgramArguments": [*command], "EnvironmentVariables": variables}
+        job |= {"RunAtLoad": True, "KeepAlive": True, "ThrottleInterval": _RETRY_SECONDS}  # type: ignore[dict-item]
+        place = "~/Library/LaunchAgents/oxteam.plist"
+        return plistlib.dumps(
+            job
+        ).decode(), f"Save this as {place}. It starts when you log in, or now with:\n  launchctl load {place}"
+    if system == "win32":
+        register = "schtasks /create /tn oxteam /xml oxteam.xml"
+        advice = f"Save this as oxteam.xml. It starts when you log in, once you have run:\n  {register}"
+        return _scheduled_task(command), advice
+    lines = [
+        "[Unit]",
+        "Description=oxteam worker",
+        "",
+        "[Service]",
+        f"ExecStart={' '.join(_for_systemd(word).replace('$', '$$') for word in command)}",
+        *(f"Environment={_for_systemd(f'{name}={value}')}" for name, value in variables.items()),
+        *([] if "--dedicated" in command else ["CPUWeight=1"]),
+        "Restart=always",
+        f"RestartSec={_RETRY_SECONDS}",
+        "",
+        "[Install]",
+        "WantedBy=default.target\n",
+    ]
+    return "\n".join(lines), (
+        "Save this as ~/.config/systemd/user/oxteam.service. To start it now and at every boot:\n"
+        "  systemctl --user enable --now oxteam && loginctl enable-linger"
+    )
+
+
+def _for_systemd(word: str) -> str:
+    return '"' + word.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n").replace("%", "%%") + '"'
+
+
+def _scheduled_task(command: Sequence[str]) -> str:
+    user = escape(os.environ.get("USERNAME", ""))
+    return f"""<Task version="1.2" xmlns="http://schemas.microsoft.com/windows/2004/02/mit/task">
+  <Triggers>
+    <LogonTrigger><Repetition><Interval>PT1M</Interval></Repetition><UserId>{user}</UserId></LogonTrigger>
+  </Triggers>
+  <Settings>
+    <MultipleInstancesPolicy>IgnoreNew</MultipleInstancesPolicy>
+    <ExecutionTimeLimit>PT0S</ExecutionTimeLimit>
+  </Settings>
+  <Actions>
+    <Exec>
+      <Command>{escape(command[0])}</Command>
+      <Arguments>{escape(subprocess.list2cmdline(command[1:]))}</Arguments>
+    </Exec>
+  </Actions>
+</Task>
+"""

@@ -7,12 +7,13 @@ import urllib.request
 
 import pytest
 import torch.nn.functional as F
-from commands import wait_until
+from commands import succeed, wait_until
 from labs import Lab
 from playwright.sync_api import expect, sync_playwright
 from toys import mlp, points
 
 import oxteam
+from oxteam.team import membership
 
 MARKUP = "<img src=x onerror=document.title='run'>"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
@@ -77,5 +78,9 @@ def test_a_shared_page_needs_tls_and_its_token(browser, tmp_path):
         expect(page.locator("#team")).to_have_text("Team boss")
         for guess in ("state.json", "0" * 32 + "/state.json", ""):
             assert page.goto(f"{home[:-33]}{guess}").status == 403
+        lab.queue()  # enrols this machine, which then knows the address
+        succeed("revoke", membership.machine_name(), env=lab.home("boss"))
+        assert page.goto(home).status == 403
+        assert page.goto(wait_until(lambda: address(lab) != home and address(lab))).status == 200
         with pytest.raises((urllib.error.URLError, ConnectionError)):
             urllib.request.build_opener(urllib.request.ProxyHandler({})).open(home.replace("https", "http"), timeout=5)

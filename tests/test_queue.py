@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sqlite3
+import sys
 import threading
 import zipfile
 from collections import Counter
@@ -61,7 +62,9 @@ def test_the_commands_as_a_user_types_them(lab, jobs):
     Path("out").mkdir()
     words, home = ["$(touch x); 'a b'", "--json", "'); DROP TABLE jobs; --", "\x1b[2J雑\udcff"], lab.home("boss")
     flags = ["--data", "../far away", "--data", "local", "--name", "\x1b]0;x\x07", "--time", "2m", "--memory", "1GB"]
-    job = succeed("submit", *flags, "--", "python", "job.py", "../far away/a", "--from=local", *words, env=home).stdout
+    job = succeed(
+        "submit", *flags, "--", sys.executable, "job.py", "../far away/a", "--from=local", *words, env=home
+    ).stdout
 
     sent = [".gitignore", "far away/a", "job.py", "kept.log", "local/b", "sub/.gitignore"]
     assert succeed("logs", int(job), "--follow", env=home).stdout == f"{words!a}\n{sent}\n"
@@ -104,6 +107,7 @@ def test_cancel_ends_the_whole_tree(jobs, tmp_path):
     [
         (["sh", "-c", "echo no such file >&2; exit 3"], {}, "exited with 3 on (ann|bob): no such file"),
         (["no-such-program"], {}, "'no-such-program' could not be started"),
+        (["sh", "-c", "kill $PPID; exec tail -f /dev/null"], {}, "it was stopped on"),
         (FOR_EVER, {"seconds": 0.5}, "time limit of 0.5 s"),
         (
             ["python", "-c", "import signal; x = b'x' * 300_000_000; signal.pause()"],
@@ -111,7 +115,7 @@ def test_cancel_ends_the_whole_tree(jobs, tmp_path):
             "over its 100 MB",
         ),
     ],
-    ids=["exit code", "no program", "time", "memory"],
+    ids=["exit code", "no program", "a shutdown", "time", "memory"],
 )
 def test_a_failure_gives_its_reason(jobs, words, choices, reason):
     shown = jobs.finish(jobs.add(*words, retries=1, **choices))[0]

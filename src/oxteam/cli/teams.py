@@ -62,11 +62,13 @@ def lead(
         if invite_file:
             storage.write_text(invite_file, token + "\n", private=True)
         say(f"Leading the team {where['team']} at {where['leader']}. {_TRUST}")
-        say(f"Status page: {team.page}")
+        say(f"Status page: {(page := team.page)}")
         say(f"On each other machine, within {INVITE_HOURS:.0f} hours, run:")
         print(f"oxteam join {token}", flush=True)
         present = set(team.workers)
         while not threading.Event().wait(0.5):
+            if page != team.page:
+                say(f"The page has a new address after a revocation. Status page: {(page := team.page)}")
             before, present = present, set(team.workers)
             for worker in sorted(before ^ present):
                 say(f"{worker} has {'joined' if worker in present else 'left'}.")

@@ -27,7 +27,7 @@ def lead(
 ) -> tuple[Membership, str]:
     """Lead this machine's team until `held` closes. What is not given is as it was last time.
 
-    Returns the leader's own standing, and the status page's address.
+    Returns the leader's own standing, and the status page's address up to its token.
     """
     registry = Registry()
     try:
@@ -65,7 +65,7 @@ def lead(
     context = identity.context(server=True)
     context.verify_mode = ssl.CERT_NONE  # a browser has the token instead
     page_host, last_first = host if share_page else LOOPBACK, addresses.ports_after(port)[::-1]
-    state, token = PageState(registry, dispatcher), registry.page_token()
+    state, token = PageState(registry, dispatcher), registry.page_token
     page, address = loop.submit(serve(page_host, last_first, context if share_page else None, token, state)).result()
     held.callback(loop.call, page.stop)
 

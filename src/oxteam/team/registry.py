@@ -81,12 +81,13 @@ class Registry:
                 names = sorted({member["name"] for member in record["members"].values() if not member["revoked"]})
                 problem = "is the leader" if name == record["name"] else "is not a member"
                 raise UserError(f"{name} {problem}. Those that can be revoked are: {some(names, 30) or 'none'}.")
+            record.pop("page_token", None)
             for member in members:
                 member["revoked"] = True
                 record["invites"].pop(member["invite"], None)
 
     def page_token(self) -> str:
-        """Lasts across restarts, so that a bookmark does."""
+        """Lasts across restarts, so that a bookmark does. A revocation changes it, as the page shows an invite."""
         if "page_token" not in self.read():
             with self._changing() as record:
                 record.setdefault("page_token", secrets.token_hex(16))

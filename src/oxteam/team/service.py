@@ -32,6 +32,7 @@ def service_file(system: str, command: Sequence[str]) -> tuple[str, str]:
         f"ExecStart={' '.join(_for_systemd(word).replace('$', '$$') for word in command)}",
         *(f"Environment={_for_systemd(f'{name}={value}')}" for name, value in variables.items()),
         *([] if "--dedicated" in command else ["CPUWeight=1"]),
+        "KillMode=mixed",  # so that its jobs count as lost with the machine, not as failing by themselves
         "Restart=always",
         f"RestartSec={_RETRY_SECONDS}",
         "",

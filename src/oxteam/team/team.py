@@ -25,7 +25,7 @@ class Team:
     def __init__(self, cluster: Cluster, standing: Membership | None, held: ExitStack, only: str | None = None) -> None:
         self._open_cluster: Cluster | None = cluster
         self._standing, self._held, self._only = standing, held, only
-        self.page: str | None = None  # the status page's address, for a team that this object leads
+        self._page: str | None = None
         atexit.register(self.close)
 
     @classmethod
@@ -68,13 +68,18 @@ class Team:
                 hosting.Supervisor(standing, offer, held)
                 cluster.wait_until(lambda roll: any(e.machine == standing.name for e in roll), _OWN_WORKER_SECONDS)
             team = cls(cluster, standing, held.pop_all())
-            team.page = page
+            team._page = page
             return team
 
     @property
     def workers(self) -> list[str]:
         """The workers' names."""
         return [entry.name for entry in self._cluster.workers()]
+
+    @property
+    def page(self) -> str | None:
+        """The status page's address, if this object leads the team."""
+        return self._page and f"{self._page}{Registry().page_token()}/"
 
     def status(self) -> dict[str, Any]:
         """What `oxteam status --json` prints."""

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, TypeVar
@@ -79,20 +79,28 @@ async def download(line: Line, files: Mapping[str, Any], folder: Path, cache: Bl
 
 
 def pieces_of(path: Path) -> list[str]:
+    return [piece.digest for piece in _pieces(path)]
+
+
+def _pieces(path: Path) -> list[_Piece]:
+    """Of what it holds now: a log may be growing."""
+    pieces: list[_Piece] = []
     with path.open("rb") as file:
-        return [digest_of(piece) for piece in iter(lambda: file.read(_PIECE), b"")]
+        while (not pieces or pieces[-1].size == _PIECE) and (content := file.read(_PIECE)):
+            pieces.append(_Piece(path, len(pieces) * _PIECE, len(content), digest_of(content)))
+    return pieces
 
 
 def _describe(tree: Tree) -> tuple[dict[str, Any], dict[str, _Piece]]:
     files, pieces = {}, {}
     for name, path in tree.files.items():
         try:
-            status, digests = path.stat(), pieces_of(path)
+            mode, own = path.stat().st_mode, _pieces(path)
         except OSError as error:
             raise UserError(f"Cannot read {path}: {error.strerror}. Mend that, or name it in .gitignore.") from error
-        files[name] = {"size": status.st_size, "pieces": digests, "executable": bool(status.st_mode & 0o100)}
-        for at, digest in enumerate(digests):
-            pieces[digest] = _Piece(path, at * _PIECE, min(_PIECE, status.st_size - at * _PIECE), digest)
+        size, digests = sum(piece.size for piece in own), [piece.digest for piece in own]
+        files[name] = {"size": size, "pieces": digests, "executable": bool(mode & 0o100)}
+        pieces |= zip(digests, own, strict=True)
     return files, pieces
 
 
@@ -125,12 +133,12 @@ def _write(pieces: Sequence[_Piece], held: dict[str, bytes], new: dict[str, byte
     for path, its_pieces in itertools.groupby(pieces, lambda piece: piece.path):
         with storage.writing(path), path.open("ab") as file:
             file.writelines(held.get(piece.digest) or new[piece.digest] for piece in its_pieces)
-    for digest, content in new.items() if cache else ():
-        assert cache is not None
-        cache.put(digest, content)
+    if cache:
+        for digest, content in new.items():
+            cache.put(digest, content)
 
 
-def _batches(items: Iterable[T], size_of: Any) -> Iterator[list[T]]:
+def _batches(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
     batch: list[T] = []
     size = 0
     for item in items:

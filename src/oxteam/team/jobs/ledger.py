@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import asdict
 from typing import Any
 
@@ -15,6 +16,8 @@ MOST_UNFINISHED = 10_000
 
 
 class Ledger:
+    """Changes are made to copies: what cannot be saved, nobody must hear of."""
+
     def __init__(self, store: JobStore) -> None:
         self.store = store
         self.unfinished = {job.id: job for job in store.unfinished()}
@@ -47,11 +50,12 @@ class Ledger:
         job = self.unfinished[number]
         everywhere = job.spec.launch is Launch.ranks
         parts = [Part(name, agents[name], room, everywhere or not at) for at, (name, room) in enumerate(shares.items())]
-        # A copy: if it cannot be saved, no agent must hear of it.
+        if job.attempt:
+            self.store.add_output(job.id, job.attempt + 1, -1, 0, f"oxteam: {job.reason}; trying again.\n".encode())
         self._save(Job(job.id, job.spec, job.submitted, State.running, job.attempt + 1, parts, started=time.time()))
 
     def cancel(self, number: int) -> None:
-        job = self.job(number)
+        job = deepcopy(self.job(number))
         if job.id not in self.unfinished and job.state is not State.cancelled:
             raise UserError(f"Job {number} has already ended ({job.state}).")
         if job.id in self.unfinished:
@@ -77,21 +81,24 @@ class Ledger:
 
     def hear(self, report: Mapping[str, Any]) -> None:
         """An agent's news of its part. Hearing it twice, or of an attempt that was given up, changes nothing."""
-        job = self.unfinished.get(report["job"])
+        job = deepcopy(self.unfinished.get(report["job"]))
         if job is None or job.state is not State.running or job.attempt != report["attempt"]:
             return
         part = job.parts[report["node"]]
         part.meeting, part.written = report.get("meeting", part.meeting), report.get("written", part.written)
         if part.exit_code is None and "exit_code" in report:
             part.exit_code = report["exit_code"]
-        if (problem := report.get("problem")) and problem not in job.reason and job.verdict in (None, State.failed):
+        problem = report.get("problem")
+        if part.exit_code and job.verdict is None:
+            problem = problem or f"it was stopped on {part.machine}"
+        if problem and problem not in job.reason and job.verdict in (None, State.failed):
             job.reason = f"{job.reason}; then {problem}" if job.verdict else problem
             job.verdict, job.exit_code = State.failed, job.exit_code or part.exit_code
         self._settle(job)
 
     def lose(self, machine: str, but_for: str | None = None) -> None:
         """Give up what ran on `machine`, but for what the agent of that name runs."""
-        for job in self.running():
+        for job in deepcopy(self.running()):
             for part in job.parts:
                 if part.machine == machine and part.agent != but_for and part.runs and part.written is None:
                     part.written = []

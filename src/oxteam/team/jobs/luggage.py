@@ -1,6 +1,7 @@
 """Which files travel with a job, and where they lie in its folder."""
 
 import os
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
+from oxteam import storage
 from oxteam.errors import UserError, size_in_words, some
 from oxteam.team.jobs.bundles import Tree
 
@@ -32,7 +34,8 @@ def pack(folder: Path, extras: Sequence[Path], command: Sequence[str]) -> tuple[
     """The job's files, where each of `extras` lies among them, and `command` with its paths changed to match."""
     tree, places = Tree(), []
     extras = [Path(os.path.abspath(extra)) for extra in extras]  # noqa: PTH100  # links keep their names
-    _add(tree, "", folder, _walk(folder, _rules_above(folder), set(extras)), WORKING_FOLDER)
+    keys_and_caches = storage.state_folder().resolve(), storage.cache_folder().resolve()
+    _add(tree, "", folder, _walk(folder, _rules_above(folder), {*extras, *keys_and_caches}), WORKING_FOLDER)
     for extra in extras:
         if not extra.exists():
             raise UserError(f"{extra} does not exist. Check the path.")
@@ -44,8 +47,11 @@ def pack(folder: Path, extras: Sequence[Path], command: Sequence[str]) -> tuple[
                 f"{extra} would be called {extra.name} in the job's folder, as something else is. Rename one."
             )
         _add(tree, places[-1], extra, _walk(extra, None, set()), DATA)
-    moved = [*zip(extras, places, strict=True), (folder, ".")]
-    return tree, places, [_moved(word, moved) for word in command]
+    moved, sent = [*zip(extras, places, strict=True), (folder, ".")], {*tree.files, *tree.folders}
+    program, *arguments = command
+    if Path(os.path.abspath(program)).parent == Path(sys.executable).parent:  # noqa: PTH100
+        program = Path(program).name  # each machine has its own Python
+    return tree, places, [_moved(word, moved, sent) for word in (program, *arguments)]
 
 
 def stamps(folder: Path) -> dict[Path, tuple[int, int]]:
@@ -124,13 +130,13 @@ def _rules_above(folder: Path) -> Rules:
     return []
 
 
-def _moved(word: str, moved: Sequence[tuple[Path, str]]) -> str:
-    """A word that is a path out of the working folder, or a flag with one, points to where that has gone."""
+def _moved(word: str, moved: Sequence[tuple[Path, str]], sent: set[str]) -> str:
+    """A word that names something sent by an outside path, or a flag with one, points to where that has gone."""
     flag, equals, value = word.partition("=") if word.startswith("-") else ("", "", word)
     if not (Path(value).is_absolute() or value.startswith("..")):
         return word
     path = Path(os.path.abspath(value))  # noqa: PTH100
     for source, place in moved:
-        if path.is_relative_to(source):
-            return f"{flag}{equals}{'./' * (place == '.')}{Path(place, path.relative_to(source)).as_posix()}"
+        if path.is_relative_to(source) and (name := Path(place, path.relative_to(source)).as_posix()) in sent:
+            return f"{flag}{equals}./{name}"
     return word

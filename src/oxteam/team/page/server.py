@@ -35,7 +35,7 @@ class _Page(RequestHandler):
 
     def get(self, token: str, name: str) -> None:
         # The token is needed on loopback too: the page shows an invite, and a machine may have other users.
-        if not hmac.compare_digest(token.encode(), self.settings["token"].encode()):
+        if not hmac.compare_digest(token.encode(), self.settings["token"]().encode()):
             self.send_error(403)
         elif name == "state.json":
             self.set_header("Content-Type", "application/json")
@@ -52,9 +52,9 @@ class _Page(RequestHandler):
 
 
 async def serve(
-    host: str, ports: Sequence[int], context: ssl.SSLContext | None, token: str, state: Callable[[], Any]
+    host: str, ports: Sequence[int], context: ssl.SSLContext | None, token: Callable[[], str], state: Callable[[], Any]
 ) -> tuple[HTTPServer, str]:
-    """Returns the server, and the page's address."""
+    """Returns the server, and the page's address up to its token."""
     application = Application([(r"/([^/]*)/?(.*)", _Page)], token=token, state=state, log_function=lambda _: None)
     server = HTTPServer(application, ssl_options=context, max_body_size=1024, idle_connection_timeout=30)
 
@@ -62,4 +62,4 @@ async def serve(
         server.add_sockets(bind_sockets(port, host))
         return port
 
-    return server, f"{'https' if context else 'http'}://{host}:{await on_first_free(ports, start)}/{token}/"
+    return server, f"{'https' if context else 'http'}://{host}:{await on_first_free(ports, start)}/"

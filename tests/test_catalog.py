@@ -55,6 +55,12 @@ def test_a_folder_that_is_already_divided(divided, tmp_path):
     assert read_catalog(Sources(divided, tmp_path / "all.csv"), 0) == catalog
 
 
+def test_what_lies_beside_the_divided_folders_is_not_taken_for_a_class(divided):
+    make_photos(divided, {"unsorted": (0, 0, 0)}, each=2)
+    catalog = read_catalog(Sources(divided), 0)
+    assert sizes(catalog) == (12, 6, 3) and "unsorted is not used" in catalog.notes[0]
+
+
 def test_a_divided_folder_with_no_validation_and_unlabelled_tests(divided):
     shutil.rmtree(divided / "valid")
     for path in [*(divided / "test").rglob("*.jpg")]:

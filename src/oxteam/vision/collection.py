@@ -75,13 +75,18 @@ def _read(sources: Sources, group_column: str | None) -> Collection:
         if source and source.is_dir():
             found.parts[part] = from_folders(source, list_images(source))
 
-    folders = _divided(root, paths)
+    folders, others = _divided(root, paths)
+    has_classes = Part.train in folders and any(
+        path.parent != folders[Part.train][0] for path in folders[Part.train][1]
+    )
     if table := found.parts.get(Part.train):
         # A table that names the training images of a divided folder, and no others, needs no dividing.
         shares = {part: table.only(set(members)) for part, (_, members) in folders.items()}
-        if Part.train in shares and shares[Part.train].labels and not (sources.val or sources.test):
+        if Part.train in shares and shares[Part.train].labels and not (others or sources.val or sources.test):
             found.parts = {part: replace(share, faults=table.faults) for part, share in shares.items() if share.labels}
-    elif Part.train in folders and any(path.parent != folders[Part.train][0] for path in folders[Part.train][1]):
+    elif has_classes and (len(folders) > 1 or not others):
+        if others:
+            found.notes.append(f"{root} is divided into training and other images, so {some(others)} is not used.")
         for part, (folder, members) in folders.items():
             if part is Part.test and all(path.parent == folder for path in members):
                 found.notes.append(f"{folder} has no class folders, so it is not scored. `oxteam predict` labels it.")
@@ -92,20 +97,22 @@ def _read(sources: Sources, group_column: str | None) -> Collection:
     return found
 
 
-def _divided(root: Path, paths: list[Path]) -> dict[Part, tuple[Path, list[Path]]]:
-    """The folders train, val and test with their images, if `root` holds no other images."""
+def _divided(root: Path, paths: list[Path]) -> tuple[dict[Part, tuple[Path, list[Path]]], list[str]]:
+    """The folders train, val and test with their images, and the names of whatever else in `root` has images."""
+    others: set[str] = set()
     folders: dict[Part, tuple[Path, list[Path]]] = {}
     depth = len(root.parts)
     for path in paths:
         name = path.parts[depth]
         if (part := _FOLDER_NAMES.get(name.casefold())) is None:
-            return {}
+            others.add(name)
+            continue
         if part not in folders:
             folders[part] = root / name, []
         elif folders[part][0].name != name:
             raise UserError(f"{root} holds both {folders[part][0].name} and {name}. Merge them, or move one away.")
         folders[part][1].append(path)
-    return folders
+    return folders, sorted(others)
 
 
 def _screened(found: Collection, skip_bad: bool) -> Collection:

@@ -83,7 +83,7 @@ def test_bad_images_are_listed_or_skipped_and_masks_are_pictured(trained, tmp_pa
 
     shown = succeed("mask", images / "grass", images / "water", "--mask", "hsv", "--out", tmp_path / "masks").stdout
     assert len(shown.splitlines()) == 4
-    for name, kept in (("grass", True), ("water", False)):
+    for name, kept in (("grass", 1), ("water", 0)):
         both = np.asarray(Image.open(tmp_path / "masks" / f"{name}00-hsv.png"))
         np.testing.assert_array_equal(both[:, :48], Image.open(images / name / f"{name}00.jpg"))
         assert both[:, -48:].any(-1).mean() == pytest.approx(kept, abs=0.05)

@@ -2,6 +2,9 @@
 
 import os
 import signal
+import socket
+import subprocess
+import sys
 import tempfile
 import time
 from itertools import pairwise
@@ -12,6 +15,7 @@ import torch
 import torch.nn.functional as F
 
 import oxteam
+from oxteam.tls import SECRET_BYTES, Invite, pin_of
 
 SLICE_SECONDS = 0.2
 
@@ -49,7 +53,17 @@ def cost(team, fault):
     return steps[3] - median(steps[:3]) - SLICE_SECONDS
 
 
+def until_a_silent_leader_is_reported():
+    with socket.create_server(("127.0.0.1", 0)) as silent, tempfile.TemporaryDirectory() as home:
+        token = Invite(*silent.getsockname(), pin_of(b""), bytes(SECRET_BYTES)).token()
+        command, started = [sys.executable, "-m", "oxteam", "join", token], time.monotonic()
+        said = subprocess.run(command, env=os.environ | {"OXTEAM_HOME": home}, capture_output=True, text=True).stderr
+    assert "Cannot reach the leader" in said
+    return time.monotonic() - started
+
+
 if __name__ == "__main__":
+    print(f"| a silent leader is reported | {until_a_silent_leader_is_reported():.1f} s |")
     with oxteam.Team.local(3, device="cpu") as three:
         for name, number in (("kill -9", signal.SIGKILL), ("freeze", signal.SIGSTOP)):
             print(f"| {name} | {max(cost(three, number) for _ in range(2)):.1f} s |")

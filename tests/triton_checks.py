@@ -8,13 +8,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from oxteam.ops import triton_kernels
+from oxteam.ops import affine, triton_kernels
 from oxteam.ops.layouts import Layout
 
 PAIRS = [(Layout.PLANES, Layout.PLANES), (Layout.INTERLEAVED, Layout.INTERLEAVED), (Layout.INTERLEAVED, Layout.PLANES)]
 
 
 def interpreted():
+    affine._on_its_gpu = lambda fill, x, out: fill(x, out)
+    assert affine._triton_kernels(torch.device("cpu")) is triton_kernels
     shapes = [(3, 33, 35), (2, 3, 33, 35), (2, 1, 4, 5), (5, 3, 2)]
     for shape, (source, target), dtype in itertools.product(shapes, PAIRS, [torch.uint8, torch.float32]):
         x, out = (255 * torch.rand(shape)).to(dtype), torch.full(shape, torch.nan)

@@ -3,6 +3,7 @@
 On one image, checks and choices would take a quarter of the time, so they are made once for each kind of call.
 """
 
+import itertools
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from types import ModuleType
@@ -38,12 +39,12 @@ def standardise(x: torch.Tensor, mean: Any, std: Any, out: torch.Tensor | None) 
         torch.autograd.graph.increment_version(out)  # so that autograd notices if it had saved the old content
         if x.untyped_storage() is out.untyped_storage() and not x.is_set_to(out):
             x = x.clone()
-    _prepared(x.shape, x.stride(), out.stride(), x.dtype, x.device, mean, std)(x.resolve_neg(), out)
+    prepared(x.shape, x.stride(), out.stride(), x.dtype, x.device, mean, std)(x.resolve_neg(), out)
     return out
 
 
 @lru_cache(256)
-def _prepared(
+def prepared(
     shape: torch.Size,
     strides: tuple[int, ...],
     out_strides: tuple[int, ...],
@@ -52,6 +53,7 @@ def _prepared(
     mean: Any,
     std: Any,
 ) -> Fill:
+    """A function of `x` and `out`, for tensors of just this kind."""
     factors = _factors(*arguments.statistics(mean, std, shape[-3]), shape[-3], dtype, device)
     source, target = layout_of(shape, strides), layout_of(shape, out_strides)
     if shape.numel() and source and target and (source is target or target is Layout.PLANES):
@@ -87,13 +89,21 @@ def _on_its_gpu(fill: Fill, x: torch.Tensor, out: torch.Tensor) -> None:
 
 @cache
 def _triton_kernels(device: torch.device) -> ModuleType | None:
-    """None where Triton cannot serve: it is absent on Windows, needs a C compiler, and drops old cards."""
+    """None where Triton cannot serve: it is absent on Windows, needs a C compiler, and drops old cards.
+
+    Each kernel must first give a known result on this card.
+    """
     try:
         from oxteam.ops import triton_kernels
 
-        x = torch.full((3, 4, 4), 3.0, dtype=torch.float32, device=device)
-        factors = _factors((1.0,), (0.5,), 3, x.dtype, device)
-        _on_its_gpu(triton_kernels.prepare(x.shape, factors, Layout.PLANES, Layout.PLANES), x, x)
-        return triton_kernels if bool((x == 4).all()) else None
+        x = torch.arange(48, dtype=torch.float32, device=device).view(3, 4, 4)
+        factors = _factors((1.0, 2.0, 3.0), (0.5,), 3, x.dtype, device)
+        laid_out = {Layout.PLANES: x, Layout.INTERLEAVED: x.movedim(0, -1).contiguous().movedim(-1, 0)}
+        for target, source in itertools.combinations_with_replacement(Layout, 2):
+            out = torch.zeros_like(laid_out[target])
+            _on_its_gpu(triton_kernels.prepare(x.shape, factors, source, target), laid_out[source], out)
+            if not out.equal(2 * (x - factors[0].view(3, 1, 1))):
+                return None
+        return triton_kernels
     except Exception:
         return None

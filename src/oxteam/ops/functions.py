@@ -93,11 +93,14 @@ class _Normalize(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, mean: Numbers, std: Numbers) -> torch.Tensor:
-        ctx.std = std
-        return affine.standardise(x, mean, std, None)
+        out = affine.standardise(x, mean, std, None)
+        ctx.std, ctx.strides = std, out.stride()
+        ctx.fill = affine.prepared(x.shape, ctx.strides, ctx.strides, x.dtype, x.device, 0.0, std)
+        return out
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        if torch.is_grad_enabled() or not _owns_its_memory(gradient):
+        if torch.is_grad_enabled() or not _owns_its_memory(gradient) or gradient.stride() != ctx.strides:
             return _backward(ctx, gradient)
-        return affine.standardise(gradient, 0.0, ctx.std, None), None, None
+        ctx.fill(gradient.resolve_neg(), result := torch.empty_like(gradient))
+        return result, None, None

@@ -81,7 +81,8 @@ def _owners_seconds() -> dict[psutil.Process, float]:
     def is_ours(process: psutil.Process | None, depth: int = 0) -> bool:
         if process is None or depth > 32:
             return False
-        named = any(Path(word).name.partition(".")[0] == "oxteam" for word in (process.info["cmdline"] or [])[:4])
+        words = [Path(word).name.partition(".")[0].lower() for word in (process.info["cmdline"] or [""])[:4]]
+        named = "oxteam" in words and words[0].startswith(("python", "oxteam"))
         return named or is_ours(every.get(process.info["ppid"]), depth + 1)
 
     found = (process for process in every.values() if process.pid and process.info["cpu_times"])

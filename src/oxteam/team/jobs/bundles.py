@@ -92,7 +92,8 @@ def _pieces(path: Path) -> list[_Piece]:
 
 
 def _describe(tree: Tree) -> tuple[dict[str, Any], dict[str, _Piece]]:
-    files, pieces = {}, {}
+    files: dict[str, Any] = {}
+    pieces: dict[str, _Piece] = {}
     for name, path in tree.files.items():
         try:
             mode, own = path.stat().st_mode, _pieces(path)

@@ -27,7 +27,7 @@ _OUTPUT_AT_ONCE = 2 << 20
 
 
 class JobStore:
-    """Every change is on disk when its method returns."""
+    """A job is on disk when `save` returns. Output is not waited for, so a power cut may cost its last lines."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / "queue.sqlite"
@@ -49,7 +49,7 @@ class JobStore:
         return int(self._run("SELECT coalesce(max(id), 0) + 1 FROM jobs")[0][0])
 
     def save(self, job: Job) -> None:
-        with self._writing():
+        with self._writing(synchronous="FULL"):
             self._run("INSERT OR REPLACE INTO jobs VALUES (?, ?, ?)", job.id, job.state, json.dumps(asdict(job)))
 
     def job(self, number: int) -> Job:
@@ -65,7 +65,7 @@ class JobStore:
 
     def add_output(self, job: int, attempt: int, node: int, start: int, text: bytes) -> None:
         """Output that comes twice, as its first answer was lost, is kept once."""
-        with self._writing():
+        with self._writing(synchronous="NORMAL"):
             self._run("INSERT OR IGNORE INTO output VALUES (NULL, ?, ?, ?, ?, ?)", job, attempt, node, start, text)
 
     def output(self, job: int, after: int) -> tuple[int, bytes]:
@@ -85,8 +85,9 @@ class JobStore:
         return self._database.execute(statement, values).fetchall()
 
     @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _writing(self, synchronous: str) -> Iterator[None]:
         try:
+            self._run(f"PRAGMA synchronous = {synchronous}")
             yield
         except sqlite3.OperationalError as error:
             raise UserError(f"The leader cannot write {self._path}: {error}. Free some space there.") from error

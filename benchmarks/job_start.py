@@ -41,9 +41,7 @@ def main():
             typed = time.time()
             job = start("leader", "submit", "--", "date", "+%s.%N").communicate()[0].strip()
             delays.append(float(start("leader", "logs", job, "--follow").communicate()[0]) - typed)
-        print(
-            f"from `oxteam submit` to the job's start: {median(delays):.2f} s, of {[round(d, 2) for d in delays]}"
-        )
+        print(f"from `oxteam submit` to the job's start: {median(delays):.2f} s, of {[round(d, 2) for d in delays]}")
 
         before = [processor_seconds(each) for each in (member, leader)]
         time.sleep(IDLE_SECONDS)

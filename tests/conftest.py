@@ -11,6 +11,7 @@ from photos import make_photos
 
 import oxteam
 
+os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # or torch.compile leaves a pool of processes running
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

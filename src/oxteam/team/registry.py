@@ -88,10 +88,10 @@ class Registry:
 
     def page_token(self) -> str:
         """Lasts across restarts, so that a bookmark does. A revocation changes it, as the page shows an invite."""
-        if "page_token" not in self.read():
+        if "page_token" not in (record := self.read()):
             with self._changing() as record:
                 record.setdefault("page_token", secrets.token_hex(16))
-        return str(self.read()["page_token"])
+        return str(record["page_token"])
 
     def revoked(self) -> list[str]:
         return [serial for serial, member in self.read()["members"].items() if member["revoked"]]

@@ -3,10 +3,9 @@
 import asyncio
 import itertools
 import json
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
 from oxteam import storage
@@ -58,7 +57,7 @@ async def read_listing(line: Line, bundle: Bundle) -> dict[str, Any]:
     listing: dict[str, Any] = json.loads(b"".join((await line.call("get", bundle, bulky=True)).pieces))
     storage.check_version(Path("a job's list of files"), listing["version"], LISTING_VERSION)
     for name in (*listing["files"], *listing["folders"]):
-        here = (PureWindowsPath if os.name == "nt" else PurePosixPath)(name)
+        here = PurePath(name)
         if here.anchor or ".." in here.parts:
             raise UserError(f"The job's file {name!r} would lie outside its folder.")
     return listing

@@ -16,7 +16,7 @@ from oxteam.team.head import Entry
 from oxteam.team.jobs import placement
 from oxteam.team.jobs.guests import Guests
 from oxteam.team.jobs.ledger import Ledger
-from oxteam.team.jobs.records import Bundle, Room, Spec
+from oxteam.team.jobs.records import Bundle, Job, Room, Spec
 from oxteam.team.jobs.store import JobStore, PieceStore
 from oxteam.team.line import POLL_SECONDS, Message, Service
 
@@ -90,11 +90,11 @@ class Dispatcher:
         jobs = sorted(
             [*self.ledger.unfinished.values(), *self.ledger.store.finished(latest_finished)], key=lambda j: j.id
         )
-        return [self._shown(job.id, job.shown()) for job in jobs]
+        return [self._shown(job) for job in jobs]
 
-    def _shown(self, number: int, shown: dict[str, Any]) -> dict[str, Any]:
-        reasons = filter(None, [shown["reason"], self._waits.get(number)])
-        return shown | {"reason": "; ".join(reasons)}
+    def _shown(self, job: Job) -> dict[str, Any]:
+        reasons = filter(None, [job.reason, self._waits.get(job.id)])
+        return job.shown() | {"reason": "; ".join(reasons)}
 
     def uses(self) -> list[placement.Use]:
         return [*self.guests.uses(), *self.ledger.uses()]
@@ -143,7 +143,7 @@ class Dispatcher:
         number = self.ledger.submit(Spec.from_json(call.body)).id
         with suppress(UserError):  # it is queued, whatever else fails
             self.review()
-        return Message(self._shown(number, self.ledger.job(number).shown()))
+        return Message(self._shown(self.ledger.job(number)))
 
     async def _jobs(self, call: Message) -> Message:
         return Message(self.shown_jobs())
@@ -156,7 +156,7 @@ class Dispatcher:
     async def _output(self, call: Message) -> Message:
         job = self.ledger.job(call.body["job"])
         cursor, text = self.ledger.store.output(job.id, call.body["after"])
-        return Message({"after": cursor, "job": self._shown(job.id, job.shown())}, [text])
+        return Message({"after": cursor, "job": self._shown(job)}, [text])
 
     async def _written(self, call: Message) -> Message:
         job = self.ledger.job(call.body)

@@ -107,16 +107,17 @@ class Guests:
                     continue
                 if machine in own:
                     room = left_of(own[machine], [use for use in held if use.machine == machine])
-                    if grant := _grant(worker, room, worker.gpu in room.gpus, of_its_job=True):
+                    if grant := _grant(worker, room, of_its_job=True):
                         guest.seats[worker.name] = grant
                 elif machine not in closed and (not own or (job and job.spec.launch is Launch.growing)):
                     room = free.setdefault(machine, Room(0))
                     taken = any(worker.name in other.seats for other in self.present.values())
-                    if not taken and (grant := _grant(worker, room, worker.gpu in room.gpus, of_its_job=False)):
+                    if not taken and (grant := _grant(worker, room, of_its_job=False)):
                         guest.seats[worker.name], free[machine] = grant, room - grant.use.room
 
 
-def _grant(worker: Entry, room: Room, gpu_is_free: bool, of_its_job: bool) -> Grant | None:
+def _grant(worker: Entry, room: Room, of_its_job: bool) -> Grant | None:
+    gpu_is_free = worker.gpu in room.gpus
     if room.cores < 1 or (worker.gpu and worker.device and not gpu_is_free):
         return None
     threads = min(worker.threads or room.cores, room.cores)

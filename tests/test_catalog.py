@@ -55,6 +55,11 @@ def test_a_folder_that_is_already_divided(divided, tmp_path):
     assert read_catalog(Sources(divided, tmp_path / "all.csv"), 0) == catalog
 
 
+def test_folds_take_a_class_folder_in_another_case_for_the_same_class(divided):
+    (divided / "valid" / "soil").rename(divided / "valid" / "Soil")
+    assert read_unsplit(Sources(divided), None, skip_bad=False).classes.names == [*COLOURS]
+
+
 def test_what_lies_beside_the_divided_folders_is_not_taken_for_a_class(divided):
     make_photos(divided, {"unsorted": (0, 0, 0)}, each=2)
     catalog = read_catalog(Sources(divided), 0)

@@ -99,10 +99,11 @@ def test_plainer_tables(photos, tmp_path, text):
     assert read(tmp_path / "t.csv", photos)[0] == EXPECTED
 
 
-def test_files_named_by_numbers_that_a_spreadsheet_has_shortened(tmp_path):
+@pytest.mark.parametrize("title", [[], [["May survey"]]])
+def test_files_named_by_numbers_that_a_spreadsheet_has_shortened(tmp_path, title):
     for number in range(4):
         (tmp_path / f"{number:04}.jpg").touch()
-    (tmp_path / "t.xlsx").write_bytes(workbook({"a": [["label", "id"], [1, 0], [1, 1], [0, 2], [0, 3]]}))
+    (tmp_path / "t.xlsx").write_bytes(workbook({"a": [*title, ["label", "id"], [1, 0], [1, 1], [0, 2], [0, 3]]}))
     assert read(tmp_path / "t.xlsx", tmp_path)[0] == {
         "0000.jpg": "1",
         "0001.jpg": "1",

@@ -4,7 +4,7 @@ import hashlib
 import random
 import re
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -93,14 +93,16 @@ def read_catalog(sources: Sources, seed: int, skip_bad: bool = False) -> Catalog
 def read_unsplit(sources: Sources, group_column: str | None, skip_bad: bool) -> Catalog:
     """All images but a folder of tests as training images, for cross-validation to divide."""
     found = for_training(sources, skip_bad, group_column)
-    every = found.parts[Part.train]
-    if Part.val in found.parts:
-        every = replace(every, labels=every.labels | found.parts[Part.val].labels)
+    training = found.parts[Part.train]
+    classes, nothing = Classes.of(training), Split([], [])
+    train, val = (
+        classes.encode(found.parts[part]) if part in found.parts else nothing for part in (Part.train, Part.val)
+    )
+    every = Split(train.paths + val.paths, train.targets + val.targets)
     if Part.test in found.parts:
         found.notes.append("The test folder is kept out of the folds.")
-    classes, nothing = Classes.of(every), Split([], [])
-    groups = [every.groups[path] for path in every.labels] if group_column else None
-    return Catalog(classes, classes.encode(every), nothing, nothing, groups, found.skipped, found.notes)
+    groups = [training.groups[path] for path in every.paths] if group_column else None
+    return Catalog(classes, every, nothing, nothing, groups, found.skipped, found.notes)
 
 
 def stratify(split: Split, seed: int) -> tuple[Split, Split]:

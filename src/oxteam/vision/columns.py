@@ -52,8 +52,15 @@ def _locate_files(rows: Sequence[Row], finder: ImageFinder) -> tuple[int, int] |
         return None
     # Labels such as 0, 1, 2 can look like files named by number, but they repeat. An index has no title.
     best = [column for column, score in votes.items() if score >= 0.5 * max(votes.values())]
-    column = max(best, key=lambda at: (bool(rows[0].cell(at)), len(distinct[at]), votes[at]))
-    first = next(at for at, row in enumerate(rows) if is_image_name(row.cell(column)) or finder.find(row.cell(column)))
+    firsts = {
+        column: next(
+            at for at, row in enumerate(rows) if is_image_name(row.cell(column)) or finder.find(row.cell(column))
+        )
+        for column in best
+    }
+    untitled = {column for column, first in firsts.items() if first and not rows[first - 1].cell(column)}
+    column = max(best, key=lambda at: (at not in untitled, len(distinct[at]), votes[at]))
+    first = firsts[column]
     headers = [at for at in range(first) if _columns_named(rows[at], (*_LABEL_TITLES, *_NAME_TITLES))]
     return column, headers[-1] + 1 if headers else first
 

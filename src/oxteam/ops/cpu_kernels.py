@@ -112,6 +112,11 @@ def _compiled(source: Layout, target: Layout, dtype: torch.dtype, few_channels: 
             at += length
 
     kernel = interleaved_to_planes if source is not target else planes if source is Layout.PLANES else interleaved
+    return compile_kernel(kernel)
+
+
+def compile_kernel(kernel: Callable[[int, int, Any], None]) -> Any:
+    """A C function, whose `address` is for `threads.spread`."""
     try:
         return numba.cfunc(_SIGNATURE, cache=True, error_model="numpy")(kernel)
     except (RuntimeError, OSError):  # no folder can be written to

@@ -68,6 +68,16 @@ def scale_line(typing: Any, source: Any, target: Any, shift: Any, scale: Any, st
 
 
 @intrinsic
+def fetch(typing: Any, address: Any) -> Any:
+    """Starts to bring the line at `address` into the cache."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        _fetch_ahead(builder, arguments[0], 0)
+
+    return types.void(address), generate
+
+
+@intrinsic
 def fence(typing: Any) -> Any:
     """Makes streamed lines visible to other threads."""
 
@@ -81,9 +91,9 @@ def _at(builder: Any, address: Any, offset: int, kind: Any) -> Any:
     return builder.inttoptr(builder.add(address, address.type(offset)), kind.as_pointer())
 
 
-def _fetch_ahead(builder: Any, address: Any) -> None:
+def _fetch_ahead(builder: Any, address: Any, distance: int = _AHEAD) -> None:
     """The processor's own prefetching starts afresh at each page."""
-    ahead = _at(builder, address, _AHEAD, _BYTE)
+    ahead = _at(builder, address, distance, _BYTE)
     kind = ir.FunctionType(ir.VoidType(), [ahead.type, _INT, _INT, _INT])
     prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
     builder.call(prefetch, [ahead, _INT(0), _INT(3), _INT(1)])  # to read, to keep, as data

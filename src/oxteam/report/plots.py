@@ -31,6 +31,10 @@ def line_plot(curves: Sequence[Curve], x_label: str, y_label: str) -> str:
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     axes.legend(frameon=False)
+    return as_address(figure)
+
+
+def as_address(figure: Figure) -> str:
     picture = io.BytesIO()
     figure.savefig(picture, format="svg", metadata={"Date": None})
     return data_uri(picture.getvalue(), "image/svg+xml")

@@ -94,7 +94,7 @@ class Audition:
                 card.warm = True
                 recruit.send(m.Time(self._dataset, self._sample))
             case m.Timed(seconds, update_seconds):
-                recruit.pace.record(samples, seconds, update_seconds)
+                recruit.pace.record(self._sample.cost, seconds, update_seconds)
                 card.timed_at = monotonic()
 
     def _next_to_measure(self) -> tuple[Member, Member] | None:

@@ -1,10 +1,11 @@
 """Which rows make a step's batch, and how it is cut: a function of the seed and the step alone."""
 
 import hashlib
+import itertools
 import random
 import threading
 from collections.abc import Iterable, Iterator, Sized
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,7 @@ class Slice:
     index: int
     rows: tuple[int, ...]
     seed: int
+    cost: float  # in average samples
 
 
 def derive_seed(*path: int | str) -> int:
@@ -51,14 +53,34 @@ def generators_kept() -> Iterator[None]:
             torch.set_rng_state(torch_state)
 
 
-def cut(rows: Iterable[int], size: int, *seed_path: int | str, join_lone: bool = False) -> list[Slice]:
+def relative_costs(dataset: Any) -> NDArray[np.float64] | None:
+    """What each row takes to compute, as a multiple of the average, if the dataset says."""
+    if not hasattr(dataset, "row_costs"):
+        return None
+    with suppress(TypeError, ValueError):
+        costs = np.asarray(dataset.row_costs(), dtype=np.float64)
+        if costs.shape == (len(dataset),) and np.isfinite(costs).all() and (costs > 0).all():
+            return costs / float(costs.mean())
+    raise UserError(f"The dataset's row_costs() must return a number above 0 for each of its {len(dataset):,} rows.")
+
+
+def cut(
+    rows: Iterable[int],
+    size: int,
+    *seed_path: int | str,
+    join_lone: bool = False,
+    costs: NDArray[np.float64] | None = None,
+) -> list[Slice]:
     """Cut `rows` into slices of `size`. With `join_lone`, one row left over joins the slice before it."""
     every = tuple(rows)
     starts = list(range(0, len(every), size))
     if join_lone and len(starts) > 1 and len(every) % size == 1:
         starts.pop()
-    ends = [*starts[1:], len(every)]
-    return [Slice(at, every[start : ends[at]], derive_seed(*seed_path, at)) for at, start in enumerate(starts)]
+    parts = (every[start:end] for start, end in itertools.pairwise([*starts, len(every)]))
+    return [
+        Slice(at, part, derive_seed(*seed_path, at), len(part) if costs is None else float(costs[list(part)].sum()))
+        for at, part in enumerate(parts)
+    ]
 
 
 @dataclass
@@ -72,6 +94,7 @@ class Batches:
     shuffle: bool
     sampler: Any = None
     join_lone: bool = False  # BatchNorm needs more than one sample
+    costs: NDArray[np.float64] | None = None  # by row
 
     def __post_init__(self) -> None:
         self._orders: dict[int, NDArray[np.int64]] = {}
@@ -88,7 +111,14 @@ class Batches:
     def slices(self, step: int) -> list[Slice]:
         start = (step - 1) % self.steps_per_epoch * self.batch_size
         rows = self._order(self.epoch_of(step))[start : start + self.batch_size].tolist()
-        return cut(rows, self.slice_size, self.seed, "step", step, join_lone=self.join_lone)
+        return cut(rows, self.slice_size, self.seed, "step", step, join_lone=self.join_lone, costs=self.costs)
+
+    def trial_slice(self) -> Slice:
+        """One to measure workers on. Of unequal rows it has the costliest, as memory must hold those too."""
+        first = self.slices(1)[0]
+        if self.costs is None:
+            return first
+        return cut(np.argsort(-self.costs)[: len(first.rows)].tolist(), len(first.rows), costs=self.costs)[0]
 
     def _order(self, epoch: int) -> NDArray[np.int64]:
         if epoch not in self._orders:

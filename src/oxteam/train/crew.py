@@ -143,7 +143,7 @@ class Crew:
         for member in self.members.values():
             member.send(message)
 
-    def receive(self, samples_due: int = 0) -> tuple[Member, Any]:
+    def receive(self, samples_due: float = 0) -> tuple[Member, Any]:
         """Wait for a trainer's next message. One that dies, freezes or runs out of memory gives `Lost`.
 
         So does one that hangs, if the most samples that any has to compute are given.

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from oxteam.errors import UserError, require_positive
 from oxteam.team.team import Team
 from oxteam.train import run_folder, tensor_files
-from oxteam.train.batches import Batches
+from oxteam.train.batches import Batches, relative_costs
 from oxteam.train.buffers import has_batch_norm
 from oxteam.train.callbacks import Callback, EachStep, Run
 from oxteam.train.course import Course
@@ -76,7 +76,8 @@ def fit(
     optimizer, syncing = _checked_optimizer(model, optimizer, scheduler), Syncing(sync_every, compress, transport)
     job = Job(model, datasets, optimizer, loss, step, collate_fn, clip_grad_norm, syncing)
 
-    batches = Batches(len(dataset), int(batch_size), int(slice_size), seed, shuffle, sampler, has_batch_norm(model))
+    sizes = len(dataset), int(batch_size), int(slice_size)
+    batches = Batches(*sizes, seed, shuffle, sampler, has_batch_norm(model), relative_costs(dataset))
     last_step = max_steps if epochs is None and max_steps else (epochs or 1) * batches.steps_per_epoch
     hooks = [callback if isinstance(callback, Callback) else EachStep(callback) for callback in callbacks]
     course = Course(

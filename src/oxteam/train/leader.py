@@ -75,7 +75,7 @@ class Leader:
         slices, steps = batches.slices(1), self._course.last_step - self._course.step
         batch_size = sum(len(piece.rows) for piece in slices)
         workload = Workload(batch_size, batches.slice_size, steps, crew.job.gradient_bytes())
-        self._staffing = staffing_for(crew, TRAINING, slices[0], workload)
+        self._staffing = staffing_for(crew, TRAINING, batches.trial_slice(), workload)
         for line in self._staffing.describe():
             self._progress.status(line)
 

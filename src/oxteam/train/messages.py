@@ -155,6 +155,7 @@ class Idle:
 class SliceResult:
     index: int
     samples: int
+    cost: float
     loss_sum: float
     weight: float
     seconds: float

@@ -37,9 +37,8 @@ class Replica:
             outcome = self.forward(dataset, piece)
         loss_sum = outcome.loss.item() * outcome.weight if outcome.loss is not None and outcome.weight else 0.0
         outputs = pack((outcome.output, outcome.target)) if keep_outputs else None
-        return SliceResult(
-            piece.index, len(piece.rows), loss_sum, outcome.weight, perf_counter() - started, None, outputs
-        )
+        seconds = perf_counter() - started
+        return SliceResult(piece.index, len(piece.rows), piece.cost, loss_sum, outcome.weight, seconds, None, outputs)
 
     def rehearse(self, dataset: str, piece: Slice) -> None:
         """Do a slice's work, and keep nothing of it."""
@@ -108,7 +107,8 @@ class LearningReplica(Replica):
             loss_sum = outcome.loss.item() * outcome.weight
         changes = None if keep_buffers else self.buffers.take_changes()
         buffers = None if changes is None else pack(changes)
-        return SliceResult(piece.index, len(piece.rows), loss_sum, outcome.weight, perf_counter() - started, buffers)
+        seconds = perf_counter() - started
+        return SliceResult(piece.index, len(piece.rows), piece.cost, loss_sum, outcome.weight, seconds, buffers)
 
     def rehearse(self, dataset: str, piece: Slice) -> None:
         try:

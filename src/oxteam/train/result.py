@@ -24,3 +24,16 @@ class Result:
     """Wall seconds."""
     stopped_early: bool = False
     """Whether a callback stopped the run."""
+
+
+def describe_workers(result: Result) -> list[dict[str, Any]]:
+    """As a run's result.json lists them."""
+    return [
+        {
+            "name": name,
+            "samples": result.samples.get(name, 0),
+            "seconds": result.seconds.get(name, 0.0),
+            "validated": result.validated.get(name, 0),
+        }
+        for name in result.samples | result.validated
+    ]

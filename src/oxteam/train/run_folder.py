@@ -1,8 +1,9 @@
-"""A run's folder: the names of its files, and the lock that keeps two runs out of it."""
+"""A run's folder: the names of its files, who may write into it, and the lock that keeps two runs out of it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -35,3 +36,34 @@ def locked(folder: Path) -> Iterator[None]:
 
 def holds_any(folder: Path, names: Iterable[str]) -> bool:
     return any((folder / name).is_file() and (folder / name).stat().st_size for name in names)
+
+
+def check_usable(out: Path, worth_keeping: Iterable[str], resume: bool, overwrite: bool, has_checkpoint: bool) -> None:
+    """Refuse a command's --out if training there would lose something."""
+    if out.exists() and not out.is_dir():
+        raise UserError(f"--out {out} is a file. Give a folder for the run.")
+    if resume and overwrite:
+        raise UserError("--resume carries a run on and --overwrite discards it. Pass one of them.")
+    if overwrite or not holds_any(out, worth_keeping):
+        return
+    if not resume:
+        raise UserError(
+            f"{out} already holds a run. Pass --resume to carry it on, --overwrite to discard it, or another --out."
+        )
+    if (out / RESULT).exists() and not has_checkpoint:
+        raise UserError(f"Cannot resume {out}: it is finished, and its {CHECKPOINT} is gone. Use another --out.")
+
+
+def discard(folder: Path, names: Iterable[str]) -> None:
+    with storage.writing(folder):
+        for name in names:
+            (folder / name).unlink(missing_ok=True)
+
+
+def require_same_flags(run: Path, saved: Mapping[str, Any], given: Mapping[str, Any], free: Collection[str]) -> None:
+    for name, value in given.items():
+        if name not in free and value != saved[name]:
+            raise UserError(
+                f"Cannot resume {run}: it was started with --{name.replace('_', '-')} {saved[name]}, not {value}. "
+                "Leave the flag out, or start a new run with another --out."
+            )

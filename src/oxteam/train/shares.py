@@ -12,7 +12,10 @@ Shares = dict[str, list[Slice]]
 
 
 class Pace:
-    """A worker's recent timings. A median of three ignores one hiccup, and follows a real change in two steps."""
+    """A worker's recent timings. A median of three ignores one hiccup, and follows a real change in two steps.
+
+    A sample is one of average cost.
+    """
 
     def __init__(self) -> None:
         self._per_sample: deque[float] = deque(maxlen=3)
@@ -24,7 +27,7 @@ class Pace:
         pace.record(1, seconds_per_sample, overhead)
         return pace
 
-    def record(self, samples: int, seconds: float, overhead: float) -> None:
+    def record(self, samples: float, seconds: float, overhead: float) -> None:
         if samples:
             self._per_sample.append(seconds / samples)
         self._overhead.append(overhead)
@@ -48,18 +51,18 @@ def share_out(slices: Sequence[Slice], paces: Mapping[str, Pace], held: Shares |
     hopeful = 0.99 * min(known, default=1.0)  # an unmeasured worker gets tried
     speed = {name: pace.seconds_per_sample or hopeful for name, pace in paces.items()}
     shares = {name: list((held or {}).get(name, [])) for name in paces}
-    finish = {name: paces[name].overhead + speed[name] * sum(len(s.rows) for s in shares[name]) for name in paces}
+    finish = {name: paces[name].overhead + speed[name] * sum(s.cost for s in shares[name]) for name in paces}
 
     taken = {piece.index for share in shares.values() for piece in share}
-    waiting = sorted((piece for piece in slices if piece.index not in taken), key=lambda piece: -len(piece.rows))
-    takers: dict[int, list[str]] = {}  # by the size of the slice
+    waiting = sorted((piece for piece in slices if piece.index not in taken), key=lambda piece: -piece.cost)
+    takers: dict[float, list[str]] = {}  # by the slice's cost
     idle = [name for name, share in shares.items() if not share]
     for position, piece in enumerate(waiting):
         candidates = idle if len(idle) >= len(waiting) - position else list(shares)
-        chosen = min(candidates, key=lambda name: finish[name] + speed[name] * len(piece.rows))
-        takers.setdefault(len(piece.rows), []).append(chosen)
+        chosen = min(candidates, key=lambda name: finish[name] + speed[name] * piece.cost)
+        takers.setdefault(piece.cost, []).append(chosen)
         idle = [name for name in idle if name != chosen]
-        finish[chosen] += speed[chosen] * len(piece.rows)
+        finish[chosen] += speed[chosen] * piece.cost
     # Like slices are dealt in the roster's order, so that a wobble in speed does not waste what was decoded ahead.
     dealt = (name for names in takers.values() for name in sorted(names, key=list(shares).index))
     for name, piece in zip(dealt, waiting, strict=True):
@@ -71,13 +74,13 @@ def share_out_in_turn(slices: Sequence[Slice], paces: Mapping[str, Pace], held: 
     """The same for the slices of several local steps, in their order. Workers need only finish the last together."""
     totals = share_out(slices, paces, held)
     shares = {name: list((held or {}).get(name, [])) for name in paces}
-    owed = {name: Counter(len(piece.rows) for piece in share[len(shares[name]) :]) for name, share in totals.items()}
+    owed = {name: Counter(piece.cost for piece in share[len(shares[name]) :]) for name, share in totals.items()}
     taken = {piece.index for share in shares.values() for piece in share}
     for piece in (piece for piece in slices if piece.index not in taken):
         # Each worker's slices are spread evenly, so that it takes part in as many of the steps as it can.
-        takers = (name for name in shares if owed[name][len(piece.rows)])
+        takers = (name for name in shares if owed[name][piece.cost])
         chosen = min(takers, key=lambda name: (len(shares[name]) + 0.5) / len(totals[name]))
-        owed[chosen][len(piece.rows)] -= 1
+        owed[chosen][piece.cost] -= 1
         shares[chosen].append(piece)
     return shares
 

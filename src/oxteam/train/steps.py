@@ -114,7 +114,7 @@ class Stepper:
             for name, member in self._crew.members.items():
                 likely_next = tuple(row for piece in next_shares[name] for row in piece.rows)
                 member.send(m.Compute(now, shares[name], batch_size, likely_next, local_steps))
-            outcome = self._await_reports(now, sum(len(piece.rows) for piece in slices))
+            outcome = self._await_reports(now, sum(piece.cost for piece in slices))
             if isinstance(outcome, dict):
                 self._last_whole_round = now
                 return outcome
@@ -127,7 +127,7 @@ class Stepper:
         unbroken = last is not None and last.number == number - 1 and [*last.roster.items()] == [*roster.items()]
         return Round(number, last.generation if last and unbroken else number, roster)
 
-    def _await_reports(self, now: Round, samples: int) -> Reports | str:
+    def _await_reports(self, now: Round, samples: float) -> Reports | str:
         """Every member's report; or, if the round must be tried again, why it was spoilt ("" for a lost member)."""
         reports: Reports = {}
         while len(reports) < len(now.roster):
@@ -174,6 +174,6 @@ class Stepper:
         for name, report in reports.items():
             member = self._crew.members[name]
             member.pace.record(
-                sum(r.samples for r in report.slices), sum(r.seconds for r in report.slices), report.overhead
+                sum(r.cost for r in report.slices), sum(r.seconds for r in report.slices), report.overhead
             )
             self._crew.gang.forgive(member.helper)

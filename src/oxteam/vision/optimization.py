@@ -7,11 +7,11 @@ from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 
 from oxteam.train.buffers import has_batch_norm
+from oxteam.train.schedule import one_cycle
 from oxteam.vision.recipe import ClassWeights, Recipe, Tune
 
 _LABEL_SMOOTHING = 0.1
 _WEIGHT_DECAY = 0.01
-_WARM_UP_SHARE = 0.25
 _NEW_HEAD_SPEED_UP = 5
 _LR_OF_HEAD_ALONE = 5e-3
 _LR_PER_WEIGHT_SIZE = 0.008
@@ -46,15 +46,10 @@ def make_optimizer(model: nn.Module, new_head: list[nn.Parameter], lr: float, st
         {"params": new_head, "lr": _NEW_HEAD_SPEED_UP * lr},
     ]
     optimizer = torch.optim.AdamW(groups, lr, betas=(0.9, 0.99), weight_decay=_WEIGHT_DECAY, fused=True)
-    return optimizer, LambdaLR(optimizer, lambda done: _one_cycle(done, steps))
+    return optimizer, one_cycle(optimizer, steps)
 
 
 def head_parameters(network: Any) -> list[nn.Parameter]:
     """The final layer's, if it is a plain one: a head with layers of its own would never leave zero."""
     head = network.get_classifier()
     return list(head.parameters()) if isinstance(head, nn.Linear | nn.Conv2d) else []
-
-
-def _one_cycle(done: int, steps: int) -> float:
-    rising, falling = (done + 1) / (_WARM_UP_SHARE * steps), (steps - done) / ((1 - _WARM_UP_SHARE) * steps)
-    return max(0.0, min(rising, falling, 1.0))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from oxteam import storage
-from oxteam.errors import UserError
+from oxteam.train import run_folder
 
 RECIPE = "oxteam.json"
 RECIPE_VERSION = 1
@@ -71,14 +71,6 @@ class Recipe:
         """The run's own recipe with the flags `given`, and its data's fingerprint."""
         saved = storage.read_json(run / RECIPE, RECIPE_VERSION)
         recipe = cls(**saved["recipe"])
-        for name, value in given.items():
-            if (
-                must_agree
-                and (recipe.folds or name not in _FREE_TO_CHANGE)
-                and value != (then := getattr(recipe, name))
-            ):
-                raise UserError(
-                    f"Cannot resume {run}: it was started with --{name.replace('_', '-')} {then}, not {value}. "
-                    "Leave the flag out, or start a new run with another --out."
-                )
+        if must_agree:
+            run_folder.require_same_flags(run, asdict(recipe), given, free=() if recipe.folds else _FREE_TO_CHANGE)
         return cls(**saved["recipe"] | dict(given)), saved["data"]

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from oxteam import storage
 from oxteam.errors import UserError
 from oxteam.train import run_folder
 from oxteam.train.run_folder import CHECKPOINT, MODEL, REPORT, RESULT, STEPS
@@ -62,9 +61,7 @@ def claim_folder(request: Request) -> None:
     """Call with the folder locked: another run may have used it since it was checked."""
     _check_folder(request)
     if request.overwrite:
-        with storage.writing(request.out):
-            for name in _worth_keeping(request.out):
-                (request.out / name).unlink(missing_ok=True)
+        run_folder.discard(request.out, _worth_keeping(request.out))
 
 
 def fold_file(out: Path, fold: int) -> Path:
@@ -98,15 +95,4 @@ def _catalog_for(recipe: Recipe, sources: Sources) -> Catalog:
 
 def _check_folder(request: Request) -> None:
     out = request.out
-    if out.exists() and not out.is_dir():
-        raise UserError(f"--out {out} is a file. Give a folder for the run.")
-    if request.resume and request.overwrite:
-        raise UserError("--resume carries a run on and --overwrite discards it. Pass one of them.")
-    if request.overwrite or not run_folder.holds_any(out, _worth_keeping(out)):
-        return
-    if not request.resume:
-        raise UserError(
-            f"{out} already holds a run. Pass --resume to carry it on, --overwrite to discard it, or another --out."
-        )
-    if (out / RESULT).exists() and not _has_checkpoint(out):
-        raise UserError(f"Cannot resume {out}: it is finished, and its {CHECKPOINT} is gone. Use another --out.")
+    run_folder.check_usable(out, _worth_keeping(out), request.resume, request.overwrite, _has_checkpoint(out))

@@ -9,6 +9,7 @@ from oxteam.errors import count
 from oxteam.team.team import Team
 from oxteam.train import run_folder
 from oxteam.train.progress import Progress
+from oxteam.train.result import describe_workers
 from oxteam.train.run_folder import CHECKPOINT, REPORT, RESULT, RESULT_VERSION
 from oxteam.vision import faults, optimization, report, scores
 from oxteam.vision.catalog import Catalog
@@ -81,15 +82,7 @@ def _summarise(recipe: Recipe, catalog: Catalog, learnt: Learnt) -> dict[str, An
         "best_epoch": learnt.best_epoch,
         "stopped_early": result.stopped_early,
         "seconds": result.elapsed,
-        "workers": [
-            {
-                "name": name,
-                "samples": result.samples.get(name, 0),
-                "seconds": result.seconds.get(name, 0.0),
-                "validated": result.validated.get(name, 0),
-            }
-            for name in result.samples | result.validated
-        ],
+        "workers": describe_workers(result),
         "history": result.history,
         "val": scores.summarise(learnt.val_logits, catalog.val.targets, names),
         "test": test,

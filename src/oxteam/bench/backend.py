@@ -1,0 +1,32 @@
+"""One framework on one device, as the measurements see it."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from oxteam.bench.operators import Profile
+from oxteam.bench.request import Size
+from oxteam.bench.timing import Call
+
+
+@dataclass(frozen=True)
+class Step:
+    """A training step. Either it can be profiled, or its compiler has said what it needs."""
+
+    run: Call
+    profile: Profile | None = None
+    flops: int = 0
+    peak_memory: int | None = None
+
+
+class Backend(Protocol):
+    framework: str
+    workloads: tuple[str, ...]
+    half: str  # the name of its 16-bit type
+
+    def product(self, side: int, half: bool) -> Call:
+        """Multiplies two square matrices."""
+
+    def addition(self, length: int) -> Call:
+        """Adds one float32 vector to another, in place."""
+
+    def step(self, workload: str, size: Size, half: bool) -> Step: ...

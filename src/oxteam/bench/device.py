@@ -1,0 +1,155 @@
+"""All that is measured on one device."""
+
+import os
+import platform
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import asdict, astuple, dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+
+from oxteam.bench import energy, workloads
+from oxteam.bench.backend import Backend
+from oxteam.bench.on_torch import Torch
+from oxteam.bench.operators import KINDS
+from oxteam.bench.request import TITLES, Request, Size
+from oxteam.bench.roofline import Roof
+from oxteam.bench.timing import spread, timed
+from oxteam.errors import is_out_of_memory, missing_extra, size_in_words
+from oxteam.team import machine
+from oxteam.train import devices
+
+_ROUNDS = 5  # of timed steps and a profiled one, in turn, so that a change in the machine's speed moves both
+_EMULATED = 0.5  # half precision below this share of the float32 peak has no hardware behind it
+_EMULATED_SIZE = Size(100, 500, 4, 32)  # a full step could then take minutes
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    hardware: str
+    backends: list[Backend]
+    meter: energy.Meter
+    memory: int
+
+
+def find(wish: str | None, slot: int, every: bool, request: Request, note: Callable[[str], None]) -> Iterator[Device]:
+    """The device that a worker would train on, or `every` one of this machine. JAX adds a TPU to a CPU."""
+    chosen = [devices.choose(name, slot, False) for name in (["cpu", *machine.gpus()] if every else [wish])]
+    if (with_jax := "jax" in request.frameworks) and not find_spec("jax"):
+        with_jax = False
+        note(f"JAX was not measured: it {missing_extra('jax')}")
+    if with_jax:
+        from oxteam.bench import on_jax
+
+    for device in chosen:
+        backends: list[Backend] = [Torch(device)] if "torch" in request.frameworks else []
+        if with_jax:
+            if not (twins := on_jax.devices(device.type)[device.index or 0 :][:1]):
+                note(f"JAX was not measured on {device}, which it does not see.")
+            backends += map(on_jax.Jax, twins)
+        if device.type == "cuda":
+            card = torch.cuda.get_device_properties(device)
+            torch.cuda.set_device(device)
+            hardware, meter = card.name, energy.of_nvidia_card(str(card.uuid))
+        else:
+            hardware, meter = _processor(), energy.of_processors() if device.type == "cpu" else energy.no_meter()
+        if backends:
+            yield Device(str(device), hardware, backends, meter, devices.free_memory(device))
+        for tpu in on_jax.devices("tpu")[:1] if with_jax and device.type == "cpu" else []:
+            yield Device(
+                "tpu:0", tpu.device_kind, [on_jax.Jax(tpu)], energy.no_meter(), tpu.memory_stats()["bytes_limit"]
+            )
+
+
+def use_threads(threads: int, request: Request) -> None:
+    torch.set_num_threads(threads)
+    if "jax" in request.frameworks and hasattr(os, "sched_setaffinity") and threads < machine.cores():
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])  # XLA takes every core that it may
+
+
+def measure(
+    device: Device, request: Request, say: Callable[[str], None], note: Callable[[str], None]
+) -> dict[str, Any]:
+    say(f"{device.name}: peak and bandwidth")
+    roof, measured = Roof.measure(device.backends, request.seconds / 4, device.memory), []
+    for backend in device.backends:
+        for name in (name for name in request.workloads if name in backend.workloads):
+            title = f"{device.name}: {TITLES[name]} ({backend.framework})"
+            if (
+                need := workloads.memory_needed(name if backend.framework == "torch" else "plain", request.size)
+            ) > device.memory:
+                note(f"{title} was left out. It needs about {size_in_words(need)}, of {size_in_words(device.memory)}.")
+                continue
+            say(title)
+            try:
+                figures = time_steps(backend, name, request, roof, device.meter)
+                measured.append(figures | {"half": _halved(backend, name, request, roof)})
+            except Exception as error:
+                if not (is_out_of_memory(error) or "RESOURCE_EXHAUSTED" in str(error)):
+                    raise
+                note(f"{title} ran out of memory.")
+    threads = torch.get_num_threads() if device.name == "cpu" else None
+    return {
+        "device": device.name,
+        "hardware": device.hardware,
+        "threads": threads,
+        **asdict(roof),
+        "workloads": measured,
+    }
+
+
+def time_steps(backend: Backend, name: str, request: Request, roof: Roof, meter: energy.Meter) -> dict[str, Any]:
+    step, times = backend.step(name, request.size, half=False), []
+    timed(step.run, 0, 2)  # the first steps compile kernels and fault memory in
+    for _ in range(_ROUNDS):
+        with meter.running():
+            times += timed(step.run, request.seconds / _ROUNDS)
+        if step.profile:
+            with step.profile:
+                step.run()
+    seconds, operators = median(times), step.profile.operators() if step.profile else []
+    flops, watts = step.flops or sum(operator["flops"] for operator in operators), meter.take_watts()
+    kinds = {kind: sum(op["seconds"] for op in operators if op["kind"] == kind) for kind in KINDS if operators}
+    return {
+        "name": name,
+        "framework": backend.framework,
+        "step_seconds": spread(times),
+        "samples_per_second": workloads.samples(name, request.size) / seconds,
+        "peak_memory": step.profile.peak_memory if step.profile else step.peak_memory,
+        "flops": flops,
+        "utilisation": flops / seconds / roof.peak_flops,
+        "roofline_seconds": roof.limit(operators) if operators else None,
+        "kinds": kinds,
+        "operators": operators,
+        "power": watts and {"watts": watts, "source": meter.source},
+    }
+
+
+def _halved(backend: Backend, name: str, request: Request, roof: Roof) -> dict[str, Any]:
+    """Steps in half precision and in float32, in turn."""
+    size, emulated = request.size, roof.half_peak_flops[backend.framework] < _EMULATED * roof.peak_flops
+    if emulated:
+        size = Size(*map(min, astuple(size), astuple(_EMULATED_SIZE)))
+    steps = [backend.step(name, size, half).run for half in (False, True)]
+    rounds = [[median(timed(step, request.seconds / 20)) for step in steps] for _ in range(3 if emulated else 4)]
+    full, half = map(median, zip(*rounds[1:], strict=True))
+    return {
+        "type": backend.half,
+        "size": asdict(size),
+        "seconds": half,
+        "float32_seconds": full,
+        "speedup": full / half,
+    }
+
+
+def _processor() -> str:
+    with suppress(OSError):
+        if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            return found[1]
+    return platform.processor() or platform.machine()

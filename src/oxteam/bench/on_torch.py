@@ -1,0 +1,47 @@
+"""Measuring with torch."""
+
+import torch
+
+from oxteam.bench import workloads
+from oxteam.bench.backend import Step
+from oxteam.bench.operators import Profile
+from oxteam.bench.request import WORKLOADS, Size
+from oxteam.bench.timing import Call
+
+
+class Torch:
+    framework = "torch"
+    workloads: tuple[str, ...] = WORKLOADS
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        has_bfloat16 = device.type == "cpu" or (device.type == "cuda" and torch.cuda.is_bf16_supported(False))
+        self.half = "bfloat16" if has_bfloat16 else "float16"
+        if device.type == "cuda":
+            torch.backends.cudnn.allow_tf32 = False  # or float32 convolutions would be held to the wrong peak
+
+    def product(self, side: int, half: bool) -> Call:
+        dtype = getattr(torch, self.half) if half else torch.float32
+        a, b, out = torch.randn(3, side, side, device=self._device).to(dtype)
+        return self._awaited(lambda: torch.mm(a, b, out=out))
+
+    def addition(self, length: int) -> Call:
+        a, b = torch.ones(2, length, device=self._device)
+        return self._awaited(lambda: a.add_(b))
+
+    def step(self, workload: str, size: Size, half: bool) -> Step:
+        work = workloads.make(workload, size)
+        model, sample = work.model.to(self._device), tuple(part.to(self._device) for part in work.sample)
+        optimizer = work.optimizer()
+
+        def run() -> None:
+            with torch.autocast(self._device.type, getattr(torch, self.half), enabled=half):
+                loss = work.step(model, sample)["loss"]
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return Step(self._awaited(run), Profile(self._device))
+
+    def _awaited(self, call: Call) -> Call:
+        return call if self._device.type == "cpu" else lambda: (call(), torch.accelerator.synchronize(self._device))

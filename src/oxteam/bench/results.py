@@ -1,0 +1,110 @@
+"""A benchmark from start to finish, its bench.json, and saved ones side by side."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from oxteam import storage
+from oxteam.bench.accounts import Tariff
+from oxteam.bench.request import TITLES, Request
+from oxteam.errors import UserError
+
+if TYPE_CHECKING:
+    from oxteam.team.team import Team
+
+RESULTS, _VERSION = "bench.json", 1
+_COMPARED = ("graph", "cnn")
+
+
+def gather(team: "Team", request: Request, tariff: Tariff, say: Callable[[str], None]) -> dict[str, Any]:
+    from oxteam.bench import rounds
+
+    machines = {worker.name: rounds.machine_of(team, worker) for worker in team._cluster.workers()}
+    for given in (tariff.prices, tariff.watts):
+        given.check(set(machines.values()))
+    together = []
+    with team._cluster.claiming(say):
+        devices, notes = rounds.visit(team, request, say)
+        if not any(device["workloads"] for device in devices):
+            raise UserError(" ".join(["Nothing could be measured.", *notes]))
+        able = len({device["worker"] for device in devices}) > 1 and "torch" in request.frameworks
+        for name in (name for name in _COMPARED if able and name in request.workloads):
+            from oxteam.bench.together import measure
+
+            say(f"Measuring the team together: {TITLES[name]}")
+            try:
+                together.append(measure(team, name, request.size))
+            except UserError as error:
+                notes.append(f"The team could not train the {TITLES[name]} together: {error}")
+    for device in devices:
+        for workload in device["workloads"]:
+            workload["epoch"] = tariff.of_epoch(workload, [device["machine"]], workload["power"])
+    for workload in together:
+        workload["epoch"] = tariff.of_team(workload, devices, machines)
+    return {
+        "version": _VERSION,
+        "name": team._standing.team if team._standing else devices[0]["machine"],
+        "date": datetime.now(UTC).isoformat(timespec="seconds"),
+        "software": {name: version(name) for name in ("oxteam", *request.frameworks)},
+        "size": asdict(request.size),
+        "epoch": dict(tariff.epoch),
+        "devices": devices,
+        "together": together,
+        "notes": notes,
+    }
+
+
+def label(results: Mapping[str, Any], device: Mapping[str, Any]) -> str:
+    """A machine's name says more than that of its only worker."""
+    workers = {other["worker"] for other in results["devices"] if other["machine"] == device["machine"]}
+    return f"{device['worker' if len(workers) > 1 else 'machine']} {device['device']}"
+
+
+def entrants(results: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """For each network, the team together if it was measured, and the fastest single device."""
+    found, devices = [], results["devices"]
+    for name in _COMPARED:
+        for team in (workload for workload in results["together"] if workload["name"] == name):
+            peaks = {device["worker"]: device["peak_flops"] for device in reversed(devices)}  # not its TPU's
+            known = set(team["shares"]) <= set(peaks)
+            peak = sum(peaks[worker] for worker in team["shares"]) if known else None
+            found.append(_entrant(team, f"{len(team['shares'])} of the team together", peak))
+        alone = [(own, device) for device in devices for own in device["workloads"] if own["name"] == name]
+        if alone:
+            best, device = max(alone, key=lambda pair: pair[0]["samples_per_second"])
+            found.append(_entrant(best, label(results, device), device["peak_flops"]))
+    return found
+
+
+def _entrant(workload: Mapping[str, Any], on: str, peak_flops: float | None) -> dict[str, Any]:
+    kept = {key: workload[key] for key in ("framework", "samples_per_second", "epoch")}
+    return {"workload": workload["name"], "on": on, "peak_flops": peak_flops} | kept
+
+
+def compare(paths: Sequence[Path]) -> dict[str, Any]:
+    """What `oxteam bench compare --json` prints. `speed` is against the first entrant of the same workload."""
+    rows, terms = [], None
+    for path in paths:
+        if not (file := path / RESULTS if path.is_dir() else path).exists():
+            raise UserError(f"{file} does not exist. Give the --out folder of `oxteam bench`, or its {RESULTS}.")
+        results = storage.read_json(file, _VERSION)
+        try:
+            own = {key: results[key] for key in ("size", "epoch")}
+            rows += [{"results": str(path)} | entrant for entrant in entrants(results)]
+        except (KeyError, TypeError) as error:
+            raise storage.damaged(file, error) from error
+        if own != (terms := terms or own):
+            raise UserError(
+                f"{paths[0]} and {path} measured different work. Run `oxteam bench` for both with the same --size, "
+                "--epoch-graphs and --epoch-images."
+            )
+    return (terms or {}) | {"entrants": ranked(rows)}
+
+
+def ranked(rows: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    first = {row["workload"]: row["samples_per_second"] for row in reversed(rows)}
+    in_order = sorted(rows, key=lambda row: _COMPARED.index(row["workload"]))
+    return [{**row, "speed": row["samples_per_second"] / first[row["workload"]]} for row in in_order]

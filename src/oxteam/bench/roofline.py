@@ -1,0 +1,45 @@
+"""A device's roof, as measured: the most arithmetic and the most traffic that it gives in a second."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from oxteam.bench.backend import Backend
+from oxteam.bench.timing import timed
+
+_SIDES = (128, 256, 512, 1024, 2048, 4096, 8192)
+_CALLS = 20  # matrices grow until one product takes this share of the time allowed
+_LONGEST_VECTOR = 1 << 26  # two of them far outgrow any cache
+
+
+@dataclass(frozen=True)
+class Roof:
+    peak_flops: float
+    half_peak_flops: dict[str, float]  # by framework, as each has its own way where the hardware has none
+    bandwidth: float  # bytes a second
+
+    @classmethod
+    def measure(cls, backends: Sequence[Backend], seconds: float, memory: int) -> Self:
+        """The best that any of `backends`, which share a device, gets from it."""
+        length = min(_LONGEST_VECTOR, memory // 32)
+        return cls(
+            max(_peak(backend, False, seconds) for backend in backends),
+            {backend.framework: _peak(backend, True, seconds) for backend in backends},
+            max(3 * 4 * length / min(timed(backend.addition(length), seconds / 2, 2)) for backend in backends),
+        )
+
+    def limit(self, operators: Iterable[Mapping[str, Any]]) -> float:
+        """The seconds that these would take if each reached the roof."""
+        return sum(max(op["operations"] / self.peak_flops, op["bytes"] / self.bandwidth) for op in operators)  # type: ignore[no-any-return]
+
+
+def _peak(backend: Backend, half: bool, seconds: float) -> float:
+    best = 0.0
+    for side in _SIDES:
+        fastest = min(timed(product := backend.product(side, half), 0, 2))
+        if last := fastest > seconds / _CALLS or side == _SIDES[-1]:
+            fastest = min(fastest, *timed(product, seconds))
+        best = max(best, 2 * side**3 / fastest)
+        if last:
+            break
+    return best

@@ -1,0 +1,57 @@
+"""The networks that are timed, each with a sample that needs no data."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from oxteam.bench.request import Size
+from oxteam.graphs import costs, dataset
+from oxteam.graphs.generated import generate
+from oxteam.graphs.network import InteractionNetwork
+
+LR = 5e-4  # the paper's, for Adam
+
+# Peak bytes, as measured and rounded up, so that what cannot fit is left out before the system ends it.
+_BYTES_A_KEPT_NUMBER = {"graph": 3, "plain": 16}  # the tuned network can recompute
+_BYTES_A_PIXEL = 700
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: nn.Module
+    sample: dataset.Sample
+    step: Callable[[nn.Module, dataset.Sample], dict[str, Any]]
+
+    def optimizer(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.model.parameters(), LR, fused=True)
+
+
+def samples(name: str, size: Size) -> int:
+    """In a step."""
+    return size.images if name == "cnn" else 1
+
+
+def memory_needed(name: str, size: Size) -> int:
+    if name == "cnn":
+        return _BYTES_A_PIXEL * size.images * size.pixels**2
+    return _BYTES_A_KEPT_NUMBER[name] * costs.kept_numbers(size.nodes, size.edges)
+
+
+def make(name: str, size: Size) -> Workload:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        if name != "cnn":
+            return Workload(InteractionNetwork(tuned=name == "graph"), generate(size.nodes, size.edges), dataset.step)
+        from torchvision.models import resnet18
+
+        images = torch.randn(size.images, size.pixels, size.pixels, 3).permute(0, 3, 1, 2)
+        model = resnet18().to(memory_format=torch.channels_last)
+        return Workload(model, (images, torch.randint(1000, (size.images,))), _classify)
+
+
+def _classify(model: nn.Module, sample: dataset.Sample) -> dict[str, Any]:
+    return {"loss": F.cross_entropy(model(sample[0]), sample[1])}

@@ -1,0 +1,120 @@
+"""bench and bench compare."""
+
+import itertools
+import json
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from oxteam import storage
+from oxteam.bench.request import FRAMEWORKS, SIZES, WORKLOADS, Request, SizeName
+from oxteam.cli.options import AsJson, TeamName, local_team, open_team, print_table, say
+from oxteam.errors import UserError, missing_extra, some
+
+app, _group = typer.Typer(), typer.Typer()
+app.add_typer(_group, name="bench")
+
+_REPORT = "report.html"
+
+
+@_group.callback(invoke_without_command=True, subcommand_metavar="[compare RESULTS...]")
+def bench(
+    context: typer.Context,
+    out: Annotated[Path | None, Option(metavar="DIR", help="For the results.", show_default="runs/bench")] = None,
+    framework: Annotated[str, Option(metavar="torch,jax", help="One or both.")] = "torch",
+    workload: Annotated[str, Option(metavar="NAMES", help="plain is the untuned graph network.")] = ",".join(WORKLOADS),
+    size: Annotated[SizeName, Option(help="5,000, 50,000 or 417,664 edges, and images to match.")] = SizeName.medium,
+    seconds: Annotated[float, Option(metavar="S", help="Of timed steps, for each workload.")] = Request.seconds,
+    price: Annotated[list[str] | None, Option(metavar="[MACHINE=]X", help="A machine's price for an hour.")] = None,
+    watts: Annotated[list[str] | None, Option(metavar="[MACHINE=]W", help="Its power, to estimate energy.")] = None,
+    epoch_graphs: Annotated[int, Option(min=1, metavar="N", help="Graphs in an epoch.")] = 1000,
+    epoch_images: Annotated[int, Option(min=1, metavar="N", help="Images in an epoch.")] = 50_000,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace results that are already in --out.")] = False,
+    team: TeamName = None,
+    local: Annotated[bool, Option("--local", help="Only this machine, even if it is in a team.")] = False,
+    device: Annotated[str | None, Option(metavar="D", help="Only this device of this machine.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure each device on a graph network and on a dense one."""
+    if context.invoked_subcommand:
+        return
+    from oxteam.bench import results, tables
+    from oxteam.bench.accounts import ByMachine, Tariff
+
+    request = Request(
+        SIZES[size],
+        _some_of("--framework", framework, FRAMEWORKS),
+        _some_of("--workload", workload, WORKLOADS),
+        seconds,
+    )
+    _check(request, team, local)
+    given = ByMachine.parse("--price", price or []), ByMachine.parse("--watts", watts or [])
+    tariff = Tariff({"graphs": epoch_graphs, "images": epoch_images}, *given)
+    folders = (Path("runs", f"bench-{number}" if number > 1 else "bench") for number in itertools.count(1))
+    out = out or next(folder for folder in folders if not folder.exists())
+    if not overwrite and (held := [name for name in (results.RESULTS, _REPORT) if (out / name).exists()]):
+        raise UserError(f"{out} already holds {some(held)}. Pass --overwrite, or another --out.")
+    with storage.writing(out):
+        out.mkdir(parents=True, exist_ok=True)
+
+    with local_team(None, device) if local else open_team(team, None, device) as chosen:
+        measured = results.gather(chosen, request, tariff, say)
+    storage.write_json(out / results.RESULTS, measured)
+    from oxteam.bench import report
+
+    report.write(out / _REPORT, measured)
+    for note in measured["notes"]:
+        say(note)
+    if as_json:
+        print(json.dumps(measured))
+        return
+    best = tables.side_by_side(results.ranked(results.entrants(measured)))
+    for table in (tables.devices(measured), tables.steps(measured), best):
+        if table.rows:
+            print_table(*table)
+            print()
+    print(f"report: {out / _REPORT}")
+
+
+@_group.command()
+def compare(
+    saved: Annotated[list[Path], Argument(metavar="RESULTS...", help="Folders of `oxteam bench`, or their JSON.")],
+    out: Annotated[Path | None, Option(metavar="FILE", help="Also write an HTML page.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Set saved results side by side: time, price, energy and peak FLOPS."""
+    from oxteam.bench import results, tables
+
+    if out and out.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"--out takes the name of an HTML file, such as comparison.html, not {out}.")
+    comparison = results.compare(saved)
+    if not comparison["entrants"]:
+        raise UserError("These results hold only the plain network. Run `oxteam bench` with --workload graph or cnn.")
+    if out:
+        from oxteam.bench import report
+
+        report.write_comparison(out, comparison)
+    if as_json:
+        print(json.dumps(comparison))
+    else:
+        print_table(*tables.side_by_side(comparison["entrants"]))
+
+
+def _some_of(flag: str, text: str, known: tuple[str, ...]) -> tuple[str, ...]:
+    if not (names := {name.strip().lower() for name in text.split(",")}) <= set(known):
+        raise UserError(f"{flag} takes one or more of {','.join(known)}, not {text!r}.")
+    return tuple(name for name in known if name in names)
+
+
+def _check(request: Request, team: str | None, local: bool) -> None:
+    if not 0 <= request.seconds <= 3600:
+        raise UserError(f"--seconds must be from 0 to 3600, not {request.seconds}.")
+    if "jax" in request.frameworks and not find_spec("jax"):
+        raise UserError(f"--framework jax {missing_extra('jax')}")
+    if "jax" in request.frameworks and "graph" not in request.workloads:
+        raise UserError("JAX runs only the graph network. Add graph to --workload.")
+    if team and local:
+        raise UserError("--local is for this machine alone. Leave it out with --team.")

@@ -1,0 +1,116 @@
+"""tracks train and tracks score."""
+
+import json
+import math
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import fields
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from oxteam.cli.options import AsJson, Device, Processes, TeamName, open_team, say
+from oxteam.errors import UserError, count
+from oxteam.graphs.recipe import Recipe
+
+app = typer.Typer(no_args_is_help=True, help="Find particles' tracks with a graph network.")
+
+Data = Annotated[list[Path], Argument(metavar="DATA...", help="TrackML events, HEP.TrkX graphs, or folders of them.")]
+
+
+def _choice(metavar: str, text: str, default: object, **limits: Any) -> Any:
+    return Option(metavar=metavar, help=text, show_default=str(default), **limits)
+
+
+@app.command()
+def train(
+    context: typer.Context,
+    data: Data,
+    out: Annotated[Path, Option(metavar="RUN", help="The folder for the model, its report and its checkpoint.")],
+    val: Annotated[list[Path] | None, _choice("DATA", "Validation data; may be repeated.", "the last eighth")] = None,
+    epochs: Annotated[int | None, _choice("N", "Passes over the graphs.", Recipe.epochs, min=1)] = None,
+    max_steps: Annotated[int | None, _choice("N", "Stop after this step; --resume goes on.", "none", min=1)] = None,
+    batch_size: Annotated[int | None, _choice("N", "Graphs a step.", Recipe.batch_size, min=1)] = None,
+    lr: Annotated[float | None, _choice("X", "Peak learning rate.", Recipe.lr)] = None,
+    seed: Annotated[int | None, _choice("N", "Decides the first weights and the order.", Recipe.seed)] = None,
+    phi_slope: Annotated[float | None, _choice("X", "Most that an edge turns, in rad/mm.", Recipe.phi_slope)] = None,
+    z0: Annotated[float | None, _choice("MM", "Furthest along the beam that an edge may point.", Recipe.z0)] = None,
+    sectors: Annotated[int | None, _choice("N", "Wedges in phi.", Recipe.sectors, min=1, max=4096)] = None,
+    recompute: Annotated[bool, Option("--recompute", help="Always trade time for memory.")] = False,
+    resume: Annotated[bool, Option("--resume", help="Carry on from the run's checkpoint.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Discard a run that is already in --out.")] = False,
+    team: TeamName = None,
+    processes: Processes = None,
+    device: Device = None,
+) -> None:
+    """Train the network to tell which edges join hits of one particle."""
+    for flag, value in (("--lr", lr), ("--phi-slope", phi_slope), ("--z0", z0)):
+        if value is not None and not 0 < value < math.inf:
+            raise UserError(f"{flag} must be a number above 0, not {value}.")
+    choices = {field.name: value for field in fields(Recipe) if (value := context.params[field.name]) is not None}
+
+    from oxteam.graphs.request import Request, prepare
+
+    plan = prepare(data, val or [], choices, Request(out, resume, overwrite, max_steps, recompute or None), say)
+    with open_team(team, processes, device) as chosen:
+        from oxteam.graphs import training
+
+        summary = training.train(plan, chosen)
+    _print_builder(summary["builder"])
+    if summary["val"]:
+        print(f"val:     {_edges(summary['val'])}")
+    print(f"report:  {out / 'report.html'}")
+
+
+@app.command()
+def score(
+    run: Annotated[Path, Argument(metavar="RUN", help="The folder of `oxteam tracks train`.")],
+    data: Data,
+    out: Annotated[Path, Option(metavar="FILE", help="The CSV of scores. Tracks and a picture go beside it.")],
+    threshold: Annotated[float, Option(metavar="X", help="The least score of an edge that is kept.")] = 0.5,
+    as_json: AsJson = False,
+    team: TeamName = None,
+    processes: Processes = None,
+    device: Device = None,
+) -> None:
+    """Score each edge, and join those that are kept into tracks. Needs no truth."""
+    from oxteam.graphs import sources
+
+    if not 0 <= threshold <= 1:
+        raise UserError(f"--threshold must be from 0 to 1, not {threshold}.")
+    files = sources.find(data)
+    if out.is_dir() or sources.is_among(out, files):
+        raise UserError(
+            f"--out {out} is a folder, or part of the data. Give a file for the scores, such as scores.csv."
+        )
+    with open_team(team, processes, device) if team or processes else nullcontext() as chosen:
+        from oxteam.graphs import model_file, scoring
+
+        model = model_file.Model.read(run)
+        figures = scoring.score(model, sources.read(files, model.cuts, say), out, threshold, chosen, device)
+    if as_json:
+        print(json.dumps(figures))
+        return
+    _print_builder(figures["builder"])
+    print(f"edges:   {_edges(figures)}")
+    tracks = [f"{figures['tracks']['found']:,} found", *_known(figures["tracks"], "efficiency", "purity")]
+    print(f"tracks:  {', '.join(tracks)}")
+    print(f"written: {', '.join(figures['files'].values())}")
+
+
+def _known(figures: Mapping[str, Any], *keys: str) -> list[str]:
+    names = {"auc": "AUC", "efficiency_above_1_gev": "above 1 GeV"}
+    return [f"{names.get(key, key)} {figures[key]:.4f}" for key in keys if figures[key] is not None]
+
+
+def _edges(figures: Mapping[str, Any]) -> str:
+    if known := _known(figures, "auc", "precision", "recall"):
+        return f"{', '.join(known)} on {count(figures['edges_with_truth'], 'edge')}"
+    return f"{figures['edges']:,} scored"
+
+
+def _print_builder(figures: Mapping[str, Any] | None) -> None:
+    if figures and (known := _known(figures, *figures)):
+        print(f"builder: {', '.join(known)}")

@@ -1,0 +1,45 @@
+"""A run's report.html."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from oxteam.graphs import figures, picture
+from oxteam.graphs.detector import Floats
+from oxteam.graphs.request import Plan
+from oxteam.report import plots
+from oxteam.report.page import data_uri, write_page
+from oxteam.train.progress import clock
+
+
+def write(path: Path, summary: Mapping[str, Any], plan: Plan, scores: Sequence[Floats]) -> None:
+    """`scores` are those of the validation graphs."""
+
+    def curve(label: str, key: str, colour: str) -> list[plots.Curve]:
+        known = [entry for entry in summary["history"] if entry.get(key) is not None]
+        return [plots.Curve(label, [e["epoch"] for e in known], [e[key] for e in known], colour)] if known else []
+
+    curves = {
+        "loss": curve("training", "loss", plots.BLUE) + curve("validation", "val_loss", plots.ORANGE),
+        "AUC": curve("validation", "val_auc", plots.ORANGE),
+    }
+    write_page(
+        path,
+        __package__,
+        "report.html",
+        title=f"{path.resolve().parent.name}: particle tracking",
+        run=summary,
+        duration=clock(summary["seconds"]),
+        curves={f"{name} by epoch": plots.line_plot(lines, "epoch", name) for name, lines in curves.items() if lines},
+        event=data_uri(_held_out_picture(plan, scores), "image/png") if scores else None,
+    )
+
+
+def _held_out_picture(plan: Plan, scores: Sequence[Floats]) -> bytes:
+    if not plan.held_out:
+        return picture.draw("A held-out sector", plan.validation[0], scores[0] >= figures.THRESHOLD, False)
+    event = plan.held_out[0]
+    kept = np.concatenate(scores[: len(event.graphs)]) >= figures.THRESHOLD
+    return picture.draw(event.name, event.whole, kept, event.from_hits)

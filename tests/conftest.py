@@ -10,6 +10,8 @@ from hypothesis import settings
 from photos import make_photos
 
 import oxteam
+from oxteam.kernels.faults import Declined
+from oxteam.kernels.gpu.native import open_gpu
 
 os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # or torch.compile leaves a pool of processes running
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -58,3 +60,18 @@ def weeds():
     if not folder.is_dir():
         pytest.skip("OXTEAM_DATA does not name a folder with deepweeds/ in it")
     return folder
+
+
+@pytest.fixture(scope="session")
+def webgpu():
+    try:
+        return open_gpu()[0]
+    except Declined as reason:
+        pytest.skip(f"this machine {reason}; Debian's mesa-vulkan-drivers has a software GPU")
+
+
+@pytest.fixture(params=["cpu", "python", "webgpu"])
+def backend(request):
+    if request.param == "webgpu":
+        request.getfixturevalue("webgpu")
+    return request.param

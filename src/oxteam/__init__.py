@@ -4,15 +4,28 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from oxteam import ops
+    from oxteam import federate, graphs, ops
     from oxteam.errors import UserError
+    from oxteam.kernels.kernel import kernel
     from oxteam.team.hosting import join
     from oxteam.team.team import Team
     from oxteam.train.callbacks import Callback, EarlyStopping
     from oxteam.train.fit import fit
     from oxteam.train.result import Result
 
-__all__ = ["Callback", "EarlyStopping", "Result", "Team", "UserError", "fit", "join", "ops"]
+__all__ = [
+    "Callback",
+    "EarlyStopping",
+    "Result",
+    "Team",
+    "UserError",
+    "federate",
+    "fit",
+    "graphs",
+    "join",
+    "kernel",
+    "ops",
+]
 
 # Exports are lazy, so that `--help` and the team's own processes never import torch.
 _HOMES = {
@@ -23,12 +36,13 @@ _HOMES = {
     "UserError": "oxteam.errors",
     "fit": "oxteam.train.fit",
     "join": "oxteam.team.hosting",
+    "kernel": "oxteam.kernels.kernel",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name == "ops":
-        return import_module("oxteam.ops")
+    if name in ("federate", "graphs", "ops"):
+        return import_module(f"oxteam.{name}")
     if name == "__version__":
         return import_module("importlib.metadata").version("oxteam")
     if name in _HOMES:

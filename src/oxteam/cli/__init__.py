@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import oxteam
-from oxteam.cli import jobs, machines, models, photographs, teams
+from oxteam.cli import bench, federate, jobs, machines, models, photographs, teams, tracks
 from oxteam.errors import UserError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -16,6 +16,9 @@ app.add_typer(models.app)
 app.add_typer(teams.app)
 app.add_typer(jobs.app)
 app.add_typer(machines.app)
+app.add_typer(tracks.app, name="tracks")
+app.add_typer(bench.app)
+app.add_typer(federate.app, name="federate")
 
 
 def _print_version(asked: bool) -> None:

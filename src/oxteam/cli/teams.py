@@ -47,28 +47,43 @@ def lead(
     device: Device = None,
     no_work: Annotated[bool, Option("--no-work", help="Lead without computing.")] = False,
     share_page: Annotated[bool, Option("--share-page", help="Serve the status page to the network, by TLS.")] = False,
+    no_browsers: Annotated[bool, Option("--no-browsers", help="Admit no browser as a worker.")] = False,
+    certificate: Annotated[Path | None, Option(metavar="FILE", help="Your own, to show to browsers (PEM).")] = None,
+    key: Annotated[Path | None, Option(metavar="FILE", help="That certificate's key, if it is apart.")] = None,
 ) -> None:
     """Start a team, and print the line that other machines join it with."""
     from oxteam.team.team import Team
 
     stop_on_sigterm()
+    pages: dict[str, Any] = {
+        "share_page": share_page,
+        "browsers": not no_browsers,
+        "certificate": certificate,
+        "key": key,
+    }
     with (
         suppress(KeyboardInterrupt),
-        Team.lead(
-            host=host, port=port, name=name, threads=threads, device=device, work=not no_work, share_page=share_page
-        ) as team,
+        Team.lead(host=host, port=port, name=name, threads=threads, device=device, work=not no_work, **pages) as team,
     ):
+
+        def show_links() -> str | None:
+            say(f"Status page: {team.page}")
+            if team.browser_link:
+                say(f"To lend a browser's GPU to kernels, open: {team.browser_link}")
+            return team.page
+
         token, where = team.invite(), team.status()
         if invite_file:
             storage.write_text(invite_file, token + "\n", private=True)
         say(f"Leading the team {where['team']} at {where['leader']}. {_TRUST}")
-        say(f"Status page: {(page := team.page)}")
+        page = show_links()
         say(f"On each other machine, within {INVITE_HOURS:.0f} hours, run:")
         print(f"oxteam join {token}", flush=True)
         present = set(team.workers)
         while not threading.Event().wait(0.5):
             if page != team.page:
-                say(f"The page has a new address after a revocation. Status page: {(page := team.page)}")
+                say("The links have changed, after a revocation.")
+                page = show_links()
             before, present = present, set(team.workers)
             for worker in sorted(before ^ present):
                 say(f"{worker} has {'joined' if worker in present else 'left'}.")

@@ -56,20 +56,20 @@ class Cluster:
             return self._entries
 
     @contextmanager
-    def claiming(self, notify: Callable[[str], None]) -> Iterator[None]:
-        """Hold workers for a training, having waited until one is free. Nested and concurrent uses share one claim."""
+    def claiming(self, notify: Callable[[str], None] | None) -> Iterator[None]:
+        """Hold workers; with `notify`, having waited until one is free. Nested and concurrent uses share one claim."""
         self.workers()
         with self._changed:
             if self._claim is None:
-                claim = Claim(Line(lambda: self._scheduler, self.security), self._caller, self._announce)
+                claim = Claim(self.line(), self._caller, self._announce)
                 self._claim = claim, self._loop.submit(claim.keep())
             claim, self._claimants = self._claim[0], self._claimants + 1
 
         def is_served(entries: list[Entry]) -> bool:
-            return claim.answered and (not entries or bool(self.granted()))
+            return claim.answered and (not notify or not entries or bool(self.granted()))
 
         try:
-            if not is_served(self.wait_until(is_served, _PATIENT_SECONDS)):
+            if not is_served(self.wait_until(is_served, _PATIENT_SECONDS)) and notify:
                 notify("Every machine is busy, with jobs, another training or its owner's work. Waiting for one.")
                 self.wait_until(is_served, None)
             yield
@@ -81,6 +81,10 @@ class Cluster:
                 self._loop.call(claim.release)
                 wait([last[1]], _RETRY_SECONDS)
                 last[1].cancel()
+
+    def line(self) -> Line:
+        """To the leader's services."""
+        return Line(lambda: self._scheduler, self.security)
 
     def granted(self) -> list[Entry]:
         """The workers that a training may use now, each with the threads and the device that it may."""
@@ -154,7 +158,7 @@ class LocalCluster(Cluster):
         self.grow_to(workers or 1)
 
     @contextmanager
-    def claiming(self, notify: Callable[[str], None]) -> Iterator[None]:
+    def claiming(self, notify: Callable[[str], None] | None) -> Iterator[None]:
         yield  # nobody else can use it
 
     def preload(self, imports: Sequence[str]) -> None:

@@ -86,7 +86,7 @@ class Gang:
         self._stopping: list[Future[None]] = []
         self._told: set[str] = set()
         self._last_look = monotonic()
-        self._inbox: SimpleQueue[tuple[Link | Helper, Any]] = SimpleQueue()
+        self._inbox: SimpleQueue[tuple[Link | Helper | None, Any]] = SimpleQueue()
         self._network = Network(cluster.security, lambda link, message: self._inbox.put((link, message)))
 
     def close(self) -> None:
@@ -125,6 +125,10 @@ class Gang:
         if text not in self._told:
             self._told.add(text)
             self._notify(text)
+
+    def wake(self) -> None:
+        """From any thread: have `receive` return now."""
+        self._inbox.put((None, None))
 
     def receive(self) -> tuple[Helper, Any] | None:
         """The next event: `Arrived`, a message, or `Lost`. None after a moment without one."""

@@ -2,15 +2,21 @@
 
 import asyncio
 import errno
+import pkgutil
 import socket
 import ssl
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from oxteam import storage, tls
 from oxteam.errors import UserError, some
-from oxteam.team import addresses, membership
+from oxteam.team import addresses, annex, membership
 from oxteam.team.desk import Desk
 from oxteam.team.head import Head
 from oxteam.team.jobs.dispatcher import Dispatcher
@@ -22,12 +28,22 @@ from oxteam.team.registry import Registry, check_name
 from oxteam.team.security import LOOPBACK, TeamSecurity, quieten_dask
 
 
+@dataclass(frozen=True)
+class Pages:
+    """What a leader serves to browsers."""
+
+    share_status: bool
+    admit_browsers: bool
+    certificate: Path | None
+    key: Path | None
+
+
 def lead(
-    host: str | None, port: int | None, name: str | None, share_page: bool, held: ExitStack
-) -> tuple[Membership, str]:
+    host: str | None, port: int | None, name: str | None, pages: Pages, held: ExitStack
+) -> tuple[Membership, dict[str, str]]:
     """Lead this machine's team until `held` closes. What is not given is as it was last time.
 
-    Returns the leader's own standing, and the status page's address up to its token.
+    Returns the leader's own standing, and by its token's name, each page's address up to that token.
     """
     registry = Registry()
     try:
@@ -49,7 +65,8 @@ def lead(
     head.revoke(registry.revoked())
     dispatcher = Dispatcher(registry.folder, head.entries)
     held.callback(dispatcher.ledger.store.close)
-    head.services, head.on_change = dispatcher.services(), dispatcher.review_soon
+    gate: annex.Annex | None = pkgutil.resolve_name(annex.BROWSERS)() if pages.admit_browsers else None
+    head.services, head.on_change = {**dispatcher.services(), **(gate.services if gate else {})}, dispatcher.review_soon
     loop = BackgroundLoop("oxteam-leader")
     held.callback(loop.close)
     desk = Desk(registry, identity, head)
@@ -62,17 +79,35 @@ def lead(
     held.callback(lambda: loop.submit(_shut(server, head)).result())
     loop.submit(dispatcher.run())
 
-    context = identity.context(server=True)
-    context.verify_mode = ssl.CERT_NONE  # a browser has the token instead
-    page_host, last_first = host if share_page else LOOPBACK, addresses.ports_after(port)[::-1]
-    state, token = PageState(registry, dispatcher), registry.page_token
-    page, address = loop.submit(serve(page_host, last_first, context if share_page else None, token, state)).result()
-    held.callback(loop.call, page.stop)
+    context, certified = _page_context(identity, pages)
+    last_first = addresses.ports_after(port)[::-1]
+
+    def open_page(page: str, is_shared: bool, handlers: Mapping[str, Any], **settings: Any) -> str:
+        where, token = host if is_shared else LOOPBACK, partial(registry.page_token, page)
+        serving = serve(where, last_first, context if is_shared else None, token, handlers, **settings)
+        web_server, its_port = loop.submit(serving).result()
+        held.callback(loop.call, web_server.stop)
+        return f"https://{certified or host}:{its_port}/" if is_shared else f"http://{LOOPBACK}:{its_port}/"
+
+    state = PageState(registry, dispatcher, gate.guests if gate else list)
+    links = {"page": open_page("page", pages.share_status, {}, state=state)}
+    if gate:
+        links["browser"] = open_page("browser", True, gate.handlers, package=gate.package, **gate.settings)
 
     standing = _own_membership(registry)
     membership.claim(standing.pin, name, held)
     standing.save()
-    return standing, address
+    return standing, links
+
+
+def _page_context(identity: tls.Identity, pages: Pages) -> tuple[ssl.SSLContext, str | None]:
+    if pages.certificate:
+        return annex.own_certificate(pages.certificate, pages.key)
+    if pages.key:
+        raise UserError("A key needs its certificate. Give --certificate too.")
+    context = identity.context(server=True)
+    context.verify_mode = ssl.CERT_NONE  # a browser has the token instead
+    return context, None
 
 
 def revoke(name: str) -> None:

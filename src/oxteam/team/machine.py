@@ -10,7 +10,6 @@ from pathlib import Path
 
 import psutil
 from dask.system import cpu_count
-from distributed.system import memory_limit
 
 # Caps, which `join` and the queue set for what they start.
 CORES_VARIABLE, MEMORY_VARIABLE = "OXTEAM_CORES", "OXTEAM_MEMORY"
@@ -23,6 +22,8 @@ def cores() -> int:
 
 
 def memory() -> int:
+    from distributed.system import memory_limit  # half a second, which a kernel without a team is spared
+
     return min(int(memory_limit()), int(os.environ.get(MEMORY_VARIABLE, sys.maxsize)))
 
 

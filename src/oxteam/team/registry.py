@@ -81,17 +81,18 @@ class Registry:
                 names = sorted({member["name"] for member in record["members"].values() if not member["revoked"]})
                 problem = "is the leader" if name == record["name"] else "is not a member"
                 raise UserError(f"{name} {problem}. Those that can be revoked are: {some(names, 30) or 'none'}.")
-            record.pop("page_token", None)
+            for page in ("page", "browser"):
+                record.pop(f"{page}_token", None)
             for member in members:
                 member["revoked"] = True
                 record["invites"].pop(member["invite"], None)
 
-    def page_token(self) -> str:
-        """Lasts across restarts, so that a bookmark does. A revocation changes it, as the page shows an invite."""
-        if "page_token" not in (record := self.read()):
+    def page_token(self, page: str = "page") -> str:
+        """Of the status page, or of "browser". It lasts across restarts, as a bookmark does, but not a revocation."""
+        if (key := f"{page}_token") not in (record := self.read()):
             with self._changing() as record:
-                record.setdefault("page_token", secrets.token_hex(16))
-        return str(record["page_token"])
+                record.setdefault(key, secrets.token_hex(16))
+        return str(record[key])
 
     def revoked(self) -> list[str]:
         return [serial for serial, member in self.read()["members"].items() if member["revoked"]]

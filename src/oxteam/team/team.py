@@ -4,6 +4,7 @@ import atexit
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from oxteam.errors import UserError, count, require_positive
@@ -25,7 +26,7 @@ class Team:
     def __init__(self, cluster: Cluster, standing: Membership | None, held: ExitStack, only: str | None = None) -> None:
         self._open_cluster: Cluster | None = cluster
         self._standing, self._held, self._only = standing, held, only
-        self._page: str | None = None
+        self._links: dict[str, str] = {}
         atexit.register(self.close)
 
     @classmethod
@@ -58,17 +59,21 @@ class Team:
         device: str | None = None,
         work: bool = True,
         share_page: bool = False,
+        browsers: bool = True,
+        certificate: str | os.PathLike[str] | None = None,
+        key: str | os.PathLike[str] | None = None,
     ) -> Self:
         """Lead a team from this process until it is closed, as `oxteam lead` does."""
         offer = Offer(threads, device, dedicated=True)
+        pages = leadership.Pages(share_page, browsers, *(Path(file) if file else None for file in (certificate, key)))
         with ExitStack() as held:
-            standing, page = leadership.lead(host, port, name, share_page, held)
+            standing, links = leadership.lead(host, port, name, pages, held)
             cluster = _cluster_of(standing, held)
             if work:
                 hosting.Supervisor(standing, offer, held)
                 cluster.wait_until(lambda roll: any(e.machine == standing.name for e in roll), _OWN_WORKER_SECONDS)
             team = cls(cluster, standing, held.pop_all())
-            team._page = page
+            team._links = links
             return team
 
     @property
@@ -79,7 +84,12 @@ class Team:
     @property
     def page(self) -> str | None:
         """The status page's address, if this object leads the team."""
-        return self._page and f"{self._page}{Registry().page_token()}/"
+        return self._link("page")
+
+    @property
+    def browser_link(self) -> str | None:
+        """What a browser opens to compute kernels, if this object leads the team and admits them."""
+        return self._link("browser")
 
     def status(self) -> dict[str, Any]:
         """What `oxteam status --json` prints."""
@@ -133,6 +143,9 @@ class Team:
         if self._open_cluster is None:
             raise UserError("This team is closed. Start a new one, or use it inside its `with` block.")
         return self._open_cluster
+
+    def _link(self, page: str) -> str | None:
+        return f"{self._links[page]}{Registry().page_token(page)}/" if page in self._links else None
 
     def _require_leading(self) -> None:
         authority = Registry().read()["authority"]["certificate"]

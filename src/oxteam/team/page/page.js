@@ -33,6 +33,10 @@ function machines(all) {
   ]))];
 }
 
+function browsers(all) {
+  return all.length ? [table(["browser", "at", "tiles"], all.map((b) => [b.name, b.address, figure(b.tiles)]))] : [];
+}
+
 function curve(points) {
   const [left, right, top, bottom] = [44, 470, 8, 150];
   const losses = points.map(([, loss]) => loss), first = points[0][0], last = points.at(-1)[0];
@@ -84,7 +88,7 @@ async function refresh() {
     const team = await (await fetch("state.json", { signal: AbortSignal.timeout(5000) })).json();
     document.title = `${team.team} · oxteam`;
     show("team", [`Team ${team.team}`]);
-    show("machines", machines(team.machines));
+    show("machines", [...machines(team.machines), ...browsers(team.browsers)]);
     show("runs", team.runs.length ? team.runs.flatMap(run) : [quiet("Nothing has trained since the leader started.")]);
     show("jobs", jobs(team));
     show("join", [team.join]);

@@ -1,9 +1,9 @@
-"""Serves the page and its figures. They only show: nothing can be changed from a browser."""
+"""Serves a page behind a token. The status page only shows: nothing can be changed from a browser."""
 
 import hmac
 import json
 import ssl
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import resources
 from typing import Any
 
@@ -27,6 +27,10 @@ _HEADERS = {
 }
 
 
+def has_token(handler: RequestHandler) -> bool:
+    return hmac.compare_digest(handler.path_args[0].encode(), handler.settings["token"]().encode())
+
+
 class _Page(RequestHandler):
     def set_default_headers(self) -> None:
         self.clear_header("Server")
@@ -35,14 +39,15 @@ class _Page(RequestHandler):
 
     def get(self, token: str, name: str) -> None:
         # The token is needed on loopback too: the page shows an invite, and a machine may have other users.
-        if not hmac.compare_digest(token.encode(), self.settings["token"]().encode()):
+        if not has_token(self):
             self.send_error(403)
-        elif name == "state.json":
+        elif name == "state.json" and "state" in self.settings:
             self.set_header("Content-Type", "application/json")
             self.write(json.dumps(self.settings["state"]()))
         elif name in _FILES:
+            package = __package__ if name == "page.css" else self.settings.get("package", __package__)
             self.set_header("Content-Type", f"{_FILES[name][1]}; charset=utf-8")
-            self.write(resources.files(__package__).joinpath(_FILES[name][0]).read_bytes())
+            self.write(resources.files(package).joinpath(_FILES[name][0]).read_bytes())
         else:
             self.send_error(404)
 
@@ -52,14 +57,22 @@ class _Page(RequestHandler):
 
 
 async def serve(
-    host: str, ports: Sequence[int], context: ssl.SSLContext | None, token: Callable[[], str], state: Callable[[], Any]
-) -> tuple[HTTPServer, str]:
-    """Returns the server, and the page's address up to its token."""
-    application = Application([(r"/([^/]*)/?(.*)", _Page)], token=token, state=state, log_function=lambda _: None)
+    host: str,
+    ports: Sequence[int],
+    context: ssl.SSLContext | None,
+    token: Callable[[], str],
+    handlers: Mapping[str, tuple[Any, dict[str, Any]]],
+    **settings: Any,
+) -> tuple[HTTPServer, int]:
+    """Returns the server and its port. `settings` has the status page's `state`, or another page's `package`."""
+    routes: list[Any] = [(rf"/([^/]*)/{name}", *handler) for name, handler in handlers.items()]
+    application = Application(
+        [*routes, (r"/([^/]*)/?(.*)", _Page)], token=token, log_function=lambda _: None, **settings
+    )
     server = HTTPServer(application, ssl_options=context, max_body_size=1024, idle_connection_timeout=30)
 
     async def start(port: int) -> int:
         server.add_sockets(bind_sockets(port, host))
         return port
 
-    return server, f"{'https' if context else 'http'}://{host}:{await on_first_free(ports, start)}/"
+    return server, await on_first_free(ports, start)

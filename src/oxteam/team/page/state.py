@@ -2,6 +2,7 @@
 
 import shlex
 import time
+from collections.abc import Callable
 from typing import Any
 
 from oxteam.errors import UserError
@@ -16,8 +17,8 @@ _RENEW_SECONDS = 3600
 
 
 class PageState:
-    def __init__(self, registry: Registry, dispatcher: Dispatcher) -> None:
-        self._registry, self._dispatcher = registry, dispatcher
+    def __init__(self, registry: Registry, dispatcher: Dispatcher, browsers: Callable[[], list[Any]]) -> None:
+        self._registry, self._dispatcher, self._browsers = registry, dispatcher, browsers
         self._team = registry.read()["team"]
         self._invite: tuple[Invite, float] | None = None
 
@@ -33,6 +34,7 @@ class PageState:
             "now": time.time(),
             "join": f"oxteam join {self._token()}",
             "machines": self._machines(),
+            "browsers": self._browsers(),
             "jobs": [job | {"command": shlex.join(job["command"])[:300]} for job in shown],
             "queued": len(queued),
             "runs": [

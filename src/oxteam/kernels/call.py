@@ -1,0 +1,81 @@
+"""A program with the numbers and shapes of one call: all that a device needs, but for the arrays' content."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from oxteam.errors import UserError
+from oxteam.kernels import faults, ir
+from oxteam.kernels.faults import Fault
+from oxteam.kernels.ir import Program
+from oxteam.kernels.reach import rows_read
+from oxteam.kernels.spans import Spans
+
+
+@dataclass(frozen=True)
+class Call:
+    program: Program
+    shape: tuple[int, ...]  # in cells
+    numbers: tuple[bool | int | float, ...]
+    array_shapes: tuple[tuple[int, ...], ...]
+
+    @property
+    def given(self) -> tuple[bool | int | float, ...]:
+        return (*self.numbers, *(extent for shape in self.array_shapes for extent in shape))
+
+    @property
+    def row_cells(self) -> int:
+        return math.prod(self.shape[1:])
+
+    @property
+    def starts_within_32_bits(self) -> bool:
+        extents = (*self.shape, *(extent for shape in self.array_shapes for extent in shape))
+        ints = (number for number in self.numbers if isinstance(number, int))
+        return not self.program.has_wide_constant and max(extents) < ir.SMALL and all(ir.fits(n, 32) for n in ints)
+
+    def new_output(self, rows: int) -> NDArray[Any]:
+        return np.empty((rows, *self.shape[1:], *self.program.cell_shape), self.program.dtype)
+
+    def rows_read(self, rows: range) -> list[Spans]:
+        return rows_read(self.program, tuple(n if type(n) is int else None for n in self.given), self.shape, rows)
+
+    def error_of(self, fault: Fault, int_bits: int = 64) -> UserError:
+        site = self.program.sites[fault.site]
+        if fault.reason == faults.FAILED_CHECK:
+            error, message = site.error, site.message.format(fault.value)
+        elif fault.reason == faults.OVERFLOW:
+            error, message = "overflow", f"A whole number does not fit in {int_bits} bits."
+        else:
+            number, axis = site.array, fault.reason - faults.BAD_INDEX
+            where = f"axis {axis} of {self.program.arrays[number].name}, whose shape is {self.array_shapes[number]}"
+            error, message = "index", f"The index {fault.value} is out of range for {where}."
+        return faults.ERRORS[error](f"{site}\n{message} (In {self.program.name}, at the cell {fault.cell}.)")
+
+
+class Stop:
+    """A flag that compiled loops can watch."""
+
+    def __init__(self) -> None:
+        self.word = np.zeros(1, np.int64)
+        self.follower: Stop | None = None
+
+    def set(self) -> None:
+        self.word[0] = 1
+        if self.follower:
+            self.follower.set()
+
+    def check(self) -> None:
+        if self.word[0]:
+            raise faults.Stopped
+
+
+class Engine(Protocol):
+    def compute(self, call: Call, arrays: Sequence[NDArray[Any]], rows: range, out: NDArray[Any], stop: Stop) -> float:
+        """Fill `out` with those rows. Of `arrays`, only the rows that they read need be right.
+
+        Returns the seconds that it took, compiling aside. Raises `Fault`, `Declined` or `Stopped`.
+        """

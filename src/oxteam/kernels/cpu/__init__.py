@@ -1,0 +1,1 @@
+"""Machine code that computes a block of neighbouring cells at once."""

@@ -1,0 +1,107 @@
+"""Runs a tile on this machine's cores."""
+
+import os
+import struct
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+from time import perf_counter
+from typing import Any
+from weakref import WeakSet
+
+import numpy as np
+from numpy.typing import NDArray
+
+from oxteam.kernels import faults
+from oxteam.kernels.call import Call, Stop
+from oxteam.kernels.cpu import jit, plan
+from oxteam.kernels.cpu.function import Header
+from oxteam.kernels.cpu.plan import Layout
+from oxteam.kernels.faults import Fault
+from oxteam.kernels.ir import Program
+
+_CELLS_A_THREAD = 50_000  # without a loop, fewer are done before another thread would have woken
+_overflowed: WeakSet[Program] = WeakSet()
+
+
+class CpuEngine:
+    """Ints are tried at 32 bits, of which a vector holds twice as many, and at 64 if any overflows."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+
+    def compute(self, call: Call, arrays: Sequence[NDArray[Any]], rows: range, out: NDArray[Any], stop: Stop) -> float:
+        program, axes = call.program, len(call.shape)
+        bits = 32 if call.starts_within_32_bits and program not in _overflowed else 64
+        # The whole call's layout serves any tile but a sliver, so that tiles of all sizes share one compilation.
+        layout = plan.layout_for(program, call.shape, bits, jit.vector_bytes())
+        if layout.column_axis == 0 and len(rows) < layout.columns:
+            layout = plan.cell_by_cell(axes, bits)
+        threads = (
+            self.threads if program.loops else min(self.threads, 1 + len(rows) * call.row_cells // _CELLS_A_THREAD)
+        )
+        tile = _Tile(call, arrays, rows, out, stop)
+        try:
+            return tile.run(layout, plan.boxes_of(layout, rows, call.shape, threads), threads)
+        except Fault as fault:
+            if fault.reason == faults.OVERFLOW and bits == 32:
+                _overflowed.add(program)
+                return self.compute(call, arrays, rows, out, stop)
+            # Only a block of one cell can say which cell, and with what index.
+            ends = (rows.stop, *call.shape[1:])
+            block = [(start, min(start + layout.extent(axis), ends[axis])) for axis, start in enumerate(fault.cell)]
+        exact = plan.cell_by_cell(axes, 64)
+        tile.run(exact, np.array([block], np.int64), 1)
+        return tile.run(exact, plan.boxes_of(exact, rows, call.shape, threads), threads)  # it was only near 2**63
+
+
+class _Tile:
+    def __init__(self, call: Call, arrays: Sequence[NDArray[Any]], rows: range, out: NDArray[Any], stop: Stop) -> None:
+        self._call, self._stop = call, stop
+        strides = [stride // out.itemsize for stride in (*out.strides, 0, 0)[:3]]
+        given = [struct.unpack("q", struct.pack("d", n))[0] if isinstance(n, float) else n for n in call.given]
+        start = _address(out) - rows.start * out.strides[0]
+        self._words = [_address(stop.word), start, *strides, *map(_address, arrays), *given]
+
+    def run(self, layout: Layout, boxes: NDArray[np.int64], threads: int) -> float:
+        program = self._call.program
+        function, started = jit.compiled(program, layout), perf_counter()
+        shared = np.array([0, len(boxes), _address(boxes), *self._words], np.int64)
+        reports = np.zeros((min(threads, len(boxes)), 2 + len(program.cell)), np.int64)
+        found: list[Fault] = []
+
+        def work(report: NDArray[np.int64]) -> None:
+            if function.run(_address(shared), _address(report)):
+                shared[Header.BOX_COUNT] = 0
+                code, value, *cell = report.tolist()
+                found.append(Fault(code, tuple(cell), value))
+
+        # With a loop, which may never end, this thread stays in Python to hear Ctrl-C.
+        own = 0 if program.loops else 1
+        others = [_pool().submit(work, report) for report in reports[own:]]
+        try:
+            for report in reports[:own]:
+                work(report)
+            for other in others:
+                other.result()
+        except BaseException:
+            self._stop.set()
+            wait(others)
+            raise
+        self._stop.check()
+        if found:
+            raise min(found, key=lambda fault: fault.cell)
+        return perf_counter() - started
+
+
+def _address(array: NDArray[Any]) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(4 * (os.cpu_count() or 1), "oxteam-kernel")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)

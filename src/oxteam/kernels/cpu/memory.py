@@ -1,0 +1,143 @@
+"""Reading arrays, with every index checked, and writing results."""
+
+from collections.abc import Sequence
+from functools import partial, reduce
+
+import numpy as np
+
+from oxteam.kernels import faults
+from oxteam.kernels.cpu.builder import Operand, counting, literal
+from oxteam.kernels.cpu.lanes import Lanes, Wide
+from oxteam.kernels.cpu.spread import Along
+from oxteam.kernels.faults import code_of
+from oxteam.kernels.ir import Assign, Const
+
+
+def element_of(dtype: str) -> str:
+    return {"float32": "float", "float64": "double"}.get(dtype) or f"i{8 * np.dtype(dtype).itemsize}"
+
+
+class Load:
+    """One test, of a whole block's indices, leads to plain loads. The rest is done cell by cell: edges, and gathers."""
+
+    def __init__(self, lanes: Lanes, assign: Assign, base: Operand) -> None:
+        self._lanes, self._b, self._assign, self._base = lanes, lanes.b, assign, base
+        self._array = lanes.program.arrays[assign.array]
+        self._element = element_of(self._array.dtype)
+        self._indices = [lanes.read(arg) for arg in assign.args]
+        self._extents = [lanes.read(extent).rows[0] for extent in self._array.shape]
+        self._rows = range(max(len(index.rows) for index in self._indices))
+        self._width = lanes.width if any(index.along for index in self._indices) else 0
+
+    def value(self) -> Wide:
+        b = self._b
+        if any(index.along is Along.ANY for index in self._indices[:-1]):
+            return self._widened(self._cell_by_cell())
+        slots, slow, done = [b.slot(self._element, self._width) for _ in self._rows], b.label(), b.label()
+        firsts = [[self._first(axis, row) for axis in range(len(self._indices))] for row in self._rows]
+        tests = [
+            self._is_plain(axis, row, firsts[row][axis])
+            for axis, index in enumerate(self._indices)
+            for row in range(len(index.rows))
+        ]
+        is_gather = self._indices[-1].along is Along.ANY
+        b.jump_if(b.inverted(reduce(partial(b.op, "and"), tests)), slow, rarely=not is_gather)
+        for slot, first in zip(slots, firsts, strict=True):
+            b.store(slot, self._plain(first))
+        b.jump(done)
+        b.begin(slow)
+        for slot, row in zip(slots, self._cell_by_cell(), strict=True):
+            b.store(slot, row)
+        b.begin(done)
+        return self._widened([b.load(slot) for slot in slots])
+
+    def _first(self, axis: int, row: int) -> Operand:
+        index, written = self._b.lane(self._indices[axis].row(row), 0), self._assign.args[axis]
+        return (
+            self._b.op("add", index, self._extents[axis]) if isinstance(written, Const) and written.value < 0 else index
+        )
+
+    def _is_plain(self, axis: int, row: int, first: Operand) -> Operand:
+        b, index, extent = self._b, self._indices[axis], self._extents[axis]
+        if index.along is Along.SAME:
+            return b.op("icmp ult", first, extent)
+        starts = b.intrinsic("usub.sat", extent, literal(self._width - 1, extent.element))
+        fits = b.op("icmp ult", first, starts)
+        if index.along is Along.COUNTS:
+            return fits
+        # A clamped or wrapped index counts too, away from the edges.
+        counted = b.op("add", b.splat(first, self._width), counting(first.element, self._width))
+        return b.op("and", fits, b.inverted(b.any(b.op("icmp ne", index.row(row), counted))))
+
+    def _plain(self, first: Sequence[Operand]) -> Operand:
+        b, offset = self._b, self._offset(first)
+        if not any(index.along for index in self._indices[:-1]):
+            return b.load(b.place(self._base, self._element, offset, self._width))
+        stride = self._offset([literal(bool(index.along), first[0].element) for index in self._indices])
+        offsets = [b.op("add", offset, b.op("mul", stride, lane)) for lane in range(self._width)]
+        return b.vector([b.load(b.place(self._base, self._element, at)) for at in offsets])
+
+    def _cell_by_cell(self) -> list[Operand]:
+        b, lanes, safe = self._b, self._lanes, []
+        for axis, (index, extent) in enumerate(zip(self._indices, self._extents, strict=True)):
+            rows = [lanes.vector(index, row) if index.along else index.row(row) for row in range(len(index.rows))]
+            extent = b.splat(extent, rows[0].lanes)
+            rows = [b.op("add", row, b.select(b.op("icmp slt", row, 0), extent, 0)) for row in rows]
+            is_bad = [b.op("icmp uge", row, extent) for row in rows]
+            lanes.fault_if(is_bad, code_of(self._assign.site, faults.BAD_INDEX + axis), index.rows[0])
+            zero = literal(0, extent.element, extent.lanes)
+            safe.append(Wide([b.select(bad, zero, row) for bad, row in zip(is_bad, rows, strict=True)], Along.ANY))
+        loaded = []
+        for row in self._rows:  # no axis is empty here, or an active cell would have faulted
+            offsets = self._offset([index.row(row) for index in safe])
+            cells = [b.load(b.place(self._base, self._element, b.lane(offsets, at))) for at in range(self._width or 1)]
+            loaded.append(b.vector(cells) if self._width else cells[0])
+        return loaded
+
+    def _offset(self, indices: Sequence[Operand]) -> Operand:
+        b, offset = self._b, literal(0, "i64")
+        for index, extent in zip(indices, self._extents, strict=True):
+            scaled = b.op("mul", offset, b.splat(b.cast("zext", extent, "i64"), offset.lanes))
+            width = max(scaled.lanes, index.lanes)
+            offset = b.op("add", b.splat(scaled, width), b.splat(b.cast("zext", index, "i64"), width))
+        return offset
+
+    def _widened(self, rows: list[Operand]) -> Wide:
+        """From the array's type to the kernel's."""
+        b, dtype, element = self._b, np.dtype(self._array.dtype), self._lanes.elements[self._assign.target.type]
+        if dtype.kind == "b":
+            rows = [b.op("icmp ne", row, 0) for row in rows]
+        elif dtype.kind == "f":
+            rows = [b.cast("fpext", row, element) for row in rows]
+        elif np.iinfo(dtype).max < (limit := 2 ** (int(element[1:]) - 1)):
+            rows = [b.cast("sext" if dtype.kind == "i" else "zext", row, element) for row in rows]
+        else:
+            shifted = [b.op("add", row, limit) for row in rows] if dtype.kind == "i" else rows
+            most = 2 * limit - 1 if dtype.kind == "i" else limit - 1
+            self._lanes.fault_if(
+                [b.op("icmp ugt", r, most) for r in shifted], code_of(self._assign.site, faults.OVERFLOW)
+            )
+            rows = [b.cast("trunc", row, element) for row in rows]
+        return Wide(rows, Along.ANY if self._width else Along.SAME)
+
+
+def store_results(lanes: Lanes, row: int, place: Operand, stride: Operand | None) -> None:
+    """One row of a block. `stride` is from one column to the next, unless they lie side by side."""
+    b, program = lanes.b, lanes.program
+    element, vectors = element_of(program.dtype), []
+    for result in program.results:
+        vector = lanes.vector(lanes.read(result), row)
+        if result.type == "float":
+            vectors.append(b.cast("fptrunc" if element == "float" else "fpext", vector, element))
+        else:
+            grows = int(element[1:]) > int(vector.element[1:])
+            vectors.append(
+                b.cast("trunc" if not grows else "zext" if result.type == "bool" else "sext", vector, element)
+            )
+    if stride is None and len(vectors) == 1:
+        b.store(b.place(place, element, 0, lanes.width), vectors[0])
+        return
+    for column in range(lanes.width or 1):
+        cell = b.place(place, element, b.op("mul", stride or literal(len(vectors), "i64"), column))
+        for at, vector in enumerate(vectors):
+            b.store(b.place(cell, element, at), b.lane(vector, column))

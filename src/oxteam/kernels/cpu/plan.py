@@ -1,0 +1,75 @@
+"""The shape of a block, and how a tile is cut into boxes for the threads."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from oxteam.kernels import ir
+from oxteam.kernels.cpu.spread import Spreads
+from oxteam.kernels.ir import Program
+
+_BOXES_A_THREAD = 32
+_TALL_ROWS = 64  # that share a strip of an array while it is in the cache
+_LARGE_PROGRAM = 400  # statements; past it a block is kept small, for the sake of compile time and registers
+_LEAST_COLUMNS = 4
+
+
+@dataclass(frozen=True)
+class Layout:
+    order: tuple[int, ...]  # of the loops over the axes, from the outside in
+    int_bits: int
+    row_axis: int | None = None
+    rows: int = 1
+    column_axis: int | None = None
+    columns: int = 1
+
+    def extent(self, axis: int) -> int:
+        return self.rows if axis == self.row_axis else self.columns if axis == self.column_axis else 1
+
+
+def cell_by_cell(axes: int, int_bits: int) -> Layout:
+    return Layout(tuple(range(axes)), int_bits)
+
+
+@lru_cache(maxsize=1024)
+def layout_for(program: Program, extents: tuple[int, ...], int_bits: int, vector_bytes: int) -> Layout:
+    axes = range(len(extents))
+    lanes = max(_LEAST_COLUMNS, vector_bytes * 8 // program.float_bits)
+    column_axis = max(axes, key=lambda axis: (min(extents[axis], lanes), axis))
+    if extents[column_axis] < _LEAST_COLUMNS:
+        return cell_by_cell(len(axes), int_bits)
+    row_axis = max((axis for axis in axes if axis != column_axis), default=None)
+    spreads = Spreads(program, row_axis, column_axis)
+    looped = [assign for loop in program.loops for assign in ir.assignments(loop.body)]
+    loads = [spreads.of_result(assign) for assign in looped if assign.op == "load"]
+    shares_loads = row_axis is not None and any(load.along and not load.by_row for load in loads)
+
+    # Several vectors at once hide each one's latency; rows that read the same vector load it once.
+    if sum(1 for _ in ir.walk(program.body)) > _LARGE_PROGRAM:
+        rows, vectors = 1, 1
+    elif shares_loads:
+        rows, vectors = 4, 2
+    else:
+        rows, vectors = 1, 4 if looped else 2
+    columns = min(vectors * lanes, 2 ** int(math.log2(extents[column_axis])))
+    inner = (column_axis, row_axis) if rows > 1 else (column_axis,)
+    order = (*(axis for axis in axes if axis not in inner), *(axis for axis in inner if axis is not None))
+    return Layout(order, int_bits, row_axis if rows > 1 else None, rows, column_axis, columns)
+
+
+@lru_cache(maxsize=1024)
+def boxes_of(layout: Layout, rows: range, shape: tuple[int, ...], threads: int) -> NDArray[np.int64]:
+    """Each box's start and stop on each axis. None is narrower than a block."""
+    tile, wanted, cuts = (rows, *map(range, shape[1:])), _BOXES_A_THREAD * threads, []
+    for axis, span in enumerate(tile):
+        step = layout.extent(axis)
+        blocks = max(1, len(span) // step)
+        parts = -(-len(span) // _TALL_ROWS) if axis == layout.row_axis else min(blocks, wanted)
+        edges = [span.start + blocks * part // parts * step for part in range(parts)]
+        cuts.append(list(itertools.pairwise([*edges, span.stop])))
+        wanted = -(-wanted // parts)
+    return np.array(list(itertools.product(*cuts)), np.int64)

@@ -1,0 +1,79 @@
+"""What a cell can do wrong, as back ends report it and as users see it."""
+
+from dataclasses import dataclass
+
+from oxteam.errors import UserError
+from oxteam.kernels.ir import Site
+
+FAILED_CHECK, OVERFLOW, BAD_INDEX = 0, 1, 2  # a bad index adds its axis
+REASONS = 16
+MOST_AXES = 8
+
+
+def code_of(site: int, reason: int) -> int:
+    return site * REASONS + reason
+
+
+@dataclass
+class Fault(Exception):
+    code: int
+    cell: tuple[int, ...]
+    value: int = 0
+
+    @property
+    def site(self) -> int:
+        return self.code // REASONS
+
+    @property
+    def reason(self) -> int:
+        return self.code % REASONS
+
+    def __reduce__(self) -> tuple[type["Fault"], tuple[int, tuple[int, ...], int]]:
+        return Fault, (self.code, self.cell, self.value)
+
+
+class Declined(Exception):
+    """A device cannot compute this call, though another may. The message says why, and follows "it"."""
+
+
+class Stopped(Exception):
+    """The caller no longer wants this work."""
+
+
+class KernelIndexError(UserError, IndexError):
+    pass
+
+
+class KernelZeroDivisionError(UserError, ZeroDivisionError):
+    pass
+
+
+class KernelOverflowError(UserError, OverflowError):
+    pass
+
+
+class KernelValueError(UserError, ValueError):
+    pass
+
+
+class KernelAssertionError(UserError, AssertionError):
+    pass
+
+
+class KernelUnboundLocalError(UserError, UnboundLocalError):
+    pass
+
+
+# Each is both a user's mistake and the error that plain Python would raise.
+ERRORS = {
+    "index": KernelIndexError,
+    "zero": KernelZeroDivisionError,
+    "overflow": KernelOverflowError,
+    "value": KernelValueError,
+    "assertion": KernelAssertionError,
+    "unbound": KernelUnboundLocalError,
+}
+
+
+def outside_subset(site: Site, problem: str) -> UserError:
+    return UserError(f"{site}\n{problem} For Python beyond what kernels allow, use `team.map(function, items)`.")

@@ -1,0 +1,1 @@
+"""WGSL, and running it on this machine's GPU or a browser's."""

@@ -1,0 +1,53 @@
+"""What a GPU must do, whether it is this machine's or a browser's. It decides nothing.
+
+A shader's bindings are: 0, the call's words; 1, the status and then the results; 2, the state of paused cells; and
+from 3, the arrays.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+from oxteam.kernels.call import Stop
+
+WORKGROUP = 64
+MOST_CELLS = 65_535 * WORKGROUP
+MOST_RESULT_BYTES = 2**24
+HAS_RUN = 0x6F78
+
+
+class Status(IntEnum):
+    """The words before the results."""
+
+    PAUSED = 0
+    FAULTS = 1
+    CODE = 2
+    CELL = 3
+    VALUE = 4
+    MARK = 5  # a driver that dropped the work leaves zeros, which must not pass for results
+    END = 8
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    title: str
+    shader: str
+    words: Sequence[int]
+    arrays: Sequence[Any]  # from `upload`
+    groups: int
+    out_bytes: int
+    state_bytes: int  # if any, it is repeated until no cell is paused or one has faulted
+
+
+class Device(Protocol):
+    buffer_bytes: int
+    storage_buffers: int
+
+    def upload(self, array: NDArray[Any], rows: Sequence[range]) -> Any:
+        """A buffer of those rows, one run after another."""
+
+    def run(self, dispatch: Dispatch, stop: Stop) -> bytes:
+        """Returns binding 1. Raises `Declined` if the GPU fails."""

@@ -1,0 +1,157 @@
+"""Runs a tile on a GPU: in as many parts, and as many rounds, as that GPU's limits call for."""
+
+import itertools
+from collections.abc import Sequence
+from functools import cached_property
+from time import perf_counter
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+import numpy as np
+from numpy.typing import NDArray
+
+from oxteam.errors import size_in_words
+from oxteam.kernels import faults, ir
+from oxteam.kernels.call import Call, Stop
+from oxteam.kernels.faults import Declined, Fault
+from oxteam.kernels.gpu import wgsl
+from oxteam.kernels.gpu.device import HAS_RUN, MOST_CELLS, MOST_RESULT_BYTES, WORKGROUP, Device, Dispatch, Status
+from oxteam.kernels.ir import Program
+from oxteam.kernels.spans import Spans
+
+_FUEL = 60_000  # turns of a cell's loops in one dispatch
+_TRIAL_TURNS = 70_000
+_MOST_LANES = 16  # that a software GPU runs in step
+_TRIAL = (
+    wgsl.preamble(4)
+    + """
+@compute @workgroup_size(1) fn main() {
+  var turns = 0u;
+  for (var left = words[0].x; left > 0u; left -= 1u + state[0]) { turns += 1u; out.values[0] = turns; }
+}"""
+)
+
+
+def objection(call: Call) -> str | None:
+    """Why no GPU can compute this call, if that can be seen beforehand. It follows "a GPU"."""
+    if call.program.float_bits > 32 and call.program.uses_floats:
+        return "has no float64, in which this kernel works (precision=32 changes that)"
+    if any(array.dtype == "float64" for array in call.program.arrays):
+        return "cannot read float64"
+    if not call.starts_within_32_bits:
+        return "has 32-bit ints, and a number or an extent here is too large for them"
+    return None
+
+
+class GpuEngine:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._pausing: WeakSet[Program] = WeakSet()
+        self._uploaded: WeakKeyDictionary[Stop, dict[int, tuple[Spans, Any]]] = WeakKeyDictionary()  # by call
+
+    def compute(self, call: Call, arrays: Sequence[NDArray[Any]], rows: range, out: NDArray[Any], stop: Stop) -> float:
+        if len(arrays) > (most := self.device.storage_buffers - 2):
+            raise Declined(f"can read at most {most} arrays")
+        read = call.rows_read(rows)
+        windows = [_window(spans, len(array)) for spans, array in zip(read, arrays, strict=True)]
+        for declared, array, window in zip(call.program.arrays, arrays, windows, strict=True):
+            if (size := sum(array[run.start : run.stop].nbytes for run in window)) > self.device.buffer_bytes:
+                if len(rows) == 1:
+                    raise Declined(
+                        f"holds {size_in_words(self.device.buffer_bytes)} in a buffer, and one row of the output "
+                        f"may read {size_in_words(size)} of {declared.name}"
+                    )
+                half = len(rows) // 2
+                parts = (rows[:half], out[:half]), (rows[half:], out[half:])
+                return sum(self.compute(call, arrays, *part, stop) for part in parts)
+
+        uploaded = self._uploaded.setdefault(stop, {})
+        for number, (array, spans, window) in enumerate(zip(arrays, read, windows, strict=True)):
+            if number not in uploaded or uploaded[number][0] != spans:
+                uploaded[number] = spans, self.device.upload(array, window)
+        buffers, firsts = (
+            [uploaded[number][1] for number in range(len(arrays))],
+            [window[0].start for window in windows],
+        )
+        flat, done, fuel = out.reshape(-1, len(call.program.results)), 0, self._fuel(call.program)
+        started = perf_counter()
+        while done < len(flat):
+            stop.check()
+            done += self._dispatch(call, rows.start * call.row_cells + done, flat[done:], buffers, firsts, fuel, stop)
+        return perf_counter() - started
+
+    def _dispatch(
+        self, call: Call, first: int, out: NDArray[Any], buffers: list[Any], firsts: list[int], fuel: int, stop: Stop
+    ) -> int:
+        """Returns how many cells it has computed."""
+        program, results = call.program, len(call.program.results)
+        shader, state_words = wgsl.shader_of(program)
+        state_words *= program in self._pausing
+        cells = min(len(out), MOST_CELLS, MOST_RESULT_BYTES // (4 * results), 2**24 // max(1, state_words))
+        given = [wgsl.float_word(n) if isinstance(n, float) else n % 2**32 for n in call.given]
+        padding = [0] * (3 - len(call.shape))
+        words = [
+            cells,
+            fuel,
+            int(state_words > 0),
+            *_cell_at(first, call),
+            *padding,
+            *call.shape,
+            *padding,
+            *firsts,
+            *given,
+        ]
+        sizes = 4 * (Status.END + cells * results), 4 * cells * state_words
+        answer = np.frombuffer(
+            self.device.run(Dispatch(program.name, shader, words, buffers, -(-cells // WORKGROUP), *sizes), stop), "<u4"
+        )
+        if answer[Status.MARK] != HAS_RUN:
+            raise Declined("dropped the work")
+        if answer[Status.FAULTS]:
+            raise _fault_in(answer, call, first, cells)
+        if answer[Status.PAUSED]:
+            if state_words or not program.loops:
+                raise Declined("left cells unfinished")
+            self._pausing.add(program)
+            return 0
+        values = answer[Status.END :].view("<f4" if program.results[0].type == "float" else "<i4")
+        out[:cells] = values.reshape(cells, results)
+        return cells
+
+    def _fuel(self, program: Program) -> int:
+        """A driver that counts turns does so for all loops together, and for several cells that run in step."""
+        if not program.loops or (limit := self._loop_limit) is None:
+            return _FUEL
+        is_nested = any(ir.loops_in(loop.body) for loop in program.loops)
+        return max(1, int(0.9 * limit) // (len(program.loops) * (_MOST_LANES if is_nested else 1)))
+
+    @cached_property
+    def _loop_limit(self) -> int | None:
+        answer = self.device.run(Dispatch("", _TRIAL, [_TRIAL_TURNS], [], 1, 4 * (Status.END + 4), 0), Stop())
+        turns = int(np.frombuffer(answer, "<u4")[Status.END])
+        return None if turns >= _TRIAL_TURNS else turns
+
+
+def _cell_at(place: int, call: Call) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(place, call.shape)))
+
+
+def _fault_in(answer: NDArray[np.uint32], call: Call, first: int, cells: int) -> Exception:
+    """It may come from a browser, and so is checked."""
+    place = first + min(int(answer[Status.CELL]), cells - 1)
+    fault = Fault(int(answer[Status.CODE]), _cell_at(place, call), int(answer.view("<i4")[Status.VALUE]))
+    if fault.site < len(sites := call.program.sites):
+        site = sites[fault.site]
+        axes = len(call.array_shapes[site.array]) if site.array >= 0 else 0
+        if fault.reason < faults.BAD_INDEX + axes and (fault.reason == faults.FAILED_CHECK) == bool(site.error):
+            return fault
+    return Declined("reported an error that this kernel cannot have")
+
+
+def _window(rows: Spans, length: int) -> list[range]:
+    """The shortest stretch that holds `rows`, which may run past the last row into the first."""
+    if not rows:
+        return [range(0)]
+    whole = range(rows.runs[0][0], rows.runs[-1][1])
+    gap = max((range(a.stop, b.start) for a, b in itertools.pairwise(rows)), key=len, default=range(0))
+    return [range(gap.stop, length), range(gap.start)] if length - len(gap) < len(whole) else [whole]

@@ -1,0 +1,197 @@
+"""A kernel's typed form: one operation a statement, in structured control flow, with every call inlined."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+Type = Literal["bool", "int", "float"]
+
+# Operations on ints that fault when their result does not fit. `offset` is a sum that is known to fit.
+OVERFLOWING = frozenset({"add", "sub", "mul", "neg", "abs", "floordiv", "shl", "to_int"})
+# Functions of floats, by their names in C.
+UNARY_MATHS = (
+    *("sqrt", "floor", "ceil", "trunc", "rint", "cbrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+    *("erf", "erfc", "tgamma", "lgamma"),
+)
+BINARY_MATHS = ("pow", "atan2", "fmod", "hypot", "copysign")
+SMALL = 2**30  # with 32-bit ints every extent is below this, which leaves `offset` its room
+
+
+@dataclass(frozen=True)
+class Var:
+    number: int
+    type: Type
+
+
+@dataclass(frozen=True)
+class Const:
+    value: bool | int | float
+    type: Type
+
+
+Atom = Var | Const
+
+
+@dataclass(frozen=True, eq=False)
+class Assign:
+    """`within(counter, start, stop)` is the counter, known to be in that range. `load` reads `array`."""
+
+    target: Var
+    op: str
+    args: tuple[Atom, ...]
+    site: int
+    array: int = -1
+
+    @property
+    def may_fault(self) -> bool:
+        return self.op == "load" or (self.op in OVERFLOWING and self.target.type == "int")
+
+
+@dataclass(frozen=True, eq=False)
+class Check:
+    """Raises its site's error, about `value`, unless `holds`."""
+
+    holds: Atom
+    value: Atom
+    site: int
+
+
+@dataclass(frozen=True, eq=False)
+class Debug:
+    """A line of Python, with a {} for each of `args`. Only programs for the Python back end have these."""
+
+    code: str
+    args: tuple[Atom, ...]
+    site: int
+
+
+@dataclass(frozen=True, eq=False)
+class If:
+    condition: Atom
+    then: list["Statement"]
+    otherwise: list["Statement"]
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """`Exit(label)` goes on after it. One that `repeats` is a loop, and has no other way out."""
+
+    label: int
+    body: list["Statement"]
+    repeats: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Exit:
+    label: int
+
+
+Statement = Assign | Check | Debug | If | Block | Exit
+
+
+@dataclass(frozen=True)
+class Site:
+    """A line of the user's code. A `Check`'s has the name of its error, and a message with a {} for the value."""
+
+    file: str
+    line: int
+    text: str
+    error: str = ""
+    message: str = ""
+    array: int = -1  # that a load reads
+
+    def __str__(self) -> str:
+        return f"{self.file}, line {self.line}:\n    {self.text}"
+
+
+@dataclass(frozen=True)
+class Array:
+    name: str
+    dtype: str
+    shape: tuple[Var, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    name: str
+    cell: tuple[Var, ...]
+    numbers: tuple[Var, ...]
+    arrays: tuple[Array, ...]
+    body: list[Statement]
+    results: tuple[Atom, ...]
+    cell_shape: tuple[int, ...]  # how the results of one cell are laid out
+    dtype: str  # of the output
+    float_bits: int
+    sites: Sequence[Site]
+
+    @property
+    def given(self) -> tuple[Var, ...]:
+        """What a call supplies and all cells share: its numbers, then each array's extents."""
+        return (*self.numbers, *(extent for array in self.arrays for extent in array.shape))
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(repr(self).encode()).hexdigest()
+
+    @cached_property
+    def loops(self) -> list[Block]:
+        return loops_in(self.body)
+
+    @cached_property
+    def uses_floats(self) -> bool:
+        return any(atom.type == "float" for atom in self._used())
+
+    @cached_property
+    def has_wide_constant(self) -> bool:
+        return not all(fits(int(a.value), 32) for a in self._used() if isinstance(a, Const) and a.type == "int")
+
+    def _used(self) -> list[Atom]:
+        return [*self.results, *(atom for statement in walk(self.body) for atom in reads(statement))]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and other.digest == self.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+
+def fits(number: int, bits: int) -> bool:
+    return bool(-(2 ** (bits - 1)) <= number < 2 ** (bits - 1))
+
+
+def walk(body: Sequence[Statement]) -> Iterator[Statement]:
+    for statement in body:
+        yield statement
+        if isinstance(statement, If):
+            yield from walk(statement.then)
+            yield from walk(statement.otherwise)
+        elif isinstance(statement, Block):
+            yield from walk(statement.body)
+
+
+def reads(statement: Statement) -> tuple[Atom, ...]:
+    match statement:
+        case Assign(args=args) | Debug(args=args):
+            return args
+        case Check(holds, value):
+            return holds, value
+        case If(condition):
+            return (condition,)
+    return ()
+
+
+def assignments(body: Sequence[Statement]) -> list[Assign]:
+    return [statement for statement in walk(body) if isinstance(statement, Assign)]
+
+
+def loops_in(body: Sequence[Statement]) -> list[Block]:
+    return [statement for statement in walk(body) if isinstance(statement, Block) and statement.repeats]
+
+
+def leaving(body: Sequence[Statement]) -> set[int]:
+    """The labels outside `body` that it may exit to."""
+    every = list(walk(body))
+    return {s.label for s in every if isinstance(s, Exit)} - {s.label for s in every if isinstance(s, Block)}

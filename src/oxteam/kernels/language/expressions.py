@@ -1,0 +1,313 @@
+"""Translates expressions."""
+
+import ast
+import inspect
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial, reduce
+from types import FunctionType
+from typing import Any
+
+from oxteam.errors import count
+from oxteam.kernels.ir import Assign, Atom, Const, Debug, If, Statement, Var
+from oxteam.kernels.language import functions
+from oxteam.kernels.language.emitter import ZERO, Emitter
+from oxteam.kernels.language.inputs import Inputs
+from oxteam.kernels.language.source import look_up, source_of
+from oxteam.kernels.language.values import Maybe, Mixed, Thing, Value, View, constant, in_words, widest, zipped
+
+OPERATORS: dict[type, str] = {
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.Div: "div",
+    ast.FloorDiv: "floordiv",
+    ast.Mod: "mod",
+    ast.Pow: "pow",
+    ast.LShift: "shl",
+    ast.RShift: "shr",
+    ast.BitAnd: "and",
+    ast.BitOr: "or",
+    ast.BitXor: "xor",
+}
+_COMPARISONS: dict[type, str] = {
+    ast.Lt: "lt",
+    ast.LtE: "le",
+    ast.Gt: "gt",
+    ast.GtE: "ge",
+    ast.Eq: "eq",
+    ast.NotEq: "ne",
+}
+_MOST_EAGER = 12  # harmless statements, which are cheaper to run than to branch around
+_LIBRARIES = ("numpy", "scipy", "torch", "random", "statistics")
+
+Lazy = Callable[[], Value]
+
+
+class Expressions:
+    """Of one call of one function. `names` holds what its local names stand for at this point."""
+
+    def __init__(self, function: FunctionType, emit: Emitter, inputs: Inputs, debugging: bool) -> None:
+        self.function, self.source = function, source_of(function)
+        self.emit, self.inputs, self.debugging = emit, inputs, debugging
+        self.names: dict[str, Value] = {}
+
+    def inline(self, function: Any, /, *args: Value, **keywords: Value) -> Value:
+        raise NotImplementedError
+
+    def arrive(self, node: ast.stmt | ast.expr) -> None:
+        """Errors from here on point at `node`. Those of our own library point at the user's call."""
+        if not functions.is_ours(self.function):
+            self.emit.site = self.source.site(node)
+
+    def value(self, node: ast.expr) -> Value:
+        self.arrive(node)
+        emit = self.emit
+        match node:
+            case ast.Constant(bool() | int() | float() as number):
+                return constant(number)
+            case ast.Constant(str() | None as thing):
+                return Thing(thing)
+            case ast.Name(name):
+                return self._named(name)
+            case ast.Tuple(parts) | ast.List(parts):
+                return tuple(self._spread(parts))
+            case ast.BinOp(left, op, right) if type(op) in OPERATORS:
+                return functions.binary(OPERATORS[type(op)], self, self.value(left), self.value(right))
+            case ast.UnaryOp(ast.Not(), operand):
+                return emit.negated(self.truth(operand))
+            case ast.UnaryOp(ast.USub(), operand):
+                return functions.signed("neg", self, self.value(operand))
+            case ast.UnaryOp(ast.UAdd(), operand):
+                return emit.alike([self.value(operand)], "int")[0]
+            case ast.UnaryOp(ast.Invert(), operand):
+                if emit.scalar(inverted := self.value(operand)).type == "bool":
+                    raise emit.refusal("Python and NumPy disagree about `~` of a bool. Write `not`.")
+                return emit.arithmetic("xor", inverted, constant(-1))
+            case ast.BoolOp(op, operands):
+                return self._short_circuit(isinstance(op, ast.And), operands, self.value)
+            case ast.Compare(left, ops, others):
+                return self._chain(self.value(left), ops, others)
+            case ast.IfExp(test, then, otherwise):
+                return self._either(self.truth(test), partial(self.value, then), partial(self.value, otherwise))
+            case ast.Attribute(owner, name):
+                return self._attribute(self.value(owner), name, ast.unparse(node))
+            case ast.Subscript(owner, index):
+                return self._subscript(self.value(owner), index, ast.unparse(node))
+            case ast.Call():
+                return self._call(node)
+            case ast.ListComp() | ast.GeneratorExp() | ast.SetComp() | ast.DictComp():
+                raise emit.refusal("A kernel cannot have a comprehension. Write a loop.")
+        raise emit.refusal(f"A kernel cannot have `{ast.unparse(node)}`.")
+
+    def truth(self, node: ast.expr) -> Atom:
+        if isinstance(node, ast.BoolOp):
+            return self.emit.scalar(self._short_circuit(isinstance(node.op, ast.And), node.values, self.truth))
+        return self.emit.cast(self.value(node), "bool")
+
+    def shape_of(self, view: View) -> tuple[Atom, ...]:
+        return self.inputs.arrays[view.array].shape[len(view.chosen) :]
+
+    def item(self, items: Value, index: Value) -> Value:
+        emit = self.emit
+        if isinstance(items, View):
+            return self._element(items, index if isinstance(index, tuple) else (index,))
+        if not isinstance(items, tuple) or not items:
+            raise emit.refusal(f"Only arrays and tuples can be indexed, not {in_words(items)}.")
+        at, length = emit.whole(index), len(items)
+        message = f"The index {{}} is out of range for a tuple of {length}."
+        emit.check(emit.between(-length, at, length - 1), "index", message, at)
+        if isinstance(at := emit.arithmetic("mod", at, constant(length)), Const):
+            return items[int(at.value)]
+        is_at = [emit.compare("eq", at, constant(place)) for place in range(length)]
+
+        def pick(atoms: list[Atom]) -> Atom:
+            return reduce(
+                lambda so_far, place: emit.select(is_at[place], atoms[place], so_far), range(1, length), atoms[0]
+            )
+
+        return self._usable(
+            zipped(items, pick), "This tuple's items are unlike things, so its index must be a constant."
+        )
+
+    def _element(self, view: View, indices: tuple[Value, ...]) -> Value:
+        array = self.inputs.arrays[view.array]
+        if any(isinstance(index, Var | Const) and index.type == "bool" for index in indices):
+            raise self.emit.refusal("NumPy takes a bool for a mask, not an index. Use int().")
+        chosen = (*view.chosen, *map(self.emit.whole, indices))
+        if len(chosen) > len(array.shape):
+            axes = "1 axis" if len(array.shape) == 1 else f"{len(array.shape)} axes"
+            raise self.emit.refusal(f"{array.name} has {axes}, but is given {len(chosen)} indices.")
+        if len(chosen) < len(array.shape):
+            return View(view.array, chosen)
+        kind = constant({"b": False, "f": 0.0}.get(array.dtype[0], 0)).type
+        return self.emit.op("load", kind, *chosen, array=view.array)
+
+    def _usable(self, value: Value, problem: str) -> Value:
+        if isinstance(value, Mixed):
+            raise self.emit.refusal(problem)
+        return value
+
+    def _named(self, name: str) -> Value:
+        if name in self.names:
+            problem = f"{name} may be unlike things here, such as two arrays, or a number and a tuple."
+            if isinstance(value := self._usable(self.names[name], problem), Maybe):
+                self.emit.check(value.is_set, "unbound", f"{name} is used before it has a value.")
+                return value.value
+            return value
+        if name in (*self.function.__code__.co_varnames, *self.function.__code__.co_cellvars):
+            raise self.emit.refusal(f"{name} is used before it has a value.")
+        return self._outsider((self.function, name), name, partial(look_up, self.function, name))
+
+    def _outsider(self, key: Hashable, name: str, fetch: Callable[[], Any]) -> Value:
+        try:
+            return self.inputs.outsider(key, name, fetch)
+        except (LookupError, AttributeError, TypeError):
+            raise self.emit.refusal(f"{name} is not defined.") from None
+
+    def _spread(self, nodes: Sequence[ast.expr]) -> list[Value]:
+        values: list[Value] = []
+        for node in nodes:
+            if not isinstance(node, ast.Starred):
+                values.append(self.value(node))
+            elif isinstance(parts := self.value(node.value), tuple):
+                values += parts
+            else:
+                raise self.emit.refusal(f"Only a tuple can follow a star, not {in_words(parts)}.")
+        return values
+
+    def _attribute(self, owner: Value, name: str, text: str) -> Value:
+        if isinstance(owner, Thing):
+            return self._outsider((id(owner.value), name), text, partial(getattr, owner.value, name))
+        if isinstance(owner, View) and name in ("shape", "ndim", "size"):
+            shape = self.shape_of(owner)
+            if name == "size":
+                return reduce(partial(self.emit.arithmetic, "mul"), shape[1:], shape[0])
+            return shape if name == "shape" else constant(len(shape))
+        cure = "An array has shape, ndim and size." if isinstance(owner, View) else ""
+        raise self.emit.refusal(f"A kernel cannot use .{name} of {in_words(owner)}. {cure}".strip())
+
+    def _subscript(self, owner: Value, index: ast.expr, text: str) -> Value:
+        if isinstance(index, ast.Slice) and isinstance(owner, tuple):
+            bounds = [part and self.emit.whole(self.value(part)) for part in (index.lower, index.upper, index.step)]
+            if not any(isinstance(bound, Var) for bound in bounds) and bounds[2] != ZERO:
+                return owner[slice(*(int(bound.value) if isinstance(bound, Const) else None for bound in bounds))]
+        if any(isinstance(part, ast.Slice) for part in (index.elts if isinstance(index, ast.Tuple) else [index])):
+            raise self.emit.refusal("A kernel cannot take a slice. Loop over the indices.")
+        key = self.value(index)
+        if isinstance(owner, Thing) and isinstance(key, Thing | Const):
+            fetch = partial(operator.getitem, owner.value, key.value)
+            return self._outsider((id(owner.value), repr(key.value), "item"), text, fetch)
+        return self.item(owner, key)
+
+    def _either(self, condition: Atom, then: Lazy, otherwise: Lazy) -> Value:
+        if isinstance(condition, Const):
+            return then() if condition.value else otherwise()
+        emit, values = self.emit, []
+        bodies: tuple[list[Statement], list[Statement]] = [], []
+        for body, lazy in zip(bodies, (then, otherwise), strict=True):
+            with emit.into(body):
+                values.append(lazy())
+
+        def join(atoms: list[Atom]) -> Atom:
+            target = emit.variable(widest(*atoms))
+            for body, atom in zip(bodies, atoms, strict=True):
+                with emit.into(body):
+                    emit.copy(target, atom)
+            return target
+
+        both = [*bodies[0], *bodies[1]]
+        if len(both) <= _MOST_EAGER and all(isinstance(s, Assign) and not s.may_fault for s in both):
+            emit.body += both
+            joined = zipped(values, lambda atoms: emit.select(condition, *atoms))
+        else:
+            joined = zipped(values, join)
+            emit.body.append(If(condition, *bodies))
+        return self._usable(
+            joined, f"This is either {in_words(values[0])} or {in_words(values[1])}; they must be alike."
+        )
+
+    def _short_circuit(self, is_and: bool, operands: Sequence[ast.expr], read: Callable[[ast.expr], Value]) -> Value:
+        first = self.emit.scalar(read(operands[0]))
+        if len(operands) == 1:
+            return first
+        rest = partial(self._short_circuit, is_and, operands[1:], read)
+        settled = constant(not is_and) if first.type == "bool" else first
+        holds = self.emit.cast(first, "bool")
+        return self._either(holds, rest, lambda: settled) if is_and else self._either(holds, lambda: settled, rest)
+
+    def _chain(self, left: Value, ops: Sequence[ast.cmpop], others: Sequence[ast.expr]) -> Value:
+        holds = self._compare(ops[0], left, right := self.value(others[0]))
+        if len(ops) == 1:
+            return holds
+        return self._either(holds, partial(self._chain, right, ops[1:], others[1:]), lambda: constant(False))
+
+    def _compare(self, op: ast.cmpop, left: Value, right: Value) -> Atom:
+        emit = self.emit
+        if isinstance(op, ast.In | ast.NotIn):
+            if not isinstance(right, tuple):
+                raise emit.refusal(f"`in` takes a tuple, not {in_words(right)}.")
+            matches = [self._compare(ast.Eq(), left, item) for item in right]
+            holds = reduce(partial(emit.op, "or", "bool"), matches, emit.cast(ZERO, "bool"))
+        elif isinstance(op, ast.Eq | ast.NotEq | ast.Is | ast.IsNot) and Thing in (type(left), type(right)):
+            holds = constant(isinstance(left, Thing) and isinstance(right, Thing) and bool(left.value == right.value))
+        elif isinstance(op, ast.Eq | ast.NotEq) and isinstance(left, tuple) and isinstance(right, tuple):
+            matches = [self._compare(ast.Eq(), *pair) for pair in zip(left, right, strict=False)]
+            holds = reduce(partial(emit.op, "and", "bool"), matches, emit.scalar(constant(len(left) == len(right))))
+        elif type(op) in _COMPARISONS:
+            return emit.compare(_COMPARISONS[type(op)], left, right)
+        else:
+            raise emit.refusal("Numbers are compared with ==, not with `is`.")
+        return emit.negated(holds) if isinstance(op, ast.NotIn | ast.NotEq | ast.IsNot) else holds
+
+    def _call(self, node: ast.Call) -> Value:
+        called, name = self.value(node.func), ast.unparse(node.func)
+        function = called.value if isinstance(called, Thing) and isinstance(called.value, Hashable) else None
+        if function in (print, breakpoint):
+            return self._debug(name, function, node)
+        function = functions.WRITTEN.get(function) or getattr(function, "__kernel_function__", function)
+        primitive = functions.PRIMITIVES.get(function)
+        is_users = isinstance(function, FunctionType) and str(function.__module__).split(".")[0] not in _LIBRARIES
+        if not (primitive or is_users) or any(keyword.arg is None for keyword in node.keywords):
+            raise self.emit.refusal(
+                f"A kernel cannot call {name}. It can call scalar functions of `math` and NumPy, and your own."
+            )
+        args = self._spread(node.args)
+        keywords = {str(keyword.arg): self.value(keyword.value) for keyword in node.keywords}
+        self.arrive(node)
+        if primitive is None:
+            return self.inline(function, *args, **keywords)
+        try:
+            inspect.signature(primitive).bind(self, *args, **keywords)
+        except TypeError:
+            given = " and ".join([count(len(args), "argument"), *keywords])
+            raise self.emit.refusal(f"In a kernel, {name} cannot take {given}.") from None
+        return primitive(self, *args, **keywords)
+
+    def _debug(self, name: str, function: Any, node: ast.Call) -> Value:
+        if not self.debugging:
+            raise self.emit.refusal(f'A kernel can call {name} only with backend="python".')
+        parts = [
+            part.value if isinstance(part, ast.FormattedValue) else part
+            for arg in node.args
+            for part in (arg.values if isinstance(arg, ast.JoinedStr) else [arg])
+        ]
+        self.debug(f"_{function.__name__}(*{{}})", tuple(self._spread(parts)))
+        return Thing(None)
+
+    def debug(self, code: str, value: Value) -> None:
+        atoms: list[Atom] = []
+
+        def spelt(part: Value) -> str:
+            if isinstance(part, Var | Const):
+                atoms.append(part)
+                return "{}"
+            if isinstance(part, tuple):
+                return f"({''.join(f'{spelt(item)}, ' for item in part)})"
+            if isinstance(part, View):
+                return f"_arrays[{part.array}][{spelt(part.chosen)}]"
+            words = part.value if isinstance(part, Thing) and isinstance(part.value, str) else in_words(part)
+            return repr(words).replace("{", "{{").replace("}", "}}")
+
+        line = code.format(spelt(value))
+        self.emit.body.append(Debug(line, tuple(atoms), self.emit.here()))

@@ -1,0 +1,232 @@
+"""The built-in, `math` and NumPy functions that kernels may call."""
+
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+from types import FunctionType
+from typing import Any, Protocol
+
+import numpy as np
+
+from oxteam.kernels import ir
+from oxteam.kernels.ir import Atom, Const, Type
+from oxteam.kernels.language import library
+from oxteam.kernels.language.emitter import ONE, ZERO, Emitter
+from oxteam.kernels.language.values import Enumerated, Range, Value, View, constant, in_words
+
+_LARGEST_UNROLLED_POWER = 16
+
+
+class Frame(Protocol):
+    emit: Emitter
+
+    def inline(self, function: Any, /, *args: Value) -> Value: ...
+
+    def shape_of(self, view: View) -> tuple[Atom, ...]: ...
+
+
+def binary(name: str, frame: Frame, left: Value, right: Value) -> Value:
+    emit = frame.emit
+    if name == "pow":
+        return _power(frame, emit.scalar(left), emit.scalar(right))
+    if name in ("floordiv", "mod") and "float" in (emit.scalar(left).type, emit.scalar(right).type):
+        function = library.float_mod if name == "mod" else library.float_floordiv
+        return frame.inline(function, *emit.alike([left, right]))
+    return emit.arithmetic(name, left, right)
+
+
+def signed(name: str, frame: Frame, x: Value) -> Atom:
+    (atom,) = frame.emit.alike([x], "int")
+    return frame.emit.op(name, atom.type, atom)
+
+
+def fitted(dtype: Any, frame: Frame, x: Value) -> Atom:
+    """As a whole number, which must be one that `dtype` holds."""
+    emit, limits = frame.emit, np.iinfo(dtype)
+    atom, message = emit.cast(x, "int"), f"{{}} does not fit in {np.dtype(dtype).name}."
+    # By shifts, as a 32-bit back end cannot write down the limits of the wider types.
+    if limits.min == 0:
+        emit.check(emit.compare("ge", atom, ZERO), "overflow", message, atom)
+    if limits.bits < 64:
+        beyond = emit.arithmetic("shr", atom, constant(limits.bits - (limits.min < 0)))
+        emit.check(emit.between(-1, beyond, 0), "overflow", message, atom)
+    return atom
+
+
+def _power(frame: Frame, base: Atom, exponent: Atom) -> Value:
+    emit = frame.emit
+    if isinstance(exponent, Const):
+        whole = exponent.type != "float" and exponent.value >= 0
+        if isinstance(base, Const) and base.type == "int" and whole and exponent.value <= 1024:
+            return constant(base.value**exponent.value)
+        if exponent.value in range(-_LARGEST_UNROLLED_POWER, _LARGEST_UNROLLED_POWER + 1):
+            base, one = emit.alike([base, ONE], "int" if whole else "float")
+            product = reduce(partial(emit.arithmetic, "mul"), [base] * abs(int(exponent.value)) or [one])
+            return emit.maths("div", one, product) if exponent.value < 0 else product
+        if exponent.value == 0.5:
+            return emit.maths("sqrt", base)
+        if not whole:
+            return emit.maths("pow", base, exponent)
+    if "float" in (base.type, exponent.type):
+        return emit.maths("pow", base, exponent)
+    base, exponent = emit.alike([base, exponent], "int")
+    message = "A whole number is raised to the power {}. Make the base a float."
+    emit.check(emit.compare("ge", exponent, ZERO), "value", message, exponent)
+    return frame.inline(library.int_power, base, exponent)
+
+
+def _items(frame: Frame, values: tuple[Value, ...]) -> tuple[Value, ...]:
+    if len(values) == 1:
+        if not isinstance(values[0], tuple):
+            raise frame.emit.refusal(f"This takes numbers or a tuple, not {in_words(values[0])}. Write a loop.")
+        values = values[0]
+    if not values:
+        raise frame.emit.refusal("This needs at least one number.")
+    return values
+
+
+def _extreme(name: str, frame: Frame, *values: Value) -> Value:
+    first, *others = frame.emit.alike(_items(frame, values))
+    for other in others:
+        if first.type == "int" and not (isinstance(first, Const) and isinstance(other, Const)):
+            first = frame.emit.op(name, "int", first, other)
+        else:
+            first = frame.emit.select(frame.emit.compare("lt" if name == "min" else "gt", other, first), other, first)
+    return first
+
+
+def _folded(name: str, start: Atom, frame: Frame, values: Value) -> Atom:
+    kind: Type | None = "bool" if start.type == "bool" else None
+    for item in _items(frame, (values,)):
+        start = frame.emit.arithmetic(name, start, frame.emit.cast(item, kind) if kind else item)
+    return start
+
+
+def _maths(name: str, frame: Frame, x: Value) -> Atom:
+    return frame.emit.maths(name, x)
+
+
+def _maths_of_two(name: str, frame: Frame, x: Value, y: Value) -> Atom:
+    return frame.emit.maths(name, x, y)
+
+
+def _rounded(name: str, kind: Type, frame: Frame, x: Value) -> Atom:
+    if frame.emit.scalar(x).type != "float":
+        return frame.emit.cast(x, "int")
+    return frame.emit.cast(frame.emit.maths(name, x), kind)
+
+
+def _round(kind: Type, frame: Frame, x: Value, digits: Value | None = None) -> Value:
+    if digits is None:
+        return _rounded("rint", kind, frame, x)
+    return frame.emit.cast(frame.inline(library.rounded_to, x, frame.emit.whole(digits)), frame.emit.scalar(x).type)
+
+
+def _test(name: str, frame: Frame, x: Value) -> Atom:
+    return frame.emit.op(name, "bool", x) if (x := frame.emit.scalar(x)).type == "float" else constant(False)
+
+
+def _log(frame: Frame, x: Value, base: Value | None = None) -> Atom:
+    natural = frame.emit.maths("log", x)
+    return natural if base is None else frame.emit.maths("div", natural, frame.emit.maths("log", base))
+
+
+def _hypot(frame: Frame, first: Value, *others: Value) -> Value:
+    return reduce(partial(frame.emit.maths, "hypot"), others, frame.emit.maths("abs", first))
+
+
+def _fmod(frame: Frame, x: Value, y: Value) -> Value:
+    a, b = frame.emit.alike([x, y], "int")
+    return frame.emit.maths("fmod", a, b) if a.type == "float" else frame.inline(library.truncated_rest, a, b)
+
+
+def _cast(kind: Type, frame: Frame, x: Value) -> Atom:
+    return frame.emit.cast(x, kind)
+
+
+def length(frame: Frame, items: Value) -> Atom:
+    if not isinstance(items, tuple | View):
+        raise frame.emit.refusal(f"len() takes an array or a tuple, not {in_words(items)}.")
+    return constant(len(items)) if isinstance(items, tuple) else frame.shape_of(items)[0]
+
+
+def _range(frame: Frame, first: Value, stop: Value | None = None, step: Value = ONE) -> Range:
+    made = Range(*map(frame.emit.whole, (ZERO, first, step) if stop is None else (first, stop, step)))
+    frame.emit.check(frame.emit.compare("ne", made.step, ZERO), "value", "The step of a range is zero.")
+    return made
+
+
+def _enumerate(frame: Frame, items: Value, start: Value = ZERO) -> Enumerated:
+    return Enumerated(items, frame.emit.whole(start))
+
+
+_C_NAMES = {"gamma": "tgamma"} | {f"arc{name[1:]}": name for name in (*ir.UNARY_MATHS, "atan2") if name[0] == "a"}
+_BY_NAME = [
+    (getattr(module, name), _C_NAMES.get(name, name))
+    for module in (math, np)
+    for name in (*ir.UNARY_MATHS, *ir.BINARY_MATHS, *_C_NAMES)
+    if hasattr(module, name)
+]
+_OPERATORS: dict[Any, str] = {
+    np.add: "add",
+    np.subtract: "sub",
+    np.multiply: "mul",
+    np.divide: "div",
+    np.floor_divide: "floordiv",
+}
+_OPERATORS |= {np.mod: "mod", np.power: "pow", np.left_shift: "shl", np.right_shift: "shr"}
+_OPERATORS |= {np.bitwise_and: "and", np.bitwise_or: "or", np.bitwise_xor: "xor"}
+
+# Each is called with the frame, then the arguments.
+PRIMITIVES: dict[Any, Callable[..., Value]] = {
+    **{function: partial(_maths if name in ir.UNARY_MATHS else _maths_of_two, name) for function, name in _BY_NAME},
+    **{function: partial(binary, name) for function, name in _OPERATORS.items()},
+    **{getattr(math, name): partial(_rounded, name, "int") for name in ("floor", "ceil", "trunc")},
+    **{getattr(np, name): partial(_rounded, name, "float") for name in ("floor", "ceil", "trunc")},
+    **{getattr(module, name): partial(_test, name) for module in (math, np) for name in ("isnan", "isinf")},
+    **{getattr(np, f"{u}int{n}"): partial(fitted, f"{u}int{n}") for u in ("", "u") for n in (8, 16, 32, 64)},
+    **{function: partial(_cast, "float") for function in (float, np.float64)},
+    **{function: partial(_cast, "bool") for function in (bool, np.bool_)},
+    **{function: partial(signed, "abs") for function in (abs, np.abs)},
+    **{function: partial(_maths, "abs") for function in (math.fabs, np.fabs)},
+    **{function: partial(_round, "float") for function in (np.round, np.around)},
+    int: partial(_cast, "int"),
+    round: partial(_round, "int"),
+    pow: partial(binary, "pow"),
+    min: partial(_extreme, "min"),
+    max: partial(_extreme, "max"),
+    sum: partial(_folded, "add", ZERO),
+    any: partial(_folded, "or", constant(False)),
+    all: partial(_folded, "and", constant(True)),
+    len: length,
+    range: _range,
+    enumerate: _enumerate,
+    math.prod: partial(_folded, "mul", ONE),
+    math.log: _log,
+    math.hypot: _hypot,
+    np.fmod: _fmod,
+    np.float32: partial(_maths, "narrow"),
+    np.negative: partial(signed, "neg"),
+    np.logical_not: lambda frame, x: frame.emit.negated(x),
+}
+WRITTEN: dict[Any, Any] = {
+    divmod: library.quotient_and_rest,
+    **{getattr(module, name): getattr(library, name) for module in (math, np) for name in ("gcd", "lcm")},
+    **{getattr(module, name): getattr(library, name) for module in (math, np) for name in ("radians", "degrees")},
+    **{getattr(np, name): getattr(library, name) for name in ("minimum", "maximum", "fmin", "fmax", "clip", "sign")},
+    **{getattr(np, name): getattr(library, name) for name in ("where", "square", "heaviside")},
+    math.factorial: library.factorial,
+    math.isqrt: library.isqrt,
+    math.isclose: library.is_close,
+    math.isfinite: library.is_finite,
+    np.isfinite: library.is_finite,
+    np.logaddexp: library.log_add_exp,
+    np.deg2rad: library.radians,
+    np.rad2deg: library.degrees,
+    np.logical_and: library.both,
+    np.logical_or: library.either,
+}
+
+
+def is_ours(function: FunctionType) -> bool:
+    return function.__module__ == library.__name__

@@ -1,0 +1,119 @@
+"""What an expression can stand for while a kernel is translated. Only its atoms exist when the kernel runs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from oxteam.kernels.ir import Atom, Const, Type, Var
+
+TYPES: tuple[Type, ...] = ("bool", "int", "float")  # each widens to the next
+
+
+@dataclass(frozen=True)
+class View:
+    """An array, with its first axes already chosen."""
+
+    array: int
+    chosen: tuple[Atom, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Thing:
+    """A module, a function or another object that is known beforehand."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class Range:
+    start: Atom
+    stop: Atom
+    step: Atom
+
+
+@dataclass(frozen=True)
+class Enumerated:
+    items: "Value"
+    start: Atom
+
+
+@dataclass(frozen=True)
+class Maybe:
+    """A name that only some paths have given a value."""
+
+    is_set: Atom
+    value: "Value"
+
+
+@dataclass(frozen=True)
+class Mixed:
+    """A name that paths have given unlike things. That is an error only if it is used."""
+
+
+Value = Atom | tuple["Value", ...] | View | Thing | Range | Enumerated | Maybe | Mixed
+
+
+def constant(number: bool | int | float) -> Const:
+    return Const(number, "bool" if isinstance(number, bool) else "int" if isinstance(number, int) else "float")
+
+
+def widest(*atoms: Atom, at_least: Type = "bool") -> Type:
+    return max([at_least, *(atom.type for atom in atoms)], key=TYPES.index)
+
+
+def atoms_of(value: Value) -> Iterator[Atom]:
+    match value:
+        case Var() | Const():
+            yield value
+        case tuple():
+            for part in value:
+                yield from atoms_of(part)
+        case View(_, chosen):
+            yield from chosen
+        case Range(start, stop, step):
+            yield from (start, stop, step)
+        case Maybe(is_set, inner):
+            yield from atoms_of((is_set, inner))
+
+
+def zipped(values: Sequence[Value | None], join: Callable[[list[Atom]], Atom]) -> Value:
+    """One value in the form that `values` share, with `join` of the atoms at each place. None: not set."""
+    if any(value is None or isinstance(value, Maybe) for value in values):
+        inner = [value.value if isinstance(value, Maybe) else value for value in values]
+        some = next(value for value in inner if value is not None)
+        blank = zipped([some], lambda atoms: Const(False, "bool"))
+        flags = [value.is_set if isinstance(value, Maybe) else constant(value is not None) for value in values]
+        joined = zipped([blank if value is None else value for value in inner], join)
+        return joined if isinstance(joined, Mixed) else Maybe(join(flags), joined)
+    first, every = values[0], list[Any](values)
+    if all(isinstance(value, Var | Const) for value in every):
+        return join(every)
+    if any(type(value) is not type(first) for value in every):
+        return Mixed()
+    match first:
+        case tuple() if all(len(value) == len(first) for value in every):
+            parts = tuple(zipped(column, join) for column in zip(*every, strict=True))
+            return Mixed() if Mixed() in parts else parts
+        case View(array, chosen) if all((view.array, len(view.chosen)) == (array, len(chosen)) for view in every):
+            columns = zip(*(view.chosen for view in every), strict=True)
+            return replace(first, chosen=tuple(join(list(column)) for column in columns))
+        case Range():
+            return Range(*(join(list(column)) for column in zip(*map(atoms_of, every), strict=True)))
+        case Thing() if all(thing.value is first.value for thing in every):
+            return first
+    return Mixed()
+
+
+def in_words(value: Value) -> str:
+    match value:
+        case Var(type=kind) | Const(type=kind):
+            return "an int" if kind == "int" else f"a {kind}"
+        case tuple():
+            return f"a tuple of {len(value)}"
+        case View():
+            return "an array"
+        case Thing(None):
+            return "None"
+        case Thing(thing):
+            return f"a {type(thing).__name__}"
+    return "a range" if isinstance(value, Range) else "an iterator"

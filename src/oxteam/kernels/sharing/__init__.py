@@ -1,0 +1,1 @@
+"""Sharing a call out in tiles."""

@@ -1,0 +1,128 @@
+"""The books of one run: which rows are still to do, who has which tile, and how fast each seat has been."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from time import perf_counter
+
+from oxteam.kernels.sharing import tiling
+from oxteam.kernels.sharing.seats import Job, Seat
+from oxteam.kernels.sharing.supply import Delivery, Supply
+from oxteam.kernels.spans import Spans
+
+_MEMORY = 0.7  # of earlier tiles, in a seat's rate
+_TIMED_BYTES = 2**18  # a smaller transfer says little of a link
+_STANDBY_SECONDS = 5  # that a tile must be overdue before a caller that is no worker redoes it
+
+
+@dataclass(eq=False)
+class Tile:
+    seat: Seat
+    rows: range
+    delivery: Delivery
+    moved: int  # bytes, both ways
+    seconds: float  # expected, once the seat turns to it
+    given: float = field(default_factory=perf_counter)
+    due: float = 0.0
+
+
+@dataclass
+class Record:
+    rows: float = 0.0
+    computing: float = 0.0
+    busy: float = 0.0  # with transfers
+    free_since: float = 0.0
+    last_size: int | None = None
+    taken: Spans = field(default_factory=Spans)
+    won: Spans = field(default_factory=Spans)
+
+
+class Books:
+    def __init__(self, job: Job, wanted: Spans, supply: Supply) -> None:
+        self.undone, self.out = wanted, list[Tile]()
+        self.records = defaultdict[Seat, Record](Record)
+        self.cells = Counter[str]()
+        self._job, self._supply, self._rows = job, supply, job.call.shape[0]
+
+    @property
+    def pending(self) -> Spans:
+        return self.undone - Spans.of(*(tile.rows for tile in self.out))
+
+    def has_room(self, seat: Seat) -> bool:
+        depth = seat.depth if seat.rate(self._job.call) else 1
+        return sum(tile.seat is seat for tile in self.out) < depth
+
+    def fresh_tile(self, seat: Seat, rivals: Sequence[Seat], must: bool) -> Tile | None:
+        """The seat's next tile, if the run would end no sooner without it, or it `must` have one."""
+        call, record, pending = self._job.call, self.records[seat], self.pending
+        paces = {rival: self._pace(rival) for rival in {*rivals, seat}}
+        share = (paces[seat] or 0) / sum(filter(None, paces.values())) if all(paces.values()) else 1 / len(paces)
+        size = tiling.tile_size(self._rows, pending.size, seat.rate(call), share, record.last_size)
+        home = seat.home[1] if seat.home[0] == self._rows else Spans()
+        rows = tiling.next_rows(self._rows, size, pending, home, record.taken)
+        others = sum(pace for rival, pace in paces.items() if rival is not seat and pace)
+        theirs = sum(len(tile.rows) for tile in self.out if tile.seat is not seat)
+        # Others would have to fetch the kept rows around its own.
+        is_at_home = not Spans.of(rows) - home and any(stock.is_kept for stock in self._job.inputs)
+        without = math.inf if must or is_at_home or not others else (pending.size + theirs) / others
+        while tile := self._priced(seat, rows):
+            if tile.due - tile.given <= without:
+                return tile
+            if (size := len(rows) // 2) < tiling.grain_of(self._rows):
+                break
+            rows = tiling.next_rows(self._rows, size, pending, home, record.taken)
+        return None
+
+    def late_tile(self, seat: Seat, stands_by: bool) -> Tile | None:
+        """Another's tile that this idle seat would finish much sooner."""
+        if any(tile.seat is seat for tile in self.out):
+            return None
+        now, dues = perf_counter(), defaultdict[range, list[float]](list)
+        for tile in self.out:
+            if Spans.of(tile.rows) & self.undone:
+                dues[tile.rows].append(tile.due - now)
+        for rows, due_in in sorted(((rows, min(due, key=abs)) for rows, due in dues.items()), key=lambda d: -abs(d[1])):
+            if not tiling.is_worth_redoing(0, due_in) or (stands_by and due_in > -_STANDBY_SECONDS):
+                continue
+            if (again := self._priced(seat, rows)) and tiling.is_worth_redoing(again.seconds, due_in):
+                return again
+        return None
+
+    def give(self, tile: Tile) -> None:
+        record = self.records[tile.seat]
+        record.taken, record.last_size = record.taken | Spans.of(tile.rows), len(tile.rows)
+        self.out.append(tile)
+        self._supply.promise(tile.seat.place, tile.rows, tile.delivery)
+
+    def settle(self, tile: Tile, computing: float) -> Spans:
+        """Note a finished tile. Returns those of its rows that nobody had finished before."""
+        seat, record, now = tile.seat, self.records[tile.seat], perf_counter()
+        busy, record.free_since = now - max(tile.given, record.free_since), now
+        if tile.moved >= _TIMED_BYTES and busy > 1.5 * computing:
+            seat.link = math.sqrt(seat.link * tile.moved / (busy - computing))
+        record.rows = _MEMORY * record.rows + len(tile.rows)
+        record.computing = _MEMORY * record.computing + max(computing, 1e-6)
+        # Waiting for something else, such as a compiler, is not held against it.
+        record.busy = _MEMORY * record.busy + max(computing, min(busy, computing + tile.moved / seat.link), 1e-6)
+        seat.note_rate(self._job.call, record.rows / record.computing)
+        self._supply.confirm(seat.place, tile.rows)
+        won = Spans.of(tile.rows) & self.undone
+        self.undone, record.won = self.undone - won, record.won | won
+        self.cells[seat.name] += won.size * self._job.call.row_cells
+        return won
+
+    def _pace(self, seat: Seat) -> float | None:
+        record = self.records[seat]
+        return record.rows / record.busy if record.busy else seat.rate(self._job.call)
+
+    def _priced(self, seat: Seat, rows: range) -> Tile | None:
+        if (delivery := self._supply.plan(seat.place, rows)) is None:
+            return None
+        output = self._job.output
+        moved = delivery.size + len(rows) * output.row_bytes * (seat.is_remote and not output.is_kept)
+        known = (rate for other in list(self.records) if (rate := other.rate(self._job.call)))
+        rate = seat.rate(self._job.call) or max(known, default=math.inf)
+        tile = Tile(seat, rows, delivery, moved, seat.latency + moved / seat.link + len(rows) / rate)
+        tile.due = max([tile.given, *(other.due for other in self.out if other.seat is seat)]) + tile.seconds
+        return tile

@@ -1,0 +1,114 @@
+"""Whatever can take a tile: the caller's cores or GPU, a helper's, or a browser."""
+
+import itertools
+import pickle
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+from oxteam.kernels.call import Call, Engine, Stop
+from oxteam.kernels.ir import Program
+from oxteam.kernels.sharing import messages as m
+from oxteam.kernels.sharing.outpost import Outpost
+from oxteam.kernels.sharing.stock import Stock
+from oxteam.kernels.spans import Spans
+
+if TYPE_CHECKING:
+    from oxteam.kernels.sharing.peers import Peers
+
+_GIGABIT = 1.1e8
+_MOST_RATES = 256
+_runs = itertools.count()
+_pickled: Callable[[Program], bytes] = lru_cache(maxsize=64)(pickle.dumps)
+
+
+@dataclass(eq=False)
+class Job:
+    """One run of a call, as its seats share it."""
+
+    call: Call
+    inputs: Sequence[Stock]
+    output: Stock
+    number: int = field(default_factory=lambda: next(_runs))
+    stop: Stop = field(default_factory=Stop)
+    begun: set[Outpost] = field(default_factory=set)
+    writing: list[Future[Any]] = field(default_factory=list)  # tiles that write straight into the output
+
+    def end(self) -> None:
+        self.stop.set()
+        for outpost in self.begun:
+            outpost.tell(m.End(self.number))
+        wait(self.writing)
+
+
+class Seat:
+    place: Outpost | None = None  # whose rows it reads
+    depth = 1  # tiles that it may have at once
+    latency = 0.0003
+    is_remote = False  # its inputs and results cross a link
+
+    def __init__(self, name: str, on_gpu: bool) -> None:
+        self.name, self.on_gpu = name, on_gpu
+        self.link = _GIGABIT  # in bytes a second
+        self.home: tuple[int, Spans] = 0, Spans()  # the last output's rows, and those that it computed
+        self._rates: dict[tuple[Program, tuple[int, ...]], float] = {}
+
+    def rate(self, call: Call) -> float | None:
+        """Rows a second, transfers aside, as last seen."""
+        return self._rates.get((call.program, call.shape))
+
+    def note_rate(self, call: Call, rate: float) -> None:
+        if len(self._rates) > _MOST_RATES:
+            self._rates = {}
+        self._rates[call.program, call.shape] = rate
+
+    def start(self, job: Job, rows: range, fills: list[m.Fill]) -> Future[m.Computed]:
+        raise NotImplementedError
+
+    def refuse(self, reason: str) -> None:
+        """Hear why it is left out of a call."""
+
+
+class OwnSeat(Seat):
+    """Computes in the caller's process, from the caller's arrays."""
+
+    def __init__(self, name: str, engine: Engine, on_gpu: bool, peers: Callable[[], "Peers"] | None = None) -> None:
+        super().__init__(name, on_gpu)
+        self.engine, self._peers, self._thread = engine, peers, ThreadPoolExecutor(1, "oxteam-seat")
+
+    def start(self, job: Job, rows: range, fills: list[m.Fill]) -> Future[m.Computed]:
+        future = self._thread.submit(self.compute, job, rows, fills)
+        job.writing += [] if self.on_gpu else [future]
+        return future
+
+    def compute(self, job: Job, rows: range, fills: Sequence[m.Fill] = ()) -> m.Computed:
+        job.stop.check()
+        arrays = {stock.key: stock.here for stock in job.inputs}
+        for fill in fills:
+            assert isinstance(fill, m.FromPeer) and self._peers
+            self._peers().fetch(fill.address, fill.key, fill.rows, arrays[fill.key], job.stop)
+        # A GPU cannot be stopped at once, and so never writes where the user may soon read.
+        out = job.call.new_output(len(rows)) if self.on_gpu else job.output.here[rows.start : rows.stop]
+        seconds = self.engine.compute(job.call, [arrays[stock.key] for stock in job.inputs], rows, out, job.stop)
+        return m.Computed(out if self.on_gpu else None, seconds)
+
+
+class HelperSeat(Seat):
+    depth = 2  # so that it never waits for its next tile
+    latency = 0.002
+    is_remote = True
+
+    def __init__(self, name: str, outpost: Outpost, on_gpu: bool) -> None:
+        super().__init__(name, on_gpu)
+        self.place: Outpost = outpost
+
+    def start(self, job: Job, rows: range, fills: list[m.Fill]) -> Future[m.Computed]:
+        if self.place not in job.begun:
+            job.begun.add(self.place)
+            call, output = job.call, job.output.slot if job.output.is_kept else None
+            fields, slots = (call.shape, call.numbers, call.array_shapes), [stock.slot for stock in job.inputs]
+            self.place.flush()
+            self.place.tell(m.Begin(job.number, _pickled(call.program), fields, slots, output))
+        return self.place.ask(lambda ticket: m.Tile(ticket, job.number, rows, self.on_gpu, fills))

@@ -1,0 +1,67 @@
+"""Which rows a worker takes next, and how many. Pure functions of numbers."""
+
+import math
+
+from oxteam.kernels.spans import Spans
+
+SHORTEST_SECONDS = 0.008  # of a tile, beside which its messages cost little
+LONGEST_SECONDS = 0.5  # and so the most that a lost tile wastes
+_GROWTH = 8  # from one tile to the next, since the first rows may be the easy ones
+_FIRST_SHARE = 256
+_START_SECONDS = 0.02  # of work, below which the team is not even asked
+_COPY_BYTES_A_SECOND = 5e8  # at which a caller hashes and encrypts
+
+
+def grain_of(rows: int) -> int:
+    """Tiles are multiples of this, which keeps a CPU's blocks whole."""
+    return int(min(64, 2 ** int(math.log2(max(1, rows // 64)))))
+
+
+def tile_size(rows: int, left: int, rate: float | None, share: float, last_size: int | None) -> int:
+    """`rate` is the worker's in rows a second, and `share` its part of the team's. Tiles shrink towards the end."""
+    if rate is None:
+        size: float = rows // _FIRST_SHARE
+    else:
+        fair = left * share
+        size = min(fair / 2, rate * LONGEST_SECONDS, _GROWTH * last_size if last_size else rows)
+        size = max(size, min(fair, rate * SHORTEST_SECONDS))
+    grain = grain_of(rows)
+    return max(1, math.ceil(size / grain)) * grain
+
+
+def next_rows(rows: int, size: int, pending: Spans, home: Spans, taken: Spans) -> range:
+    """Up to `size` rows of `pending`, chosen so that each worker's rows stay together, and the same from call to call.
+
+    `home` is what the worker computed in the last call, and `taken` what it has been given in this one.
+    """
+    if own := pending & home:
+        run = max(own, key=len)
+        # From the outside in, so that what a neighbour may take over lies next to that neighbour.
+        return _end_of(run, size, from_stop=_touches(taken, run.stop) or (run.stop == rows and run.start > 0))
+    for run in pending:
+        for edge in run.start, run.stop:
+            if _touches(home | taken, edge):
+                return _end_of(run, size, from_stop=edge == run.stop)
+    run = max(pending, key=len)
+    if run.start == 0 or run.stop == rows:
+        return _end_of(run, size, from_stop=run.start > 0)
+    grain = grain_of(rows)
+    return run[len(run) // (2 * grain) * grain :][:size]
+
+
+def repays_sharing(seconds_left: float, bytes_to_move: float) -> bool:
+    """At best: whether each worker's tiles repay its own link is judged later."""
+    return seconds_left > _START_SECONDS + bytes_to_move / _COPY_BYTES_A_SECOND
+
+
+def is_worth_redoing(own_seconds: float, due_in: float) -> bool:
+    """Of another worker's tile. One that is overdue is expected to take as long again."""
+    return abs(due_in) > 1.5 * own_seconds + SHORTEST_SECONDS
+
+
+def _touches(spans: Spans, edge: int) -> bool:
+    return any(edge in run for run in spans.runs)
+
+
+def _end_of(run: range, size: int, from_stop: bool) -> range:
+    return run[-size:] if from_stop else run[:size]

@@ -18,10 +18,17 @@ _NOT_WESTERN = re.compile(rb"\0|[\x80-\xff]{4}")  # whole words of such bytes ar
 
 
 def read_delimited(path: Path, content: bytes) -> list[Row]:
+    return split_rows(path, *text_and_separator(path, content))
+
+
+def text_and_separator(path: Path, content: bytes) -> tuple[str, str]:
     text = unicodedata.normalize("NFC", _decode(path, content).lstrip("\ufeff"))
     if max(text.count("\n"), text.count("\r")) > MAX_ROWS:
         raise UserError(f"{path} has over {MAX_ROWS:,} rows, the limit for a table. Split it.")
-    separator = max(_SEPARATORS, key=lambda separator: _regularity(text, separator))
+    return text, max(_SEPARATORS, key=lambda separator: _regularity(text, separator))
+
+
+def split_rows(path: Path, text: str, separator: str) -> list[Row]:
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
     try:
         rows = [Row(reader.line_num, tuple(cell.strip() for cell in cells)) for cells in reader]

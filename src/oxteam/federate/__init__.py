@@ -1,0 +1,40 @@
+"""Training one model on data that its owners cannot share. See docs/federation.md."""
+
+import os
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from oxteam.errors import UserError, missing_extra
+
+if TYPE_CHECKING:
+    from oxteam.federate.coordinator.serving import Coordinator, serve
+    from oxteam.federate.local import predict, run
+    from oxteam.federate.party.choices import Party
+    from oxteam.federate.party.joining import dry_run, join
+
+__all__ = ["Coordinator", "Party", "dry_run", "join", "predict", "run", "serve"]
+
+_HOMES = {
+    "Coordinator": "coordinator.serving",
+    "Party": "party.choices",
+    "dry_run": "party.joining",
+    "join": "party.joining",
+    "predict": "local",
+    "run": "local",
+    "serve": "coordinator.serving",
+}
+
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # or it prints each failed handshake, which we report in words
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'oxteam.federate' has no attribute {name!r}")
+    if not all(map(find_spec, ("grpc", "pyarrow", "Crypto", "dp_accounting"))):
+        raise UserError(f"Federated training {missing_extra('federate')}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

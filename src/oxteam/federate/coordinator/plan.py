@@ -1,0 +1,74 @@
+"""All that the set-up decides. It is saved, so that neither a party nor the coordinator repeats it after a restart."""
+
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any, Self
+
+from oxteam.federate import files
+from oxteam.federate.layout import Block, Method
+from oxteam.federate.net.wire import Arrays, Message
+from oxteam.federate.tasks import Task
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Parameters that several parties share."""
+
+    size: int
+    consensus: bool
+    shares: dict[str, float]  # by holder: its share of the rows that train them
+
+
+@dataclass(frozen=True)
+class Channel:
+    """A route whose rows are spread over parties."""
+
+    part: str
+    owner: str
+    shape: list[int]  # of the helped rows' outputs
+    helpers: list[str]
+
+
+@dataclass(frozen=True)
+class Plan:
+    blocks: list[Block]
+    tasks: list[Task]
+    method: Method
+    pieces: dict[str, Piece]
+    channels: dict[str, Channel]  # by route
+    slots: Arrays  # by "route/helper": where its rows are among the helped ones
+    briefings: dict[str, list[Message]]  # what a party is told when it comes back
+    fingerprints: dict[str, str]
+    linked: list[str]  # parties that exchange values for rows in training
+    judges: list[str]  # those of them that own labels
+    served: dict[str, dict[str, float]]  # by "block/task" that every training row has: each holder's share of them
+    shown: dict[str, Any]  # for the result
+
+    def save(self, path: Path) -> None:
+        plain = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "slots"}
+        plain |= {name: list(map(asdict, plain[name])) for name in ("blocks", "tasks")}
+        plain |= {name: {key: asdict(one) for key, one in plain[name].items()} for name in ("pieces", "channels")}
+        plain["method"] = asdict(self.method)
+        plain["briefings"] = {name: [[one.kind, one.fields] for one in told] for name, told in self.briefings.items()}
+        arrays = files.prefixed("slots/", self.slots)
+        for name, told in self.briefings.items():
+            for message in told:
+                arrays |= files.prefixed(f"briefings/{name}/{message.kind}/", message.arrays)
+        files.save(path, {"plan": plain}, arrays)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        description, arrays = files.load(path)
+        plain = description["plan"]
+        briefings = {
+            name: [Message(kind, said, files.under(f"briefings/{name}/{kind}/", arrays)) for kind, said in told]
+            for name, told in plain["briefings"].items()
+        }
+        typed = {
+            "blocks": [Block(**one) for one in plain["blocks"]],
+            "tasks": [Task.parse(one) for one in plain["tasks"]],
+            "method": Method(**plain["method"]),
+            "pieces": {name: Piece(**one) for name, one in plain["pieces"].items()},
+            "channels": {name: Channel(**one) for name, one in plain["channels"].items()},
+        }
+        return cls(**plain | typed | {"briefings": briefings, "slots": files.under("slots/", arrays)})

@@ -1,0 +1,168 @@
+"""`serve`: the listener, the invites, and the folder that lets a coordinator resume."""
+
+import os
+import re
+import ssl
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from oxteam import storage, tls
+from oxteam.errors import UserError
+from oxteam.federate.coordinator.scoring import Scoring, load_plan, parties_needed
+from oxteam.federate.coordinator.training import CHECKPOINT, PLAN, RESULT, Training
+from oxteam.federate.files import VERSION
+from oxteam.federate.job import PROTOCOL, Job
+from oxteam.federate.net import printable
+from oxteam.federate.net.hub import Hub
+
+DEFAULT_PORT = 7400
+IDENTITY = "federation.json"
+Place = str | os.PathLike[str]
+
+
+class Coordinator:
+    """It listens from the moment it is made. `invites` has each party's; `wait` does the work."""
+
+    def __init__(self, hub: Hub, work: Training | Scoring, invites: dict[str, str]) -> None:
+        self._hub, self._work, self.invites = hub, work, invites
+        self._open = True
+
+    def wait(self) -> dict[str, Any]:
+        """Train or score to the end, and return the result."""
+        try:
+            return self._work.run()
+        except UserError as error:
+            self._close(str(error))
+            raise
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        """Stop listening. Parties that are not done keep dialling for a while, in case the run is resumed."""
+        self._close(None)
+
+    def _close(self, reason: str | None) -> None:
+        if self._open:
+            self._open = False
+            self._hub.close(reason)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.close()
+
+
+def serve(
+    parties: Sequence[str] = (),
+    *,
+    out: Place | None = None,
+    resume: bool = False,
+    predict: Place | None = None,
+    listen: str | None = None,
+    advertise: str | None = None,
+    timeout: float | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Coordinator:
+    """Coordinate the training of `parties` into `out`, or with `predict` and `to`, the scoring of new rows."""
+
+    def say(text: str) -> None:
+        if progress:
+            print(printable(text), file=sys.stderr, flush=True)
+
+    if (out is None) == (predict is None) or bool(settings.get("to")) != (predict is not None):
+        raise UserError("Give either --out RUN, to train, or --predict RUN with --to PARTY, to score new rows.")
+    folder = Path(out or predict or ".")
+    if predict is not None:
+        job, identity = _scoring_job(folder, parties, settings)
+    else:
+        job, identity = _training_job(folder, parties, settings, resume)
+    host, port = _host_and_port(listen or identity.get("listen") or _likeliest_address(), DEFAULT_PORT)
+    if host in ("0.0.0.0", "::") and not (advertise or identity.get("advertise")):
+        raise UserError(f"Parties cannot dial {host}. Give --advertise, with the name or address that they reach.")
+    hub = Hub(identity["secrets"], say, timeout)
+    work = Training(hub, job, folder) if predict is None else Scoring(hub, job, folder)
+    authority = tls.Authority(**identity["authority"])
+    port = hub.listen(
+        host, port, authority, {"protocol": PROTOCOL, "federation": identity["federation"], "job": asdict(job)}
+    )
+    try:
+        advertise = advertise or identity.get("advertise")
+        pin, dialled = (
+            tls.pin_of(ssl.PEM_cert_to_DER_cert(authority.certificate)),
+            _host_and_port(advertise or f"[{host}]", port),
+        )
+        invites = {
+            name: tls.Invite(*dialled, pin, bytes.fromhex(one)).token() for name, one in identity["secrets"].items()
+        }
+        if predict is None:
+            where = {"listen": f"[{host}]:{port}", "advertise": advertise, "job": asdict(job)}
+            storage.write_json(folder / IDENTITY, identity | where, private=True)
+    except BaseException:
+        hub.close(None)
+        raise
+    return Coordinator(hub, work, invites)
+
+
+def _new_identity(federation: str, job: Job) -> dict[str, Any]:
+    secrets = {name: os.urandom(tls.SECRET_BYTES).hex() for name in job.parties}
+    return {
+        "version": VERSION,
+        "federation": federation,
+        "authority": asdict(tls.Authority.create()),
+        "secrets": secrets,
+    }
+
+
+def _training_job(
+    out: Path, parties: Sequence[str], settings: dict[str, Any], resume: bool
+) -> tuple[Job, dict[str, Any]]:
+    if resume and (out / IDENTITY).exists():
+        identity = storage.read_json(out / IDENTITY, VERSION)
+        given = {name: value for name, value in (settings | {"parties": parties or None}).items() if value is not None}
+        kept, job = asdict(Job.of(**identity["job"])), Job.of(**identity["job"] | given)
+        for name, value in asdict(job).items():
+            if value != kept[name] and (out / PLAN).exists():
+                raise UserError(
+                    f"{out} began with {name.replace('_', '-')} {kept[name]}, not {value}. Resume with the same."
+                )
+        if job.parties == kept["parties"]:
+            return job, identity
+    elif any((out / name).exists() for name in (PLAN, CHECKPOINT, RESULT)):
+        raise UserError(f"{out} holds a run already. Give --resume to go on with it, or another --out.")
+    job = Job.of(parties=parties, **settings)
+    return job, _new_identity(os.urandom(8).hex(), job)
+
+
+def _scoring_job(run: Path, parties: Sequence[str], settings: dict[str, Any]) -> tuple[Job, dict[str, Any]]:
+    plan, trained = load_plan(run), storage.read_json(run / IDENTITY, VERSION)
+    if others := [name for name, value in settings.items() if name != "to" and value is not None]:
+        raise UserError(f"Scoring takes its settings from {run}. Leave out --{others[0].replace('_', '-')}.")
+    job = Job.of(**trained["job"] | {"to": settings["to"]})
+    if strangers := set(parties) - set(job.parties):
+        raise UserError(f"{min(strangers)} took no part in {run}, whose parties are {', '.join(job.parties)}.")
+    present = (
+        [name for name in job.parties if name in (*parties, *job.to)] if parties else parties_needed(plan, list(job.to))
+    )
+    job = replace(job, parties=tuple(present), quorum=None, secure_aggregation=False)
+    return job, _new_identity(trained["federation"], job)
+
+
+def _host_and_port(given: str, port: int) -> tuple[str, int]:
+    found = re.fullmatch(r"(?:\[([\w:.-]+)\]|([\w.-]+))(?::(\d{1,5}))?", given)
+    if not found or int(found[3] or 0) > 65535:
+        raise UserError(f"{given!r} is not an address. Give HOST or HOST:PORT, with an IPv6 address in brackets.")
+    return found[1] or found[2], port if found[3] is None else int(found[3])
+
+
+def _likeliest_address() -> str:
+    from oxteam.team.addresses import own_addresses
+
+    return own_addresses()[0]

@@ -1,0 +1,1 @@
+"""A party's sub-models and the solvers that fit them. Nothing here knows of sockets."""

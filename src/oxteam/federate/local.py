@@ -1,0 +1,215 @@
+"""`run` and `predict`: a coordinator and all its parties on this machine, over the real protocol on loopback."""
+
+import csv
+import io
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from oxteam import storage
+from oxteam.errors import UserError
+from oxteam.federate import files
+from oxteam.federate.coordinator.plan import Plan
+from oxteam.federate.coordinator.scoring import load_plan, parties_needed
+from oxteam.federate.coordinator.serving import Coordinator, Place, serve
+from oxteam.federate.job import party_name
+from oxteam.federate.party.choices import Party
+from oxteam.federate.party.folder import RESULT
+
+Data = Mapping[str, Any] | Sequence[Any]
+PARTIES = "parties"  # the folder of their folders
+_LOOPBACK = "127.0.0.1:0"
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
+
+def run(
+    data: Data,
+    *,
+    out: Place,
+    resume: bool = False,
+    label_epsilon: float | str | None = None,
+    log: bool = False,
+    progress: bool = True,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Train on `data`, a name to each party's `Party` or table, or a list of paths. Returns the result."""
+    parties = {
+        name: party if party.label_epsilon is not None else replace(party, label_epsilon=label_epsilon)
+        for name, party in _named(data).items()
+    }
+    folders = {name: Path(out, PARTIES, name) for name in parties}
+    with serve(list(parties), out=out, resume=resume, listen=_LOOPBACK, progress=progress, **settings) as coordinator:
+        finished = resume and all((folder / RESULT).exists() for folder in folders.values())
+        result = _play(
+            coordinator, {} if finished else parties, {name: {"run": folders[name], "log": log} for name in parties}
+        )
+    # Each party's own figures are here too, and are true even where what it told the others was an estimate.
+    own = [storage.read_json(folders[name] / RESULT, files.VERSION) for name in parties if name not in result["absent"]]
+    return result | {"figures": [entry for one in own for entry in one["figures"] if entry["party"] == one["party"]]}
+
+
+def predict(
+    run: Place, data: Data, *, out: Place, to: str | None = None, log: bool = False, progress: bool = True
+) -> dict[str, Any]:
+    """Score the rows of the label owners among `data`, or those of `to`, into the CSV file `out`."""
+    plan = load_plan(Path(run))
+    parties = _as_trained(_named(data), plan, Path(run))
+    receivers = [to] if to else [name for name in parties if name in plan.shown["owners"]] or [next(iter(parties))]
+    if to and to not in parties:
+        raise UserError(f"--to names {to}, which has no file here.")
+    if any(
+        isinstance(one.data, str | os.PathLike) and Path(one.data).resolve() == Path(out).resolve()
+        for one in parties.values()
+    ):
+        raise UserError(f"{out} is one of the tables to score. Give another --out.")
+    parties = {name: parties[name] for name in parties_needed(plan, receivers) if name in parties}
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        serve(list(parties), predict=run, to=receivers, listen=_LOOPBACK, progress=progress) as coordinator,
+    ):
+        choices = {name: {"run": Path(run, PARTIES, name), "out": Path(scratch, name), "log": log} for name in parties}
+        result = _play(coordinator, parties, choices)
+        texts = [Path(scratch, name).read_bytes().decode() for name in receivers]
+    storage.write_text(Path(out), texts[0] if len(texts) == 1 else _merged(texts, bool(result["matches"])))
+    return result
+
+
+def _named(data: Data) -> dict[str, Party]:
+    if isinstance(data, str | os.PathLike):
+        data = [data]
+    if not isinstance(data, Mapping):
+        stems = [party_name(path) for path in data]
+        if len(set(stems)) < len(stems):
+            raise UserError("Two files have the same name. Name their parties, as in NAME=FILE.")
+        data = dict(zip(stems, data, strict=True))
+    return {name: one if isinstance(one, Party) else Party(one) for name, one in data.items()}
+
+
+def _as_trained(parties: dict[str, Party], plan: Plan, run: Path) -> dict[str, Party]:
+    """A table with a name that no party had goes to the party whose columns it has."""
+    found = {name: party for name, party in parties.items() if name in plan.briefings}
+    for name, party in parties.items():
+        if name in plan.briefings:
+            continue
+        from oxteam.federate.party.holding import open_table
+
+        table = open_table(party.data)
+        held = {
+            one: [block for block in plan.blocks if one in block.holders] for one in plan.briefings if one not in found
+        }
+        fits = [
+            one
+            for one, blocks in held.items()
+            if blocks
+            and all(
+                block.columns.keys() <= table.columns.keys() and bool(block.spans) == (table.sparse is not None)
+                for block in blocks
+            )
+        ]
+        if not fits or any(held[one] != held[fits[0]] for one in fits):
+            names = ", ".join(plan.briefings)
+            raise UserError(
+                f"Cannot tell whose table {name} is. Give it as NAME=FILE; the parties of {run} are {names}."
+            )
+        found[fits[0]] = party
+    return found
+
+
+def _merged(texts: list[str], same_people: bool) -> str:
+    """Several receivers' predictions as one table. A row that more than one of them has is kept once."""
+    merged, seen = io.StringIO(), set[str]()
+    for at, text in enumerate(texts):
+        rows = list(csv.reader(io.StringIO(text, newline="")))[bool(at) :]
+        csv.writer(merged, lineterminator="\n").writerows(row for row in rows if not (same_people and row[0] in seen))
+        seen |= {row[0] for row in rows[not at :]}
+    return merged.getvalue()
+
+
+def _play(coordinator: Coordinator, parties: dict[str, Party], choices: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """Each party is a process, unless its data or its model is an object of this one."""
+    failures: dict[str, Exception] = {}
+    processes: dict[str, subprocess.Popen[str]] = {}
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    environment = dict.fromkeys(_THREAD_VARIABLES, str(max(1, cores // max(len(parties), 1)))) | dict(os.environ)
+
+    def attend(name: str) -> None:
+        try:
+            if name in processes:
+                _follow(processes[name], coordinator.invites[name])
+            else:
+                from oxteam.federate.party.joining import join
+
+                join(coordinator.invites[name], parties[name], approve=True, timeout=0, progress=False, **choices[name])
+        except Exception as error:
+            failures[name] = error
+            coordinator._hub.interrupt(UserError(f"{name} stopped."))
+
+    threads = [threading.Thread(target=attend, args=(name,), daemon=True) for name in parties]
+    try:
+        for name, party in parties.items():
+            if isinstance(party.data, str | os.PathLike) and isinstance(party.model, str | None):
+                pipes: dict[str, Any] = {
+                    "stdin": subprocess.PIPE,
+                    "stdout": subprocess.DEVNULL,
+                    "stderr": subprocess.PIPE,
+                }
+                command = _command(party, choices[name])
+                processes[name] = subprocess.Popen(command, env=environment, text=True, errors="replace", **pipes)
+        for thread in threads:
+            thread.start()
+        try:
+            return coordinator.wait()
+        except UserError as error:
+            _end(processes, threads)
+            for name, failure in failures.items():  # a party knows more than it tells the coordinator
+                if not isinstance(failure, UserError):
+                    raise failure from None
+                if str(error).startswith((f"{name} stopped", f"{name} cannot go on")):
+                    raise UserError(f"{name}: {failure}") from error
+            raise
+    finally:
+        coordinator.close()
+        _end(processes, threads)
+
+
+def _command(party: Party, choices: dict[str, Any]) -> list[str]:
+    flags = {
+        "run": choices["run"],
+        "out": choices.get("out"),
+        "model": party.model,
+        "label-epsilon": party.label_epsilon,
+    }
+    flags |= {"columns": ",".join(party.columns), "personal": ",".join(party.personal)}
+    words = [f"--{flag}={value}" for flag, value in flags.items() if value]
+    words += ["--log"] * choices["log"] + ["--no-labels"] * (not party.labels)
+    return [sys.executable, "-m", "oxteam", "federate", "join", "--attached", *words, "--", "-", os.fspath(party.data)]
+
+
+def _follow(process: "subprocess.Popen[str]", invite: str) -> None:
+    """The invite goes by the pipe, where other users cannot list it. The party ends when that pipe closes."""
+    assert process.stdin
+    assert process.stderr
+    print(invite, file=process.stdin, flush=True)
+    said = process.stderr.read().strip()
+    if process.wait():
+        raise UserError(said.rpartition("oxteam: ")[2] or f"Its process ended with the code {process.returncode}.")
+
+
+def _end(processes: dict[str, "subprocess.Popen[str]"], threads: list[threading.Thread]) -> None:
+    for process in processes.values():
+        try:
+            process.wait(3)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+    for thread in threads:
+        if thread.ident:
+            thread.join(10)
+    for process in processes.values():
+        process.__exit__(None, None, None)

@@ -1,0 +1,23 @@
+"""gRPC over TLS between the coordinator and each party, carrying data only."""
+
+SERVICE = "oxteam.Federation"
+SECRET_HEADER = "oxteam-invite"
+# Pings find a peer that has vanished or frozen within half a minute, even while both ends compute.
+CHANNEL_OPTIONS = (
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    ("grpc.http2.max_ping_strikes", 0),
+)
+
+
+def address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def printable(text: str) -> str:
+    """Another's words, made safe for a terminal."""
+    return "".join(letter if letter.isprintable() or letter == "\n" else "?" for letter in text)

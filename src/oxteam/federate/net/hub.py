@@ -1,0 +1,209 @@
+"""The coordinator's end: a gRPC server, and one queue of all that the parties say."""
+
+import hmac
+import queue
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import grpc
+
+from oxteam import tls
+from oxteam.errors import UserError, some
+from oxteam.federate.net import CHANNEL_OPTIONS, SECRET_HEADER, SERVICE, address, printable
+from oxteam.federate.net.wire import SMALL, Malformed, Message, frames, messages
+
+_HELLO_LIMIT = 16 * SMALL
+_FIRST_NOTICE, _NEXT_NOTICE = 3.0, 30.0  # seconds of silence before the hub says whom it awaits
+
+
+class Lost(Exception):
+    """A party left during an exchange that needs it. The exchange begins again when it is back."""
+
+
+@contextmanager
+def blaming(name: str) -> Iterator[None]:
+    """Around the reading of a party's message, whose fields may have any shape."""
+    try:
+        yield
+    except (Malformed, LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise UserError(f"{name} sent a message that was refused: {error}. Check its data and its oxteam.") from error
+
+
+class Link:
+    """One connection of one party, which answers requests in their order."""
+
+    def __init__(self, name: str, sent: Counter[str]) -> None:
+        self.name, self.hello, self.done = name, Message(""), False
+        self.outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self.awaited: deque[tuple[str, int]] = deque([("hello", _HELLO_LIMIT)])
+        self._sent = sent
+
+    def tell(self, message: Message) -> None:
+        for frame in frames(message):
+            self._sent[self.name] += len(frame)
+            self.outbox.put(frame)
+
+    def ask(self, message: Message, room: int = 0) -> None:
+        """The reply's arrays may take `room` bytes."""
+        self.awaited.append((message.kind, SMALL + room))
+        self.tell(message)
+
+    def close(self, reason: str | None = None) -> None:
+        if reason:
+            self.tell(Message("stop", {"reason": reason}))
+        self.outbox.put(None)
+
+
+class Hub:
+    def __init__(self, secrets: Mapping[str, str], say: Callable[[str], None], timeout: float | None) -> None:
+        self.links: dict[str, Link] = {}
+        self.sent: Counter[str] = Counter()
+        self.received: Counter[str] = Counter()
+        self.admit: Callable[[Link], bool] = lambda link: True
+        self.say, self._secrets, self._timeout = say, secrets, timeout
+        self._events: queue.SimpleQueue[tuple[Link, Message | Malformed | None] | Exception] = queue.SimpleQueue()
+        self._opened: set[Link] = set()
+        self._farewell: str | None = None
+        self._quiet_since, self._notice = time.monotonic(), _FIRST_NOTICE
+
+    def listen(self, host: str, port: int, authority: tls.Authority, terms: dict[str, Any]) -> int:
+        """`terms` are what an invite's holder may read before it sends anything."""
+
+        def read_terms(_: bytes, context: Any) -> Iterator[bytes]:
+            yield from frames(Message("terms", terms | {"name": self._caller(context)}))
+
+        methods = {
+            "Terms": grpc.unary_stream_rpc_method_handler(read_terms),
+            "Work": grpc.stream_stream_rpc_method_handler(self._converse),
+        }
+        self._pool = ThreadPoolExecutor(3 * len(self._secrets) + 4)
+        handlers = [grpc.method_handlers_generic_handler(SERVICE, methods)]
+        self._server = grpc.server(self._pool, handlers, options=[*CHANNEL_OPTIONS, ("grpc.so_reuseport", 0)])
+        keys = grpc.ssl_server_credentials([(authority.key.encode(), authority.certificate.encode())])
+        try:
+            port = self._server.add_secure_port(address(host, port), keys)
+        except RuntimeError as error:
+            raise UserError(
+                f"Cannot listen on {address(host, port)}: the port is in use, or the address is not this machine's. "
+                "Give another with --listen."
+            ) from error
+        self._server.start()
+        return port
+
+    def close(self, reason: str | None) -> None:
+        """With no reason, parties that are not done keep dialling, for a coordinator that resumes."""
+        self._farewell = reason
+        for link in list(self._opened):
+            link.close(reason)
+        self._server.stop(2).wait()
+        self._pool.shutdown()
+
+    def interrupt(self, error: Exception) -> None:
+        """From any thread: have the coordinator raise `error`."""
+        self._events.put(error)
+
+    def next(self, awaited: Iterable[str], until: float | None = None) -> tuple[Link, Message] | None:
+        """The next reply. None when a party has come or gone instead, or at the moment `until`."""
+        if (event := self._wait(list(awaited), until)) is None:
+            return None
+        if isinstance(event, Exception):
+            raise event
+        link, message = event
+        current = self.links.get(link.name) is link
+        if isinstance(message, Malformed):
+            with blaming(link.name):
+                raise message
+        if message is None:
+            if current:
+                del self.links[link.name]
+                if not link.done:
+                    self.say(f"{link.name} has left.")
+        elif message.kind == "refusal":
+            raise UserError(f"{link.name} cannot go on: {printable(str(message.fields.get('reason'))[:1000])}")
+        elif message.kind == "hello":
+            self._welcome(link, message)
+        elif current:
+            link.done = message.kind == "finish"
+            return link, message
+        return None
+
+    def wait_for(self, names: Iterable[str]) -> None:
+        while missing := [name for name in names if name not in self.links]:
+            self.next(missing)
+
+    def gather(self, requests: Mapping[str, Message], room: int = 0) -> dict[str, Message]:
+        """The replies of those that stay long enough to give one. No other request may be open."""
+        asked = {name: self.links[name] for name in requests if name in self.links}
+        for name, link in asked.items():
+            link.ask(requests[name], room)
+        replies: dict[str, Message] = {}
+        while left := [name for name, link in asked.items() if name not in replies and self.links.get(name) is link]:
+            if reply := self.next(left):
+                replies[reply[0].name] = reply[1]
+        return {name: replies[name] for name in requests if name in replies}
+
+    def gather_all(self, requests: Mapping[str, Message], room: int = 0) -> dict[str, Message]:
+        if len(replies := self.gather(requests, room)) < len(requests):
+            raise Lost
+        return replies
+
+    def _wait(self, awaited: list[str], until: float | None) -> Any:
+        while True:
+            now = time.monotonic()
+            with suppress(queue.Empty):
+                event = self._events.get(timeout=0.5 if until is None else min(0.5, max(0, until - now)))
+                self._quiet_since, self._notice = time.monotonic(), _FIRST_NOTICE
+                return event
+            if until is not None and time.monotonic() >= until:
+                return None
+            quiet = time.monotonic() - self._quiet_since
+            whom = some([f"{name} ({'at work' if name in self.links else 'not connected'})" for name in awaited], 10)
+            if self._timeout is not None and quiet > self._timeout:
+                raise UserError(f"Gave up after waiting {self._timeout:g} s for {whom}.")
+            if quiet > self._notice:
+                self.say(f"Waiting for {whom}.")
+                self._notice += _NEXT_NOTICE
+
+    def _welcome(self, link: Link, hello: Message) -> None:
+        link.hello = hello
+        if self.admit(link):
+            if older := self.links.get(link.name):
+                older.close(f"Another process has joined with the invite of {link.name}.")
+            self.links[link.name] = link
+            self.say(f"{link.name} has joined.")
+
+    def _caller(self, context: Any) -> str:
+        shown = str(dict(context.invocation_metadata()).get(SECRET_HEADER, "")).encode()
+        known = [name for name, secret in self._secrets.items() if hmac.compare_digest(secret.encode(), shown)]
+        if not known:
+            context.abort(grpc.StatusCode.UNAUTHENTICATED, "unknown invite")
+        return known[0]
+
+    def _converse(self, incoming: Iterator[bytes], context: Any) -> Iterator[bytes]:
+        link = Link(self._caller(context), self.sent)
+        self._opened.add(link)
+        if self._farewell:
+            link.close(self._farewell)
+        threading.Thread(target=self._read, args=(link, incoming), daemon=True).start()
+        yield from iter(link.outbox.get, None)
+
+    def _read(self, link: Link, incoming: Iterator[bytes]) -> None:
+        try:
+            for message, size in messages(incoming, lambda: link.awaited[0][1] if link.awaited else SMALL):
+                self.received[link.name] += size
+                if message.kind != "refusal" and not (link.awaited and link.awaited.popleft()[0] == message.kind):
+                    raise Malformed(f"nobody asked for {message.kind[:40]!r}")
+                self._events.put((link, message))
+        except Malformed as error:
+            self._events.put((link, error))
+            return
+        except grpc.RpcError:
+            pass
+        self._events.put((link, None))
+        self._opened.discard(link)
+        link.close()

@@ -1,0 +1,110 @@
+"""A party's end. It dials out, and trusts only the certificate that its invite pins."""
+
+import base64
+import json
+import queue
+import socket
+import ssl
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import grpc
+from cryptography import x509
+
+from oxteam import storage, tls
+from oxteam.errors import UserError
+from oxteam.federate.net import CHANNEL_OPTIONS, SECRET_HEADER, SERVICE, address
+from oxteam.federate.net.wire import MAX_MESSAGE, SMALL, Malformed, Message, frames, messages
+
+
+class Unreachable(Exception):
+    """The coordinator does not answer, or has gone. It may come back."""
+
+
+def read_invite(given: str) -> tls.Invite:
+    with suppress(UserError):
+        if invite := tls.Invite.find(given):
+            return invite
+    raise UserError("That is not a whole invite, nor a file with one. Copy all of what the coordinator printed.")
+
+
+class Line:
+    def __init__(self, invite: tls.Invite) -> None:
+        certificate = _pinned_certificate(invite)
+        name = x509.load_der_x509_certificate(certificate).subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
+        keys = grpc.ssl_channel_credentials(ssl.DER_cert_to_PEM_cert(certificate).encode())
+        options = [
+            *CHANNEL_OPTIONS,
+            ("grpc.ssl_target_name_override", name[0].value),
+            ("grpc.default_authority", "oxteam"),
+            ("grpc.use_local_subchannel_pool", 1),
+            ("grpc.service_config_disable_resolution", 1),
+        ]
+        self._channel = grpc.secure_channel(address(invite.host, invite.port), keys, options)
+        self._pass = [(SECRET_HEADER, invite.secret.hex())]
+        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+
+    def terms(self) -> Message:
+        call = self._channel.unary_stream(f"/{SERVICE}/Terms")(b"", metadata=self._pass, timeout=30)
+        return next(_incoming(call, SMALL))
+
+    def requests(self) -> Iterator[Message]:
+        call = self._channel.stream_stream(f"/{SERVICE}/Work")(iter(self._outbox.get, None), metadata=self._pass)
+        return _incoming(call, MAX_MESSAGE)
+
+    def send(self, message: Message, log: Path | None = None) -> None:
+        if log:  # first, so that nothing leaves unrecorded
+            with storage.writing(log), log.open("a", encoding="utf-8") as file:
+                file.write(_log_line(message))
+        for frame in frames(message):
+            self._outbox.put(frame)
+
+    def hang_up(self, requests: Iterator[Message]) -> None:
+        """The requests end once the coordinator has read all that was sent."""
+        self._outbox.put(None)
+        with suppress(Unreachable, Malformed):
+            list(requests)
+
+    def close(self) -> None:
+        self._outbox.put(None)
+        self._channel.close()
+
+
+def _incoming(call: Any, limit: int) -> Iterator[Message]:
+    try:
+        yield from (message for message, _ in messages(call, lambda: limit))
+    except grpc.RpcError as error:
+        if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+            raise UserError("The coordinator does not know this invite. Ask it for a new one.") from error
+        raise Unreachable(error.code().name.lower()) from error
+    raise Unreachable("it hung up")
+
+
+def _pinned_certificate(invite: tls.Invite) -> bytes:
+    """gRPC cannot check a pin, so a handshake of our own fetches the certificate that gRPC will then insist on."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    context.set_alpn_protocols(["h2"])
+    try:
+        with socket.create_connection((invite.host, invite.port), 10) as plain, context.wrap_socket(plain) as secured:
+            certificate = secured.getpeercert(binary_form=True) or b""
+    except OSError as error:
+        raise Unreachable(error.strerror or str(error)) from error
+    if tls.pin_of(certificate) != invite.pin:
+        raise UserError(
+            f"The server at {address(invite.host, invite.port)} is not the coordinator that made this invite. "
+            "Nothing was sent. Ask for a new invite."
+        )
+    return certificate
+
+
+def _log_line(message: Message) -> str:
+    arrays = {
+        name: {"dtype": str(values.dtype), "shape": values.shape, "base64": base64.b64encode(values.tobytes()).decode()}
+        for name, values in message.arrays.items()
+    }
+    entry = {"version": 1, "time": time.time(), "kind": message.kind, "fields": message.fields, "arrays": arrays}
+    return json.dumps(entry) + "\n"

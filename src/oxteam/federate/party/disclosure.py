@@ -1,0 +1,123 @@
+"""What a job would have a party send, and to whom, in words and as a hash that can be approved."""
+
+import hashlib
+import json
+import textwrap
+from dataclasses import asdict
+
+from oxteam.errors import some
+from oxteam.federate.job import Job
+from oxteam.federate.layout import Offer
+from oxteam.federate.party.site import Terms
+
+
+def disclose(terms: Terms, offer: Offer, coordinator: str) -> tuple[str, str]:
+    """The statement and its hash, which covers every setting of the job and of the party, but not the rows."""
+    job, others = terms.job, ", ".join(name for name in terms.job.parties if name != terms.name) or "none"
+    columns = [*offer.columns, *([f"{offer.span[0]}-{offer.span[1] - 1}"] if offer.span else [])]
+    usual = asdict(Job(job.parties))
+    settings = [f"{name.replace('_', '-')} {value}" for name, value in asdict(job).items() if value != usual[name]]
+    sections = _scoring(terms, offer) if job.to else _training(job, offer)
+    lines = [
+        f"{'Scoring' if job.to else 'Training'} in the federation {terms.federation}, coordinated at {coordinator}.",
+        f"This party: {terms.name}. Other parties: {others}.",
+        f"Settings: {'; '.join(settings) or 'the defaults'}.",
+        *([] if job.to else [f"Columns used: {some(columns, 200) or 'none'}. Sub-model: {offer.model}."]),
+        *([] if job.to else [f"Labels: {', '.join(offer.labels) or 'none'}."]),
+    ]
+    for heading, items in sections.items():
+        lines += [
+            "",
+            heading,
+            *(textwrap.fill(item, 110, initial_indent="  - ", subsequent_indent="    ") for item in items),
+        ]
+    lines += [
+        "",
+        "Never sent: a cell of a feature column, or a readable id. All traffic goes through the coordinator, by TLS.",
+    ]
+    own = [terms.federation, terms.name, columns, offer.labels, offer.model, offer.label_epsilon, offer.has_ids]
+    digest = hashlib.sha256(json.dumps([own, asdict(job), lines], sort_keys=True).encode()).hexdigest()[:32]
+    return "\n".join([*lines, "", f"Hash: {digest}"]), digest
+
+
+def _matching(offer: Offer) -> str:
+    if not offer.has_ids:
+        return "Nothing about ids: the table has none, so rows are matched by their position."
+    return (
+        "Each id, hashed and blinded with a key that stays here, in a secret order: to the coordinator and to the "
+        "party it is matched with. That party learns which of its own rows are here too; the coordinator, how many."
+    )
+
+
+def _scoring(terms: Terms, offer: Offer) -> dict[str, list[str]]:
+    sections = {"To the coordinator:": ["The number of rows, and whether ids are digits with leading zeros."]}
+    sections["If rows must be matched with another party's:"] = [_matching(offer)]
+    if receivers := ", ".join(name for name in terms.job.to if name != terms.name):
+        sections[f"To the coordinator, which adds them up for {receivers}:"] = [
+            "This sub-model's output for each matched row: one number, or one a class."
+        ]
+    return sections
+
+
+def _training(job: Job, offer: Offer) -> dict[str, list[str]]:
+    general = [
+        "The number of rows, the columns' names and whether they hold numbers or text, and whether ids are digits with "
+        "leading zeros."
+    ]
+    if offer.labels:
+        classes = "; ".join(
+            f"{task}: {some(names, 10) if names else 'a number'}" for task, names in offer.labels.items()
+        )
+        general.append(f"The labels' names and classes ({classes}), and how many rows have one.")
+        if None in offer.labels.values() and not job.label_range:
+            general.append("The mean and variance of a label that is a number.")
+    if not job.epsilon:
+        general.append("Each step, two numbers: the training loss and the penalty on the weights.")
+        general += ["At the end, its figures on held-out rows, such as AUC."] if offer.labels else []
+    sections = {"To the coordinator, which shows the other parties the layout and the figures:": general}
+    if job.split != "samples" and not job.epsilon:
+        sections["If other parties hold other columns of the same rows:"] = [
+            _matching(offer),
+            "Each step, this sub-model's output for each matched row (one number, or one a class), and at the end its "
+            "mean: to the coordinator, which adds them up for the owner of the row's label.",
+            *([_residuals(offer)] if offer.labels else []),
+        ]
+    if job.split != "features":
+        sections["If other parties hold the same columns:"] = _sharing(job, offer)
+    return sections
+
+
+def _residuals(offer: Offer) -> str:
+    what = (
+        "Which rows have a label and which are held out. Each step, a residual for each matched row: to the "
+        "coordinator and those parties."
+    )
+    if offer.label_epsilon is None:
+        return "No residual: --label-epsilon is not chosen, so this party would stop the run."
+    if offer.label_epsilon == "off":
+        return f"{what} LABEL PROTECTION IS OFF: THE RESIDUALS GIVE AWAY THE LABELS."
+    return f"{what} They give away labels that were randomised first, with epsilon {offer.label_epsilon}."
+
+
+def _sharing(job: Job, offer: Offer) -> list[str]:
+    reader = (
+        "masked, so that the coordinator reads only the sum over parties"
+        if job.secure_aggregation
+        else "which reads them"
+    )
+    if job.epsilon:
+        return [
+            f"A noisy histogram of each numeric column, and each step the change in the shared sub-model's weights: "
+            f"to the coordinator, {reader}. Together they are differentially private for each row, with epsilon "
+            f"{job.epsilon:g} and delta {job.delta:g}."
+        ]
+    items = [
+        f"Each input's count, sum and sum of squares, and each step the shared sub-model's weights: to the "
+        f"coordinator, {reader}. The other holders get the totals and the average. These can reveal facts about rows.",
+    ]
+    if offer.columns:
+        items.append(
+            "A keyed hash of each category that two or more rows have. The coordinator cannot read them; the other "
+            "holders can test guesses."
+        )
+    return items

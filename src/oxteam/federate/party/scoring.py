@@ -1,0 +1,103 @@
+"""A party that scores new rows with its part of a trained model."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from oxteam import storage
+from oxteam.errors import UserError
+from oxteam.federate import files
+from oxteam.federate.layout import Block, Offer
+from oxteam.federate.learn.problem import Course
+from oxteam.federate.net.wire import Array, Malformed, Message
+from oxteam.federate.party.choices import Party
+from oxteam.federate.party.features import Recipe
+from oxteam.federate.party.folder import MODEL
+from oxteam.federate.party.site import Handlers, Site, Terms
+from oxteam.federate.routes import HELD_OUT, STATUSES
+from oxteam.federate.tasks import Task
+from oxteam.tables import csv_text
+
+
+class Scorer(Site):
+    def __init__(self, party: Party, terms: Terms, run: Path, out: Path) -> None:
+        if not (run / MODEL).exists():
+            raise UserError(f"{run} holds no model. Give --run the folder in which {terms.name} trained.")
+        kept, state = files.load(run / MODEL)
+        if (kept["federation"], kept["name"]) != (terms.federation, terms.name):
+            raise UserError(f"{run} is not the part of {terms.name} in this federation. Give the right --run.")
+        super().__init__(party, terms, os.urandom(32))
+        self.kind, self._out = kept["model"], out
+        self.blocks, self._tasks = [Block(**one) for one in kept["blocks"]], [Task.parse(one) for one in kept["tasks"]]
+        self.matrices = {block: Recipe(**recipe).matrix(self.holding) for block, recipe in kept["recipes"].items()}
+        self._learner = self.new_learner(Course(self._tasks, [], [], [], "", {}, 0, None, 0), {}, kept["exact"])
+        self._learner.load(state)
+        self.result: dict[str, Any] | None = None
+
+    def offer(self) -> Offer:
+        return Offer(self.holding.table.rows, self.channel.public, "", self.kind, **self.holding.id_style())
+
+    def greet(self) -> tuple[Message, Handlers]:
+        handlers: Handlers = {
+            "layout": lambda request: self.arrange(request.get("matched", bool)),
+            "blind": self.blind,
+            "blind_again": self.blind_again,
+            "score": self._score,
+            "finish": self._finish,
+        }
+        return Message("hello", asdict(self.offer())), handlers
+
+    def save(self) -> None:
+        """Scoring changes nothing."""
+
+    def _score(self, plan: Message) -> Message:
+        receives = self.terms.name in self.job.to
+        self._work = self.work(plan, HELD_OUT, 0, np.ones(len(self.order), bool) if receives else None)
+        if self._work is None:
+            return Message("score")
+        if any(route.rpartition("/")[2] not in self.job.to for route in self._work.spans):
+            raise Malformed("it would send outputs to a party that the job does not name")
+        self._outputs = np.hstack(
+            [self._work.outputs(self._learner, at, one.width) for at, one in enumerate(self._tasks)]
+        )
+        return Message("score", {}, self._work.for_others(self._outputs))
+
+    def _finish(self, request: Message) -> Message:
+        result: dict[str, Any] = {}
+        if self.terms.name in self.job.to:
+            rows, width = len(self.order), sum(task.width for task in self._tasks)
+            outputs, statuses = np.empty((rows, width)), np.empty(rows, int)
+            outputs[self.order] = request.array("others", np.float32, (rows, width))
+            statuses[self.order] = request.array("statuses", np.uint8, (rows,))
+            if self._work and self._work.own:
+                own = self._work.spans[self._work.own]
+                outputs[self._work.examples.rows[own]] += self._outputs[own]
+            storage.write_text(self._out, csv_text(self._lines(outputs, statuses)))
+            counts = np.bincount(statuses, minlength=len(STATUSES)).tolist()
+            result = {"out": str(self._out), "rows": {self.terms.name: dict(zip(STATUSES, counts, strict=True))}}
+        self.result = result
+        return Message("finish")
+
+    def _lines(self, outputs: Array, statuses: Array) -> Iterator[tuple[str, ...]]:
+        columns: dict[str, list[str]] = {}
+        parts = np.split(outputs, np.cumsum([task.width for task in self._tasks])[:-1], axis=1)
+        for task, own in zip(self._tasks, parts, strict=True):
+            prefix = f"{task.name}_" if len(self._tasks) > 1 else ""
+            if not task.classes:
+                values = own[:, 0] * task.scale + task.centre
+                columns[f"{prefix}prediction"] = [
+                    np.format_float_positional(one, 7, False, False, "-") for one in values
+                ]
+                continue
+            chances = task.probabilities(own)
+            columns[f"{prefix}prediction"] = [task.classes[at] for at in chances.argmax(axis=1)]
+            for name, column in zip(task.classes, chances.T.tolist(), strict=True):
+                columns[f"{prefix}p_{name}"] = [f"{chance:.6g}" for chance in column]
+        yield ("id", "status", *columns)
+        ids = self.holding.shown_ids or map(str, range(1, len(statuses) + 1))
+        for one, status, *cells in zip(ids, statuses, *columns.values(), strict=True):
+            yield (one, STATUSES[status], *(cells if status else [""] * len(cells)))

@@ -1,0 +1,115 @@
+"""Differential privacy: of labels, by randomising them once, and of whole rows, by DP-SGD."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from oxteam.errors import UserError
+from oxteam.federate.job import Job
+from oxteam.federate.keys import derive, random_words
+from oxteam.federate.net.wire import Array
+from oxteam.federate.tasks import Task
+
+SAMPLING, STEPS_A_ROUND = 0.05, 20
+# A column's scale is read from a noisy histogram on a grid that does not depend on the data.
+_MAGNITUDES = 2.0 ** np.arange(-20, 50, 0.5)
+_CENTRES = np.concatenate([-_MAGNITUDES[::-1], [0], _MAGNITUDES])
+HISTOGRAM_BINS = len(_CENTRES)
+
+
+def protect_labels(task: Task, targets: Array, epsilon: float, key: bytes) -> Array:
+    """Unbiased stand-ins for `targets`, by randomised response or Laplace noise. The same key gives the same."""
+    first, second = ((random_words(derive(key, use), len(targets)) >> 11) / 2.0**53 for use in ("first", "second"))
+    if not task.classes:  # --label-range is scaled to -1 to 1
+        noise = np.log1p(-first) - np.log1p(-second)
+        return np.clip(targets, -1, 1) + noise[:, None] * 2 / epsilon
+    classes = len(task.classes)
+    kept = keep_share(classes, epsilon)
+    drawn = np.eye(classes)[(second * classes).astype(int), -task.width :]
+    return (np.where(first[:, None] < kept, targets, drawn) - (1 - kept) / classes) / kept
+
+
+def keep_share(classes: int, epsilon: float) -> float:
+    """The chance that a label is kept, and not drawn anew from all the classes."""
+    return -math.expm1(-epsilon) / (1 + (classes - 1) * math.exp(-epsilon))
+
+
+def label_noise(task: Task, epsilon: float) -> float:
+    """Roughly how many times the variance of a residual grows."""
+    return 1 / keep_share(len(task.classes), epsilon) ** 2 if task.classes else 1 + 32 / epsilon**2
+
+
+def histogram_noise(job: Job) -> float:
+    """As a multiple of the histograms' sensitivity. They get about a quarter of epsilon."""
+    assert job.epsilon
+    return 4 * math.sqrt(2 * math.log(1.25 / job.delta)) / min(job.epsilon, 8)
+
+
+def noisy_histogram(values: Array, deviation: float, key: bytes) -> Array:
+    counts = np.bincount(np.searchsorted((_CENTRES[1:] + _CENTRES[:-1]) / 2, values), minlength=HISTOGRAM_BINS)
+    return counts + np.random.default_rng(int.from_bytes(key)).normal(0, deviation, HISTOGRAM_BINS)
+
+
+def histogram_moments(counts: Array, deviation: float) -> tuple[float, float]:
+    """The mean and standard deviation of the bins that stand clear of the noise."""
+    clear = np.where(counts > 5 * deviation, counts, 0)
+    if not clear.any():
+        return 0.0, 1.0
+    mean = float(clear @ _CENTRES / clear.sum())
+    return mean, float(np.sqrt(clear @ np.square(_CENTRES - mean) / clear.sum())) or max(abs(mean), 1.0)
+
+
+class Budget:
+    """The noise that spends `job.epsilon` over `rounds`, and the count that stops a party from taking more."""
+
+    def __init__(self, job: Job, rounds: int, tasks: int, spent: int, record: Callable[[int], None]) -> None:
+        import dp_accounting  # which takes a second
+
+        self._job, self._rounds, self._tasks, self._record = job, rounds, tasks, record
+        self._accounting: Any = dp_accounting
+        self._random = np.random.default_rng()
+        self.spent = spent
+        low, self.multiplier = 0.3, 1000.0
+        assert job.epsilon
+        if self._epsilon(self.multiplier, rounds) > job.epsilon:
+            raise UserError(f"--epsilon {job.epsilon:g} is too small for {rounds} rounds. Raise it.")
+        while self.multiplier > 1.01 * low:
+            middle = math.sqrt(low * self.multiplier)
+            low, self.multiplier = (
+                (middle, self.multiplier) if self._epsilon(middle, rounds) > job.epsilon else (low, middle)
+            )
+
+    def epsilon(self) -> float:
+        """What has been spent."""
+        return self._epsilon(self.multiplier, self.spent)
+
+    def spend_round(self) -> int:
+        """How many steps may be taken now. The spending is on disk before anything is computed."""
+        if self.spent >= self._rounds:
+            return 0
+        self.spent += 1
+        self._record(self.spent)
+        return STEPS_A_ROUND
+
+    def sample(self, rows: int) -> Array:
+        return np.flatnonzero(self._random.random(rows) < SAMPLING)
+
+    def clipping(self, squared_norms: Array) -> Array:
+        """The factor for each row's gradient."""
+        return self._job.clip / np.maximum(np.sqrt(squared_norms), self._job.clip)[:, None]
+
+    def add_noise(self, gradient: Array, rows: int) -> None:
+        """Turn a sum of clipped gradients into a noisy mean, in place."""
+        gradient += self._random.normal(0, self.multiplier * self._job.clip, len(gradient))
+        gradient /= SAMPLING * rows
+
+    def _epsilon(self, multiplier: float, rounds: int) -> float:
+        dp = self._accounting
+        accountant = dp.rdp.RdpAccountant([*range(2, 33), 40, 48, 64, 96, 128, 256, 512])
+        accountant.compose(dp.GaussianDpEvent(histogram_noise(self._job)))
+        if rounds:
+            step = dp.PoissonSampledDpEvent(SAMPLING, dp.GaussianDpEvent(multiplier))
+            accountant.compose(step, rounds * STEPS_A_ROUND * self._tasks)
+        return float(accountant.get_epsilon(self._job.delta))

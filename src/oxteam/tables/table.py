@@ -1,0 +1,146 @@
+"""A table by its columns, from delimited text, xlsx, Parquet or LIBSVM. Needs pyarrow and SciPy."""
+
+import hashlib
+import io
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from oxteam.errors import UserError
+from oxteam.tables.column import Column, text_array
+from oxteam.tables.delimited import split_rows, text_and_separator
+from oxteam.tables.libsvm import is_libsvm, read_libsvm
+from oxteam.tables.reader import ZIP, read_content, read_sheets
+from oxteam.tables.rows import LIBSVM_LABEL, MAX_ROWS, Row, column_key
+
+_MOST_CELLS = 200_000_000
+_HEAD_LINES = 30
+
+
+@dataclass(frozen=True)
+class Table:
+    source: str
+    rows: int
+    columns: dict[str, Column]  # by `column_key`
+    digest: str  # changes when the content does
+    sparse: Any = None  # LIBSVM's features
+
+
+def read_table(path: Path) -> Table:
+    content = read_content(path)
+    if content.startswith(b"PAR1"):
+        return _from_parquet(path, content)
+    if content.startswith(ZIP):
+        return _from_rows(path, max(read_sheets(path).values(), key=len, default=[]), "")
+    text, separator = text_and_separator(path, content)
+    if is_libsvm(text):
+        labels, matrix = read_libsvm(path, text)
+        cells = pa.Array.from_buffers(pa.float64(), len(labels), [None, pa.py_buffer(labels)])
+        return Table(
+            str(path),
+            len(labels),
+            {LIBSVM_LABEL: Column(LIBSVM_LABEL, cells, _by_row(str(path)))},
+            _digest([content]),
+            matrix,
+        )
+    return _from_regular_text(path, text, separator) or _from_rows(path, split_rows(path, text, separator), separator)
+
+
+def from_memory(data: Any) -> Table:
+    """From a data frame, an Arrow table or a dict of columns."""
+    try:
+        frame = pa.Table.from_pandas(data, preserve_index=False) if hasattr(data, "iloc") else pa.table(data)
+    except (pa.ArrowException, TypeError, ValueError) as error:
+        raise UserError(f"The data is not a table ({error}). Give a path, a data frame or a dict.") from error
+    return _from_arrow("the table", frame)
+
+
+def _from_parquet(path: Path, content: bytes) -> Table:
+    from pyarrow import parquet
+
+    try:
+        file = parquet.ParquetFile(pa.BufferReader(content))
+        if file.metadata.num_rows > MAX_ROWS or file.metadata.num_rows * file.metadata.num_columns > _MOST_CELLS:
+            raise UserError(f"{path} is over {MAX_ROWS:,} rows or {_MOST_CELLS:,} cells, the limits. Split it.")
+        return _from_arrow(str(path), file.read())
+    except (pa.ArrowException, OSError) as error:
+        raise UserError(f"{path} is not a whole Parquet file ({error}). Write it again.") from error
+
+
+def _from_arrow(source: str, frame: Any) -> Table:
+    names = ["" if name.startswith("__index_level_") else name for name in frame.column_names]
+    return _table(source, names, [cells.combine_chunks() for cells in frame.columns], _by_row(source), "")
+
+
+def _from_regular_text(path: Path, text: str, separator: str) -> Table | None:
+    """The quick way, for text in which every line under the header has all its cells."""
+    head = "".join(itertools.islice(io.StringIO(text[:2_000_000], newline=None), _HEAD_LINES))
+    if separator == " " or f'{separator} "' in head or not (rows := split_rows(path, head, separator)):
+        return None
+    header = rows[_header_of(rows)]
+    numbered = [str(at) for at in range(len(header.cells))]
+    try:
+        frame = pyarrow.csv.read_csv(
+            pa.BufferReader(text.encode()),
+            pyarrow.csv.ReadOptions(column_names=numbered, skip_rows=header.line, use_threads=False),
+            pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True),
+            pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(numbered, pa.string()), null_values=[""], strings_can_be_null=True
+            ),
+        )
+    except pa.ArrowInvalid:
+        return None
+    if all(cells.null_count for cells in frame.columns):
+        return None  # it may have rows that are only separators
+
+    def place(row: int) -> str:
+        return f"{path}, line {split_rows(path, text, separator)[rows.index(header) + 1 + row].line}"
+
+    return _table(str(path), header.cells, [cells.combine_chunks() for cells in frame.columns], place, separator)
+
+
+def _from_rows(path: Path, rows: list[Row], separator: str) -> Table:
+    if not rows:
+        raise UserError(f"{path} is empty. Give a table with a header and rows.")
+    header, *body = rows[_header_of(rows[:_HEAD_LINES]) :]
+    width = len(header.cells)
+    if long := next((row for row in body if any(row.cells[width:])), None):
+        raise UserError(f"{path}, line {long.line} has more cells than the header. Put quotes around text.")
+    cells = [text_array([row.cell(at) for row in body]) for at in range(width)]
+    return _table(str(path), header.cells, cells, lambda row: f"{path}, line {body[row].line}", separator)
+
+
+def _header_of(rows: list[Row]) -> int:
+    """Titles above a header fill few cells."""
+    filled = np.array([sum(map(bool, row.cells)) for row in rows])
+    return int(np.argmax(2 * filled > filled.max()))
+
+
+def _by_row(source: str) -> Callable[[int], str]:
+    return lambda row: f"{source}, row {row + 1}"
+
+
+def _table(source: str, names: Sequence[str], cells: list[Any], place: Callable[[int], str], separator: str) -> Table:
+    """Columns with no name, such as the index that pandas writes, are left out."""
+    if repeated := [key for key, times in Counter(map(column_key, names)).items() if key and times > 1]:
+        raise UserError(f"{source} has two columns named {repeated[0]!r}. Its first row must name each column once.")
+    if not cells or not len(cells[0]):
+        raise UserError(f"{source} has no rows under its header.")
+    named = zip(names, cells, strict=True)
+    columns = {column_key(name): Column(name.strip(), one, place, separator) for name, one in named if name.strip()}
+    buffers = (buffer for one in cells for buffer in one.buffers()[1:] if buffer)
+    return Table(source, len(cells[0]), columns, _digest(buffers))
+
+
+def _digest(parts: Iterable[Any]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()

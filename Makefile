@@ -8,7 +8,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --editable ".[dev,batch,heic,onnx,webgpu]"
+	$(BIN)/python -m pip install --editable ".[dev,batch,federate,heic,jax,onnx,webgpu]"
 	touch $@
 
 demo: install

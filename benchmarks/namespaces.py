@@ -20,6 +20,11 @@ def unavailable():
     return None
 
 
+def limit(device, rate, prefix=()):
+    """Cap what a device sends, such as at "100mbit"."""
+    _run(*prefix, *f"tc qdisc replace dev {device} root tbf rate {rate} burst 512kb latency 20ms".split())
+
+
 @dataclass(frozen=True)
 class Machine:
     namespace: str
@@ -34,10 +39,7 @@ class Machine:
         _run(*self.prefix, *command)
 
     def limit(self, rate):
-        """Cap what it sends, such as "100mbit"."""
-        self.run(
-            "tc", "qdisc", "replace", "dev", "eth0", "root", "tbf", "rate", rate, "burst", "512kb", "latency", "20ms"
-        )
+        limit("eth0", rate, self.prefix)
 
 
 class Switch(ExitStack):

@@ -1,29 +1,26 @@
 """The status page, in Chromium."""
 
 import re
-import shutil
 import urllib.error
 import urllib.request
 
 import pytest
 import torch.nn.functional as F
+from browsers import chromium
 from commands import succeed, wait_until
 from labs import Lab
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from toys import mlp, points
 
 import oxteam
 from oxteam.team import membership
 
 MARKUP = "<img src=x onerror=document.title='run'>"
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
 
 @pytest.fixture(scope="module")
 def browser():
-    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("needs chromium on the PATH")
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program, args=QUIET) as browser:
+    with chromium() as browser:
         yield browser
 
 

@@ -44,7 +44,7 @@ class PythonEngine:
             for place, cell in enumerate(itertools.product(rows, *map(range, call.shape[1:]))):
                 stop.check()
                 try:
-                    flat[place] = cell_value(arrays, *cell, *given)
+                    flat[place] = cell_value(arrays, stop, *cell, *given)
                 except Fault as fault:
                     fault.cell = cell
                     raise
@@ -55,7 +55,7 @@ class PythonEngine:
 def _compiled(program: Program) -> Callable[..., Any]:
     writer = _Writer(program)
     lines: list[Line] = [
-        (0, f"def cell(_arrays, {', '.join(map(writer.name, (*program.cell, *program.given)))}):", None),
+        (0, f"def cell(_arrays, _stop, {', '.join(map(writer.name, (*program.cell, *program.given)))}):", None),
         (1, "_exit = None", None),
         *writer.body(program.body, 1),
         (1, f"return ({''.join(f'{writer.name(result)}, ' for result in program.results)})", None),
@@ -118,7 +118,7 @@ class _Writer:
                 yield from self.body(otherwise, depth + 1)
             case Block(label, body, repeats):
                 if repeats:
-                    yield depth, "while _exit is None:", None
+                    yield depth, "while _exit is None and not _stop.check():", None
                 yield from self.body(body, depth + repeats)
                 yield depth, f"if _exit == {label}: _exit = None", None
             case Exit(label):

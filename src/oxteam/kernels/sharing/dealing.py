@@ -13,7 +13,7 @@ from oxteam.kernels.spans import Spans
 
 _MEMORY = 0.7  # of earlier tiles, in a seat's rate
 _TIMED_BYTES = 2**18  # a smaller transfer says little of a link
-_STANDBY_SECONDS = 5  # that a tile must be overdue before a caller that is no worker redoes it
+_PATIENT_SECONDS = 5  # that a tile must be overdue, if it was owed or the one to redo it is no worker
 
 
 @dataclass(eq=False)
@@ -25,6 +25,7 @@ class Tile:
     seconds: float  # expected, once the seat turns to it
     given: float = field(default_factory=perf_counter)
     due: float = 0.0
+    is_owed: bool = False  # to a seat that is to take part, however slow it is
 
 
 @dataclass
@@ -44,6 +45,7 @@ class Books:
         self.records = defaultdict[Seat, Record](Record)
         self.cells = Counter[str]()
         self._job, self._supply, self._rows = job, supply, job.call.shape[0]
+        self._grain = tiling.grain_of(job.call.shape)
 
     @property
     def pending(self) -> Spans:
@@ -53,23 +55,24 @@ class Books:
         depth = seat.depth if seat.rate(self._job.call) else 1
         return sum(tile.seat is seat for tile in self.out) < depth
 
-    def fresh_tile(self, seat: Seat, rivals: Sequence[Seat], must: bool) -> Tile | None:
-        """The seat's next tile, if the run would end no sooner without it, or it `must` have one."""
+    def fresh_tile(self, seat: Seat, rivals: Sequence[Seat], is_owed: bool = False) -> Tile | None:
+        """The seat's next tile, if the run would end no sooner without it, or it is owed one."""
         call, record, pending = self._job.call, self.records[seat], self.pending
         paces = {rival: self._pace(rival) for rival in {*rivals, seat}}
         share = (paces[seat] or 0) / sum(filter(None, paces.values())) if all(paces.values()) else 1 / len(paces)
-        size = tiling.tile_size(self._rows, pending.size, seat.rate(call), share, record.last_size)
+        size = tiling.tile_size(self._grain, pending.size, seat.rate(call), share, record.last_size)
         home = seat.home[1] if seat.home[0] == self._rows else Spans()
         rows = tiling.next_rows(self._rows, size, pending, home, record.taken)
         others = sum(pace for rival, pace in paces.items() if rival is not seat and pace)
         theirs = sum(len(tile.rows) for tile in self.out if tile.seat is not seat)
         # Others would have to fetch the kept rows around its own.
         is_at_home = not Spans.of(rows) - home and any(stock.is_kept for stock in self._job.inputs)
-        without = math.inf if must or is_at_home or not others else (pending.size + theirs) / others
+        without = math.inf if is_owed or is_at_home or not others else (pending.size + theirs) / others
         while tile := self._priced(seat, rows):
             if tile.due - tile.given <= without:
+                tile.is_owed = is_owed
                 return tile
-            if (size := len(rows) // 2) < tiling.grain_of(self._rows):
+            if (size := len(rows) // 2) < self._grain:
                 break
             rows = tiling.next_rows(self._rows, size, pending, home, record.taken)
         return None
@@ -80,10 +83,11 @@ class Books:
             return None
         now, dues = perf_counter(), defaultdict[range, list[float]](list)
         for tile in self.out:
-            if Spans.of(tile.rows) & self.undone:
+            is_left_alone = (stands_by or tile.is_owed) and now < tile.due + _PATIENT_SECONDS
+            if Spans.of(tile.rows) & self.undone and not is_left_alone:
                 dues[tile.rows].append(tile.due - now)
         for rows, due_in in sorted(((rows, min(due, key=abs)) for rows, due in dues.items()), key=lambda d: -abs(d[1])):
-            if not tiling.is_worth_redoing(0, due_in) or (stands_by and due_in > -_STANDBY_SECONDS):
+            if not tiling.is_worth_redoing(0, due_in):
                 continue
             if (again := self._priced(seat, rows)) and tiling.is_worth_redoing(again.seconds, due_in):
                 return again

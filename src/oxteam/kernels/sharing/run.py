@@ -24,7 +24,7 @@ from oxteam.kernels.spans import Spans
 
 _LOOK_SECONDS = 0.02  # at tiles that may have become late
 _GPU_SECONDS = 0.5  # of work, which repays looking for a GPU
-_KEPT_SECONDS = 0.002  # of work that is to be kept: more is likely to follow
+_TELLING_SECONDS = 0.002  # a shorter tile's time is mostly that of waking threads
 _CLAIM_SECONDS = 1
 _SETTLE_SECONDS = 60
 
@@ -94,20 +94,19 @@ class Run:
         )
         row_bytes = job.output.row_bytes + sum(stock.row_bytes * stock.shape[0] for stock in job.inputs) / total
         is_watched = self._with_team or manner.on_progress or (may_use_gpu and job.call.program.loops)
-        size = tiling.tile_size(total, total, None, 1, None) if is_watched else total
+        grain = tiling.grain_of(job.call.shape)
+        size = grain if is_watched else total
         self._greet([seat])
         while books.undone:
             rows = next(iter(books.undone))[:size]
             books.give(tile := Tile(seat, rows, Delivery(), 0, 0))
-            self._accept(tile, seat.compute(job, rows))
-            left, rate = books.undone.size, seat.rate(job.call) or 1
-            if self._with_team and left / rate > _KEPT_SECONDS and job.output.is_kept:
+            self._accept(tile, computed := seat.compute(job, rows))
+            left, rate = books.undone.size, len(rows) / max(computed.seconds, 1e-6)
+            repays_team = job.output.is_kept or tiling.repays_sharing(left / rate, left * row_bytes / 2)
+            repays = (self._with_team and repays_team) or (may_use_gpu and left / rate > _GPU_SECONDS)
+            if repays and min(computed.seconds, left / rate) > _TELLING_SECONDS:
                 return False
-            if self._with_team and tiling.repays_sharing(left / rate, left * row_bytes / 2):
-                return False
-            if may_use_gpu and left / rate > _GPU_SECONDS:
-                return False
-            size = tiling.tile_size(total, left, rate, 1, len(rows))
+            size = tiling.tile_size(grain, left, rate, 1, len(rows))
         return True
 
     def _gather(self) -> None:
@@ -166,11 +165,11 @@ class Run:
                 for seat in seats:
                     if books.pending and books.has_room(seat):
                         self._give(
-                            books.fresh_tile(seat, seats, must=self._manner.spread and not books.records[seat].taken)
+                            books.fresh_tile(seat, seats, is_owed=self._manner.spread and not books.records[seat].taken)
                         )
             for seat in (*working, *standing_by):
                 if not books.out:
-                    self._give(books.fresh_tile(seat, seats, must=True))
+                    self._give(books.fresh_tile(seat, ()))
                 elif not books.pending or seat not in seats:
                     self._give(books.late_tile(seat, stands_by=seat not in seats))
             if not books.out and self._is_settled() and not any(self._seats()):

@@ -7,26 +7,23 @@ from oxteam.kernels.spans import Spans
 SHORTEST_SECONDS = 0.008  # of a tile, beside which its messages cost little
 LONGEST_SECONDS = 0.5  # and so the most that a lost tile wastes
 _GROWTH = 8  # from one tile to the next, since the first rows may be the easy ones
-_FIRST_SHARE = 256
 _START_SECONDS = 0.02  # of work, below which the team is not even asked
 _COPY_BYTES_A_SECOND = 5e8  # at which a caller hashes and encrypts
 
 
-def grain_of(rows: int) -> int:
-    """Tiles are multiples of this, which keeps a CPU's blocks whole."""
-    return int(min(64, 2 ** int(math.log2(max(1, rows // 64)))))
+def grain_of(shape: tuple[int, ...]) -> int:
+    """The rows of a worker's first tile. Others are multiples of it, which keeps a CPU's blocks whole."""
+    most = 64 if math.prod(shape[1:]) < 4 else 4
+    return int(min(most, 2 ** int(math.log2(max(1, shape[0] // 32)))))
 
 
-def tile_size(rows: int, left: int, rate: float | None, share: float, last_size: int | None) -> int:
+def tile_size(grain: int, left: int, rate: float | None, share: float, last_size: int | None) -> int:
     """`rate` is the worker's in rows a second, and `share` its part of the team's. Tiles shrink towards the end."""
     if rate is None:
-        size: float = rows // _FIRST_SHARE
-    else:
-        fair = left * share
-        size = min(fair / 2, rate * LONGEST_SECONDS, _GROWTH * last_size if last_size else rows)
-        size = max(size, min(fair, rate * SHORTEST_SECONDS))
-    grain = grain_of(rows)
-    return max(1, math.ceil(size / grain)) * grain
+        return grain
+    fair = left * share
+    size = min(fair / 2, rate * LONGEST_SECONDS, _GROWTH * last_size if last_size else left)
+    return max(1, math.ceil(max(size, min(fair, rate * SHORTEST_SECONDS)) / grain)) * grain
 
 
 def next_rows(rows: int, size: int, pending: Spans, home: Spans, taken: Spans) -> range:
@@ -45,8 +42,7 @@ def next_rows(rows: int, size: int, pending: Spans, home: Spans, taken: Spans) -
     run = max(pending, key=len)
     if run.start == 0 or run.stop == rows:
         return _end_of(run, size, from_stop=run.start > 0)
-    grain = grain_of(rows)
-    return run[len(run) // (2 * grain) * grain :][:size]
+    return run[len(run) // (2 * size) * size :][:size]
 
 
 def repays_sharing(seconds_left: float, bytes_to_move: float) -> bool:

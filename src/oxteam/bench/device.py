@@ -111,9 +111,9 @@ def time_steps(backend: Backend, name: str, request: Request, roof: Roof, meter:
         with meter.running():
             times += timed(step.run, request.seconds / _ROUNDS)
         if step.profile:
-            with step.profile:
-                step.run()
-    seconds, operators = median(times), step.profile.operators() if step.profile else []
+            step.profile.time_a_step()
+    seconds = median(times)
+    operators, peak_memory = step.profile.finish() if step.profile else ([], step.peak_memory)
     flops, watts = step.flops or sum(operator["flops"] for operator in operators), meter.take_watts()
     kinds = {kind: sum(op["seconds"] for op in operators if op["kind"] == kind) for kind in KINDS if operators}
     return {
@@ -121,7 +121,7 @@ def time_steps(backend: Backend, name: str, request: Request, roof: Roof, meter:
         "framework": backend.framework,
         "step_seconds": spread(times),
         "samples_per_second": workloads.samples(name, request.size) / seconds,
-        "peak_memory": step.profile.peak_memory if step.profile else step.peak_memory,
+        "peak_memory": peak_memory,
         "flops": flops,
         "utilisation": flops / seconds / roof.peak_flops,
         "roofline_seconds": roof.limit(operators) if operators else None,

@@ -41,7 +41,7 @@ class Torch:
             optimizer.step()
             optimizer.zero_grad()
 
-        return Step(self._awaited(run), Profile(self._device))
+        return Step(whole := self._awaited(run), Profile(whole, self._device))
 
     def _awaited(self, call: Call) -> Call:
         return call if self._device.type == "cpu" else lambda: (call(), torch.accelerator.synchronize(self._device))

@@ -2,9 +2,8 @@
 
 import math
 import weakref
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from statistics import median
 from time import perf_counter
 from typing import Any
@@ -12,6 +11,8 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from oxteam.bench.timing import Call
 
 PRODUCT, SEGMENT_SUM, GATHER, CONCATENATION, REST = KINDS = (
     "matrix product",
@@ -21,7 +22,7 @@ PRODUCT, SEGMENT_SUM, GATHER, CONCATENATION, REST = KINDS = (
     "the rest",
 )
 _NAMES = {
-    PRODUCT: ("mm", "addmm", "bmm", "convolution", "convolution_backward"),
+    PRODUCT: ("mm", "addmm", "bmm", "product", "add_cross_product", "convolution", "convolution_backward"),
     SEGMENT_SUM: ("scatter_add", "index_add", "_embedding_bag", "_embedding_bag_forward_only"),
     GATHER: ("gather_add", "index_select", "index", "gather"),
     CONCATENATION: ("cat", "stack"),
@@ -29,84 +30,87 @@ _NAMES = {
 _KIND_OF = {name: kind for kind, names in _NAMES.items() for name in names}
 
 
-@dataclass
-class _Tally:
-    calls: int = 0
-    seconds: float = 0.0
-    flops: int = 0
-    operations: int = 0
-    bytes: int = 0
+class Profile:
+    """Counting and timing are separate passes, as the counting would chill the caches."""
+
+    def __init__(self, step: Call, device: torch.device) -> None:
+        self._step, self._device = step, device
+        self._times: list[dict[str, float]] = []
+
+    def time_a_step(self) -> None:
+        with _Stopwatch(self._device) as stopwatch:
+            self._step()
+        self._times.append(stopwatch.seconds())
+
+    def finish(self) -> tuple[list[dict[str, Any]], int]:
+        """One step's operators, slowest first, each with its median time; and the peak memory."""
+        with _Ledger() as ledger:
+            self._step()  # to meet the optimizer's state, which is held throughout
+            ledger.counts.clear()
+            self._step()
+        found = [
+            {"name": name, "kind": _KIND_OF.get(name, REST), "seconds": median(t.get(name, 0.0) for t in self._times)}
+            | {key: counts[key] for key in ("calls", "flops", "operations", "bytes")}
+            for name, counts in ledger.counts.items()
+        ]
+        return sorted(found, key=lambda operator: operator["seconds"], reverse=True), ledger.peak
 
 
-class Profile(TorchDispatchMode):
-    """Enter it once for each step. Only the time within an operator counts, and none of this bookkeeping."""
+def _name(func: Any) -> str:
+    return str(func.overloadpacket.__name__.removesuffix("_"))
+
+
+class _Stopwatch(TorchDispatchMode):
+    """Only the time within operators counts."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self._device = device
-        self._steps: list[dict[str, _Tally]] = []
-        self._pending: list[tuple[_Tally, Any, Any]] = []
-        self._live: set[int] = set()
-        self._held = self.peak_memory = 0
-
-    def __enter__(self) -> "Profile":
-        self._steps.append(defaultdict(_Tally))
-        return super().__enter__()  # type: ignore[no-any-return]
+        self._kind = device.type
+        self._laps: list[tuple[Any, Any, Any]] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = func.overloadpacket.__name__.removesuffix("_"), kwargs or {}
-        tally = self._steps[-1][name]
-        result = self._timed(lambda: func(*args, **kwargs), tally)
-        given, made = _tensors((args, kwargs)), _tensors(result)
-        tally.calls += 1
+        start = self._now()
+        result = func(*args, **(kwargs or {}))
+        self._laps.append((func, start, self._now()))
+        return result
+
+    def seconds(self) -> dict[str, float]:
+        """Once the device has finished."""
+        totals: dict[str, float] = defaultdict(float)
+        for func, start, end in self._laps:
+            totals[_name(func)] += start.elapsed_time(end) / 1e3 if self._kind == "cuda" else end - start
+        return totals
+
+    def _now(self) -> Any:
+        if self._kind == "cuda":  # by the card's own clock, as a wait would outlast a short kernel
+            (event := torch.cuda.Event(enable_timing=True)).record()
+            return event
+        if self._kind != "cpu":
+            torch.accelerator.synchronize()
+        return perf_counter()
+
+
+class _Ledger(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.counts: dict[str, Counter[str]] = defaultdict(Counter)
+        self.peak = 0
+        self._held: dict[int, int] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = _name(func), kwargs or {}
+        result = func(*args, **kwargs)
+        self.counts[name]["calls"] += 1
         if not (func.is_view or "empty" in name):
-            flops, numbers = _flops(name, args, result), _numbers_moved(name, given, made, _tensors(kwargs))
-            tally.flops += flops
-            tally.operations += flops or max((number for number, _ in numbers), default=0)
-            tally.bytes += sum(number * size for number, size in numbers)
-        for tensor in (*given, *made):
-            self._hold(tensor.untyped_storage())
+            flops, moved = _flops(name, args, result), _moved(func, args, kwargs, result)
+            operations = flops or max((numbers for numbers, _ in moved), default=0)
+            self.counts[name].update(flops=flops, operations=operations, bytes=sum(size for _, size in moved))
+        for storage in (tensor.untyped_storage() for tensor in _tensors((args, kwargs, result))):
+            if id(storage) not in self._held:
+                self._held[id(storage)] = storage.nbytes()
+                weakref.finalize(storage, self._held.pop, id(storage))
+        self.peak = max(self.peak, sum(self._held.values()))
         return result
-
-    def operators(self) -> list[dict[str, Any]]:
-        """For one step, slowest first. A time is the median over the steps."""
-        for tally, start, end in self._pending:
-            end.synchronize()
-            tally.seconds += start.elapsed_time(end) / 1e3
-        self._pending.clear()
-        found = [
-            {"name": name, "kind": _KIND_OF.get(name, REST)}
-            | vars(tally)
-            | {"seconds": median(step.get(name, _Tally()).seconds for step in self._steps)}
-            for name, tally in self._steps[-1].items()
-        ]
-        return sorted(found, key=lambda operator: -operator["seconds"])
-
-    def _timed(self, call: Callable[[], Any], tally: _Tally) -> Any:
-        if self._device.type == "cuda":  # by the card's own clock, as a wait would outlast a short kernel
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            start.record()
-            result = call()
-            end.record()
-            self._pending.append((tally, start, end))
-            return result
-        started = perf_counter()
-        result = call()
-        if self._device.type != "cpu":
-            torch.accelerator.synchronize(self._device)
-        tally.seconds += perf_counter() - started
-        return result
-
-    def _hold(self, storage: torch.UntypedStorage) -> None:
-        if id(storage) not in self._live:
-            self._live.add(id(storage))
-            self._held += storage.nbytes()
-            self.peak_memory = max(self.peak_memory, self._held)
-            weakref.finalize(storage, self._release, id(storage), storage.nbytes())
-
-    def _release(self, storage: int, size: int) -> None:
-        self._live.remove(storage)
-        self._held -= size
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:
@@ -115,28 +119,35 @@ def _tensors(tree: Any) -> list[torch.Tensor]:
 
 def _flops(name: str, args: Sequence[Any], result: Any) -> int:
     """Of matrix products and convolutions alone, as is usual."""
-    if name in ("mm", "addmm", "bmm"):
-        return int(2 * result.numel() * args[-1].shape[-2])
     if name == "convolution":
         return int(2 * result.numel() * math.prod(args[1].shape[1:]))
     if name == "convolution_backward":  # as much again for the input's gradient, and for the weight's
         return int(2 * args[0].numel() * math.prod(args[2].shape[1:]) * sum(args[-1][:2]))
-    return 0
+    if name in ("product", "add_cross_product"):
+        return int(2 * args[1].numel() * args[0].shape[-1])
+    return int(2 * result.numel() * args[-1].shape[-2]) if _KIND_OF.get(name) == PRODUCT else 0
 
 
-def _numbers_moved(
-    name: str, given: list[torch.Tensor], made: list[torch.Tensor], outs: list[torch.Tensor]
-) -> list[tuple[int, int]]:
-    """For each tensor read and each written, how many numbers at the least, and their size."""
-    if name.endswith(("_like", "zeros", "zero", "fill")):
-        given = []
-    given = given[: len(given) - len(outs)] if made else given
-    moved = [*given, *(made or given[:1])]  # what returns nothing writes to its first argument
-    # A table that is indexed is touched only where the index leads.
-    most = math.inf
-    if (kind := _KIND_OF.get(name)) == GATHER:
-        most = moved[-1].numel() * (2 if name == "gather_add" else 1)
-    elif kind == SEGMENT_SUM and "embedding" not in name:
-        most = max(tensor.numel() for tensor in given[1:])
-    distinct = (math.prod(size for size, step in zip(t.shape, t.stride(), strict=True) if step) for t in moved)
-    return [(int(min(most, number)), tensor.element_size()) for number, tensor in zip(distinct, moved, strict=True)]
+def _moved(func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> list[tuple[int, int]]:
+    """The numbers and the bytes, at the least, of each argument that is read and of each that is written."""
+    name, read, written = _name(func), [], []
+    given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+    for argument in func._schema.arguments:
+        tensors = _tensors(given.get(argument.name))
+        if argument.is_write:
+            written.append(tensors)
+        overwritten = argument.is_out or (name, argument.name) == ("product", "out")
+        if not (overwritten or name.endswith(("_like", "zeros", "zero", "fill"))):
+            read.append(tensors)
+    written = written or [_tensors(result)]
+
+    most = math.inf  # a table is touched only where an index leads
+    if _KIND_OF.get(name) == GATHER:
+        most = written[0][0].numel() * (2 if name == "gather_add" else 1)
+    elif name in ("scatter_add", "index_add"):
+        most = max(tensor.numel() for tensor in _tensors(read[1:]))
+
+    def distinct(tensor: torch.Tensor) -> int:
+        return int(min(most, math.prod(size for size, step in zip(tensor.shape, tensor.stride(), strict=True) if step)))
+
+    return [(sum(map(distinct, each)), sum(distinct(t) * t.element_size() for t in each)) for each in read + written]

@@ -61,7 +61,9 @@ def devices(results: Figures) -> Table:
                 "hardware": device["hardware"],
                 "threads": _if(device["threads"], str),
                 "peak GFLOPS": _giga(device["peak_flops"]),
-                "in half precision": ", ".join(f"{_giga(peak)} ({by})" for by, peak in device["half_peak_flops"].items()),
+                "in half precision": ", ".join(
+                    f"{_giga(peak)} ({by})" for by, peak in device["half_peak_flops"].items()
+                ),
                 "memory GB/s": _giga(device["bandwidth"]),
             }
             for device in results["devices"]
@@ -113,11 +115,10 @@ def operators(workload: Figures) -> Table:
     return _table(
         [
             {
-                "operator": operator["name"],
-                "kind": operator["kind"],
+                "operator": operator["name"][:28],
                 "calls": f"{operator['calls']:,}",
                 "time": duration(operator["seconds"]),
-                "G operations/s": _giga(operator["operations"] / operator["seconds"]),
+                "G ops/s": _giga(operator["operations"] / operator["seconds"]),
                 "GB/s": _giga(operator["bytes"] / operator["seconds"]),
             }
             for operator in notable(workload)

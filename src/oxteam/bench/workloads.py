@@ -17,7 +17,7 @@ LR = 5e-4  # the paper's, for Adam
 
 # Peak bytes, as measured and rounded up, so that what cannot fit is left out before the system ends it.
 _BYTES_A_KEPT_NUMBER = {"graph": 3, "plain": 16}  # the tuned network can recompute
-_BYTES_A_PIXEL = 700
+_BYTES_A_PIXEL, _BYTES_OF_RESNET = 700, 200_000_000
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def samples(name: str, size: Size) -> int:
 
 def memory_needed(name: str, size: Size) -> int:
     if name == "cnn":
-        return _BYTES_A_PIXEL * size.images * size.pixels**2
+        return _BYTES_OF_RESNET + _BYTES_A_PIXEL * size.images * size.pixels**2
     return _BYTES_A_KEPT_NUMBER[name] * costs.kept_numbers(size.nodes, size.edges)
 
 

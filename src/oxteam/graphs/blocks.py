@@ -6,7 +6,7 @@ import torch
 
 from oxteam.ops.segments import Segments, has_kernels
 
-_ROWS_A_THREAD = 2048
+_ROWS_A_THREAD = 4096
 
 
 def spans(rows: int, like: torch.Tensor) -> list[slice]:
@@ -30,20 +30,19 @@ class Block:
         self.sources.add(left, values)
         self.targets.add(right, values)
 
-    def gather_relu(self, out: torch.Tensor, term: torch.Tensor, ends: torch.Tensor) -> None:
-        """`out = relu(out + term + both ends)`."""
+    def gather_relu(self, out: torch.Tensor, ends: torch.Tensor) -> None:
+        """`out = relu(out + both ends)`."""
         if self.fused:
-            torch.ops.oxteam.gather_add(out, term, ends, self.sources.index, self.targets.index, None, None)
+            torch.ops.oxteam.gather_add(out, ends, self.sources.index, self.targets.index, [])
         else:
-            self._gather(out.add_(term), ends).relu_()
+            self._gather(out, ends).relu_()
 
     def gather_gated(
-        self, out: torch.Tensor, scales: torch.Tensor, row: torch.Tensor, ends: torch.Tensor, gate: torch.Tensor
+        self, out: torch.Tensor, ends: torch.Tensor, scales: torch.Tensor, row: torch.Tensor, gate: torch.Tensor
     ) -> None:
-        """`out = out + scales * row + both ends` where `gate` is positive, and 0 elsewhere."""
+        """`out = out + both ends + scales * row` where `gate` is positive, and 0 elsewhere."""
         if self.fused:
-            indices = self.sources.index, self.targets.index
-            torch.ops.oxteam.gather_add(out, row.expand_as(out), ends, *indices, scales, gate)
+            torch.ops.oxteam.gather_add(out, ends, self.sources.index, self.targets.index, [scales, row, gate])
         else:
             keep_where_positive(self._gather(out.addcmul_(scales[:, None], row), ends), gate)
 

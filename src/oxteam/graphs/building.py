@@ -112,8 +112,7 @@ def _true_segments(hits: Hits, particles: Integers) -> Integers:
     owners = np.unique(particles[real], return_inverse=True)[1]
     keys, stop_of, sizes = np.unique(owners * len(LAYERS) + hits.layers[real], return_inverse=True, return_counts=True)
     # A stop is a particle on a layer. Each particle's stops are put in order, outwards.
-    r, _, z = hits.positions[real].T
-    stops = np.lexsort((np.bincount(stop_of, np.hypot(r, z)) / sizes, keys // len(LAYERS)))
+    stops = np.lexsort((np.bincount(stop_of, hits.positions[real, 0]) / sizes, keys // len(LAYERS)))
     goes_on = np.diff(keys[stops] // len(LAYERS)) == 0
     following = np.full(len(keys), -1)
     following[stops[:-1][goes_on]] = stops[1:][goes_on]

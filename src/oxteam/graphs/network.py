@@ -56,9 +56,7 @@ class InteractionNetwork(nn.Module):
 
         def sums(edges: torch.Tensor) -> list[torch.Tensor]:
             zeros = (len(first_nodes), edges.shape[1])
-            return [
-                edges.new_zeros(zeros).scatter_add_(0, at[:, None].expand_as(edges), edges) for at in (targets, sources)
-            ]
+            return [edges.new_zeros(zeros).index_add_(0, end, edges) for end in (targets, sources)]
 
         first_edges = self.edge_encoder(torch.cat(ends(first_nodes), 1))
         nodes, edges, logits = first_nodes, first_edges, []

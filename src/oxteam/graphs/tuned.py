@@ -18,30 +18,34 @@ from torch.autograd.function import once_differentiable
 from oxteam.graphs import blocks
 from oxteam.graphs.blocks import Block, keep_where_positive
 from oxteam.graphs.costs import HIDDEN, LATENT, STEPS
+from oxteam.graphs.products import Linear
 
 if TYPE_CHECKING:
     from oxteam.graphs.network import InteractionNetwork
 
 
-class EdgeWeights(NamedTuple):
-    ends: Tensor  # (2 hidden, latent): for sources above, for targets below
-    bias: Tensor
-    second: Tensor
-    second_bias: Tensor
+class Layers(NamedTuple):
+    """The network's layers, cut by what they read. `ends` give a source's share, and then a target's."""
+
+    encoder_ends: Linear
+    encoder_second: Linear
+    node_fixed: Linear  # of the encoders' state
+    node_state: Linear
+    node_second: Linear
+    edge_fixed: Linear
+    edge_state: Linear
+    edge_ends: Linear
+    edge_second: Linear
+
+    @classmethod
+    def of(cls, weights: Sequence[Tensor]) -> "Layers":
+        return cls(*map(Linear, weights[::2], weights[1::2]))
+
+    def for_edges(self, encoding: bool) -> tuple[Linear, Linear]:
+        return (self.encoder_ends, self.encoder_second) if encoding else (self.edge_ends, self.edge_second)
 
 
-class CoreWeights(NamedTuple):
-    node_fixed: Tensor  # on the encoders' state
-    node_state: Tensor
-    node_bias: Tensor
-    node_second: Tensor
-    node_second_bias: Tensor
-    edge_fixed: Tensor
-    edge_state: Tensor
-    output: Tensor
-
-
-class Layer(NamedTuple):
+class Stage(NamedTuple):
     """What the encoders, or one step, leave for the backward pass. What is None is recomputed, or does not exist."""
 
     state: Tensor
@@ -52,7 +56,7 @@ class Layer(NamedTuple):
 
 def logits(network: "InteractionNetwork", nodes: Tensor, edge_index: Tensor, recompute: bool) -> Tensor:
     """From the encoded `nodes`. Under autocast, all is computed in their type."""
-    weights = [weight.to(nodes.dtype) for weight in _rearranged(network)]
+    weights = [None if weight is None else weight.to(nodes.dtype).contiguous() for weight in _rearranged(network)]
     order = edge_index[0].argsort(stable=True)  # so that one end of each gather and sum runs through memory in order
     with torch.autocast(nodes.device.type, enabled=False):
         graph, learning = blocks.cut(edge_index[:, order], nodes), torch.is_grad_enabled()
@@ -61,21 +65,25 @@ def logits(network: "InteractionNetwork", nodes: Tensor, edge_index: Tensor, rec
     return ordered.index_select(1, places) + network.output.bias.to(nodes.dtype)
 
 
-def _rearranged(network: "InteractionNetwork") -> list[Tensor]:
+def _rearranged(network: "InteractionNetwork") -> list[Tensor | None]:
+    """The output's weights, and then a weight and a bias for each of `Layers`."""
     encoder, node, edge = network.edge_encoder, network.node_update, network.edge_update
     own, incoming, outgoing = node.first.weight.split(2 * LATENT, 1)
-    fixed, state = torch.stack([own, outgoing, incoming], 1).split(LATENT, 2)
-    edge_fixed, edge_state, *ends = edge.first.weight.split(LATENT, 1)
-    return [
-        *(torch.cat(encoder.first.weight.split(LATENT, 1)), encoder.first.bias, *encoder.second.parameters()),
-        *(torch.cat(ends), edge.first.bias, *edge.second.parameters()),
-        *(fixed.flatten(1), state.flatten(1), node.first.bias, *node.second.parameters()),
-        *(edge_fixed.contiguous(), edge_state.contiguous(), network.output.weight.contiguous()),
+    node_fixed, node_state = torch.stack([own, outgoing, incoming], 1).split(LATENT, 2)
+    edge_fixed, edge_state, *edge_ends = edge.first.weight.split(LATENT, 1)
+    at_source = torch.cat([encoder.first.bias, torch.zeros_like(encoder.first.bias)])  # each edge has one source
+    layers = [
+        (torch.cat(encoder.first.weight.split(LATENT, 1)), at_source),
+        (encoder.second.weight, encoder.second.bias),
+        (node_fixed.flatten(1), node.first.bias),
+        (node_state.flatten(1), None),
+        (node.second.weight, node.second.bias),
+        (edge_fixed, edge.first.bias),
+        (edge_state, None),
+        (torch.cat(edge_ends), None),
+        (edge.second.weight, edge.second.bias),
     ]
-
-
-def _named(weights: Sequence[Tensor]) -> tuple[EdgeWeights, EdgeWeights, CoreWeights]:
-    return EdgeWeights(*weights[:4]), EdgeWeights(*weights[4:8]), CoreWeights(*weights[8:])
+    return [network.output.weight, *(part for layer in layers for part in layer)]
 
 
 class _Steps(torch.autograd.Function):
@@ -85,25 +93,27 @@ class _Steps(torch.autograd.Function):
     ) -> Tensor:
         learning = learning and any(ctx.needs_input_grad)
         forward = _Forward(graph, edges, len(nodes), weights, keep_hidden=learning and not recompute)
-        layers = [forward.encode(nodes)]
-        forward.hoist(layers[0])
+        stages = [forward.encode(nodes)]
+        forward.hoist(stages[0])
         scores = nodes.new_empty(STEPS, edges)
         for step in range(STEPS):
-            layers = [*(layers if learning else []), forward.step(layers[-1], scores[step])]
+            stages = [*(stages if learning else []), forward.step(stages[-1], scores[step])]
         ctx.graph, ctx.weights = graph, len(weights)
-        ctx.save_for_backward(*weights, *(tensor for layer in layers for tensor in layer))
+        ctx.save_for_backward(*weights, *(tensor for stage in stages for tensor in stage))
         return scores
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_scores: Tensor) -> tuple[Tensor | None, ...]:
-        saved, size = ctx.saved_tensors, len(Layer._fields)
-        layers = [Layer(*saved[at : at + size]) for at in range(ctx.weights, len(saved), size)]
+        saved, size = ctx.saved_tensors, len(Stage._fields)
+        stages = [Stage(*saved[at : at + size]) for at in range(ctx.weights, len(saved), size)]
         with torch.autocast(d_scores.device.type, enabled=False):
-            backward = _Backward(ctx.graph, saved[: ctx.weights], layers[0])
+            backward = _Backward(ctx.graph, saved[: ctx.weights], stages[0])
             for step in reversed(range(STEPS)):
-                backward.step(layers[step], layers[step + 1], d_scores[step].contiguous())
-            return None, None, None, None, backward.encoder(layers[0]), *backward.d_weights
+                backward.step(stages[step], stages[step + 1], d_scores[step].contiguous())
+            d_nodes = backward.encoder(stages[0])
+        d_weights = (part for layer in backward.layers for part in layer.gradients())
+        return None, None, None, None, d_nodes, backward.d_output, *d_weights
 
 
 class _Forward:
@@ -111,125 +121,101 @@ class _Forward:
         self, graph: list[Block], edges: int, nodes: int, weights: Sequence[Tensor], keep_hidden: bool
     ) -> None:
         self.graph, self.edges, self.nodes, self.keep_hidden = graph, edges, nodes, keep_hidden
-        self.encoder, self.update, self.core = _named(weights)
-        self.new = weights[0].new_empty
-        self.node_spans = blocks.spans(nodes, weights[0])
+        self.output, self.layers = weights[0], Layers.of(weights[1:])
+        self.new, self.node_spans = self.output.new_empty, blocks.spans(nodes, self.output)
         self.ends = self.new(nodes, 2 * HIDDEN)
 
-    def encode(self, nodes: Tensor) -> Layer:
+    def encode(self, nodes: Tensor) -> Stage:
         state = self.new(self.nodes, 3 * LATENT)
         state[:, :LATENT] = nodes
         return self._edges(None, state, None, None)
 
-    def hoist(self, encoded: Layer) -> None:
-        self.node_term = torch.addmm(self.core.node_bias, encoded.state, self.core.node_fixed.T)
-        self.edge_term = torch.addmm(self.update.bias, encoded.edges, self.core.edge_fixed.T)
+    def hoist(self, encoded: Stage) -> None:
+        self.node_term = self.layers.node_fixed.forward(encoded.state)
+        self.edge_term = self.layers.edge_fixed.forward(encoded.edges)
 
-    def step(self, before: Layer, scores: Tensor) -> Layer:
-        core, state = self.core, self.new(self.nodes, 3 * LATENT)
+    def step(self, before: Stage, scores: Tensor) -> Stage:
+        state = self.new(self.nodes, 3 * LATENT)
         kept = self.new(self.nodes, HIDDEN) if self.keep_hidden else None
         for rows in self.node_spans:
             hidden = self.node_hidden(before, rows, None if kept is None else kept[rows])
-            nodes = torch.addmm(core.node_second_bias, hidden, core.node_second.T)
-            torch.clamp_min(nodes, 0, out=state[rows, :LATENT])
+            self.layers.node_second.forward(hidden, state[rows, :LATENT], relu=True)
         return self._edges(before, state, kept, scores)
 
-    def node_hidden(self, before: Layer, rows: slice, out: Tensor | None = None) -> Tensor:
-        return torch.addmm(self.node_term[rows], before.state[rows], self.core.node_state.T, out=out).relu_()
+    def node_hidden(self, before: Stage, rows: slice, out: Tensor | None = None) -> Tensor:
+        return self.layers.node_state.forward(before.state[rows], out, self.node_term[rows], relu=True)
 
-    def project(self, state: Tensor, weights: EdgeWeights) -> None:
-        torch.mm(state[:, :LATENT], weights.ends.T, out=self.ends)
-
-    def edge_hidden(self, before: Layer | None, block: Block, out: Tensor | None = None) -> Tensor:
-        """After `project`. With nothing `before`, it is the encoder's."""
+    def edge_hidden(self, before: Stage | None, block: Block, out: Tensor | None = None) -> Tensor:
+        """From the nodes' shares in `ends`. With nothing `before`, it is the encoder's."""
         if before is None:
             out = (self.new(block.rows.stop - block.rows.start, HIDDEN) if out is None else out).zero_()
-            block.gather_relu(out, self.encoder.bias.expand_as(out), self.ends)
         else:
-            out = torch.mm(before.edges[block.rows], self.core.edge_state.T, out=out)
-            block.gather_relu(out, self.edge_term[block.rows], self.ends)
+            out = self.layers.edge_state.forward(before.edges[block.rows], out, self.edge_term[block.rows])
+        block.gather_relu(out, self.ends)
         return out
 
-    def _edges(self, before: Layer | None, state: Tensor, node_hidden: Tensor | None, scores: Tensor | None) -> Layer:
-        weights = self.encoder if before is None else self.update
-        self.project(state, weights)
+    def _edges(self, before: Stage | None, state: Tensor, node_hidden: Tensor | None, scores: Tensor | None) -> Stage:
+        ends, second = self.layers.for_edges(encoding=before is None)
+        ends.forward(state[:, :LATENT], self.ends)
         sums, edges = state[:, LATENT:].zero_(), self.new(self.edges, LATENT)
         kept = self.new(self.edges, HIDDEN) if self.keep_hidden else None
         for block in self.graph:
             hidden = self.edge_hidden(before, block, None if kept is None else kept[block.rows])
-            made = torch.addmm(weights.second_bias, hidden, weights.second.T, out=edges[block.rows]).relu_()
+            made = second.forward(hidden, edges[block.rows], relu=True)
             if scores is not None:
-                torch.mm(made, self.core.output.T, out=scores[block.rows, None])
+                torch.mm(made, self.output.T, out=scores[block.rows, None])
             block.scatter(made, sums)
-        return Layer(state, edges, node_hidden, kept)
+        return Stage(state, edges, node_hidden, kept)
 
 
 class _Backward:
     """`d_x` is the loss's gradient with respect to `x`. Those of the state and the edges are overwritten each step."""
 
-    def __init__(self, graph: list[Block], weights: Sequence[Tensor], encoded: Layer) -> None:
+    def __init__(self, graph: list[Block], weights: Sequence[Tensor], encoded: Stage) -> None:
         state, edges = encoded.state, encoded.edges
         self.again = _Forward(graph, len(edges), len(state), weights, keep_hidden=False)
         if encoded.edge_hidden is None:
             self.again.hoist(encoded)
-        self.core, wide = self.again.core, torch.promote_types(state.dtype, torch.float32)
-        self.d_weights = [torch.zeros_like(weight, dtype=wide) for weight in weights]
-        self.d_encoder, self.d_update, self.d_core = _named(self.d_weights)
+        self.layers = self.again.layers
+        self.d_output = torch.zeros_like(self.again.output, dtype=torch.promote_types(state.dtype, torch.float32))
         self.d_state, self.d_edges = torch.zeros_like(state), torch.zeros_like(edges)
         self.d_node_term, self.d_edge_term = state.new_zeros(len(state), HIDDEN), edges.new_zeros(len(edges), HIDDEN)
         self.d_ends = state.new_empty(len(state), 2 * HIDDEN)
 
-    def step(self, before: Layer, after: Layer, d_scores: Tensor) -> None:
-        core, d_core = self.core, self.d_core
+    def step(self, before: Stage, after: Stage, d_scores: Tensor) -> None:
+        layers = self.layers
         self._edges(before, after, d_scores)
         for rows in self.again.node_spans:
-            d_nodes = self._through_ends(after, rows, self.again.update, self.d_update)
-            keep_where_positive(d_nodes, after.state[rows, :LATENT])
+            nodes, d_state = after.state[rows, :LATENT], self.d_state[rows]
+            d_nodes = layers.edge_ends.backward(nodes, self.d_ends[rows], term=d_state[:, :LATENT])
+            keep_where_positive(d_nodes, nodes)
             hidden = self.again.node_hidden(before, rows) if after.node_hidden is None else after.node_hidden[rows]
-            _learn(d_nodes, hidden, d_core.node_second, d_core.node_second_bias)
-            d_hidden = d_nodes @ core.node_second
+            d_hidden = layers.node_second.backward(hidden, d_nodes)
             keep_where_positive(d_hidden, hidden, self.d_node_term[rows])
-            _learn(d_hidden, before.state[rows], d_core.node_state)
-            torch.mm(d_hidden, core.node_state, out=self.d_state[rows])
+            layers.node_state.backward(before.state[rows], d_hidden, d_state)
 
-    def encoder(self, encoded: Layer) -> Tensor:
+    def encoder(self, encoded: Stage) -> Tensor:
         """Back through the hoisted terms and the edge encoder, to the encoded nodes."""
-        core, d_core = self.core, self.d_core
-        _learn(self.d_node_term, encoded.state, d_core.node_fixed, d_core.node_bias)
-        _learn(self.d_edge_term, encoded.edges, d_core.edge_fixed, self.d_update.bias)
-        torch.addmm(self.d_state, self.d_node_term, core.node_fixed, out=self.d_state)
-        torch.addmm(self.d_edges, self.d_edge_term, core.edge_fixed, out=self.d_edges)
+        self.layers.node_fixed.backward(encoded.state, self.d_node_term, self.d_state, self.d_state)
+        self.layers.edge_fixed.backward(encoded.edges, self.d_edge_term, self.d_edges, self.d_edges)
         self._edges(None, encoded, self.d_edges.new_zeros(len(self.d_edges)))
-        self.d_encoder.bias.add_(self.d_ends[:, :HIDDEN].sum(0))  # each edge went to one source
-        return self._through_ends(encoded, slice(None), self.again.encoder, self.d_encoder)
+        return self.layers.encoder_ends.backward(encoded.state[:, :LATENT], self.d_ends, term=self.d_state[:, :LATENT])
 
-    def _edges(self, before: Layer | None, after: Layer, d_scores: Tensor) -> None:
-        again, core = self.again, self.core
-        weights, d_weights = (again.encoder, self.d_encoder) if before is None else (again.update, self.d_update)
+    def _edges(self, before: Stage | None, after: Stage, d_scores: Tensor) -> None:
+        again, (ends, second) = self.again, self.layers.for_edges(encoding=before is None)
         if after.edge_hidden is None:
-            again.project(after.state, weights)
+            ends.forward(after.state[:, :LATENT], again.ends)
+        d_sums = self.d_state[:, LATENT:]
         self.d_ends.zero_()
         for block in again.graph:
             rows = block.rows
             edges, d_edges = after.edges[rows], self.d_edges[rows]
-            block.gather_gated(d_edges, d_scores[rows], core.output, self.d_state[:, LATENT:], edges)
+            block.gather_gated(d_edges, d_sums, d_scores[rows], again.output, edges)
+            if before is not None:
+                self.d_output += d_scores[None, rows] @ edges
             hidden = again.edge_hidden(before, block) if after.edge_hidden is None else after.edge_hidden[rows]
-            _learn(d_edges, hidden, d_weights.second, d_weights.second_bias)
-            d_hidden = d_edges @ weights.second
+            d_hidden = second.backward(hidden, d_edges)
             keep_where_positive(d_hidden, hidden, None if before is None else self.d_edge_term[rows])
             block.scatter(d_hidden, self.d_ends)
             if before is not None:
-                _learn(d_scores[rows, None], edges, self.d_core.output)
-                _learn(d_hidden, before.edges[rows], self.d_core.edge_state)
-                torch.mm(d_hidden, core.edge_state, out=d_edges)
-
-    def _through_ends(self, after: Layer, rows: slice, weights: EdgeWeights, d_weights: EdgeWeights) -> Tensor:
-        _learn(self.d_ends[rows], after.state[rows, :LATENT], d_weights.ends)
-        return torch.addmm(self.d_state[rows, :LATENT], self.d_ends[rows], weights.ends)
-
-
-def _learn(d_outputs: Tensor, inputs: Tensor, d_weight: Tensor, d_bias: Tensor | None = None) -> None:
-    """Add some rows' share to a linear layer's gradients."""
-    d_weight += d_outputs.T @ inputs
-    if d_bias is not None:
-        d_bias += d_outputs.sum(0, dtype=d_bias.dtype)
+                self.layers.edge_state.backward(before.edges[rows], d_hidden, d_edges)

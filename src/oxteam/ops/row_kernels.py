@@ -4,6 +4,7 @@ Each is an operator of torch's, so that profilers see it. A matrix may have gaps
 """
 
 import ctypes
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -24,42 +25,35 @@ _NEIGHBOURS = 3  # 2**3 adjacent rows of a sum belong to one thread, so that thr
 def scatter_add(sums: torch.Tensor, values: torch.Tensor, index: torch.Tensor) -> None:
     """`sums[index[i]] += values[i]`, in the order of `i` however many threads there are."""
     owners = max(1, min(torch.get_num_threads(), values.numel() // _GRAIN))
-    _run("scatter", values.dtype, owners, 1, *values.shape, owners, index.data_ptr(), *_where(sums, values))
+    run(_compiled("scatter", values.dtype), owners, 1, *values.shape, owners, index.data_ptr(), *where(sums, values))
 
 
 def gather_add(
-    out: torch.Tensor,
-    term: torch.Tensor,
-    ends: torch.Tensor,
-    sources: torch.Tensor,
-    targets: torch.Tensor,
-    scales: torch.Tensor | None,
-    gate: torch.Tensor | None,
+    out: torch.Tensor, ends: torch.Tensor, sources: torch.Tensor, targets: torch.Tensor, gating: list[torch.Tensor]
 ) -> None:
-    """Add to each row of `out` its `term`, its source's left half of `ends` and its target's right half; then ReLU.
+    """Add to each row of `out` its source's left half of `ends` and its target's right half; then ReLU.
 
-    Given `scales` and `gate`, each term is scaled, and the result is kept where `gate` is positive in place of ReLU.
+    `gating` may be a scale for each row, one row to add times that scale, and a gate: in place of ReLU, the result is
+    then kept where the gate is positive.
     """
     rows, width = out.shape
-    task = [width, sources.data_ptr(), targets.data_ptr(), *_where(out, term, ends)]
-    if scales is not None and gate is not None:
-        task += [scales.data_ptr(), *_where(gate)]
-    _run("gather" if gate is None else "gated gather", out.dtype, rows, _GRAIN // width, *task)
+    task = width, sources.data_ptr(), targets.data_ptr(), *where(out, ends, *gating)
+    run(_compiled("gated gather" if gating else "gather", out.dtype), rows, _GRAIN // width, *task)
 
 
 def gate_add(gradient: torch.Tensor, gate: torch.Tensor, total: torch.Tensor) -> None:
     """Zero `gradient` where `gate` is not positive, and add it to `total`."""
     rows, width = gradient.shape
-    _run("gate", gradient.dtype, rows, _GRAIN // width, width, *_where(gradient, gate, total))
+    run(_compiled("gate", gradient.dtype), rows, _GRAIN // width, width, *where(gradient, gate, total))
 
 
-def _where(*matrices: torch.Tensor) -> list[int]:
+def where(*matrices: torch.Tensor) -> list[int]:
     """Each one's address, and the bytes from one of its rows to the next."""
     return [number for each in matrices for number in (each.data_ptr(), each.stride(0) * each.element_size())]
 
 
-def _run(name: str, dtype: torch.dtype, length: int, grain: int, *task: int) -> None:
-    threads.spread(_compiled(name, dtype).address, length, grain, (ctypes.c_int64 * len(task))(*task))
+def run(kernel: Any, length: int, grain: int, *task: int) -> None:
+    threads.spread(kernel.address, length, grain, (ctypes.c_int64 * len(task))(*task))
 
 
 @cache
@@ -94,25 +88,24 @@ def _compiled(name: str, dtype: torch.dtype) -> Any:
             carray(pointer(task[1]), end, np.int64),
             carray(pointer(task[2]), end, np.int64),
         )
-        left, right, step = task[7], task[7] + width * size, task[8]
+        left, right, step = task[5], task[5] + width * size, task[6]
         for row in range(begin, end):
             soon = min(row + _AHEAD, end - 1)
             for offset in range(0, width * size, LINE):
                 fetch(left + sources[soon] * step + offset)
                 fetch(right + targets[soon] * step + offset)
             out = carray(pointer(task[3] + row * task[4]), width, real)
-            term = carray(pointer(task[5] + row * task[6]), width, real)
             source = carray(pointer(left + sources[row] * step), width, real)
             target = carray(pointer(right + targets[row] * step), width, real)
             if gated:
-                scale = carray(pointer(task[9]), end, real)[row]
-                gate = carray(pointer(task[10] + row * task[11]), width, real)
+                scale, term = carray(pointer(task[7]), end, real)[row], carray(pointer(task[9]), width, real)
+                gate = carray(pointer(task[11] + row * task[12]), width, real)
                 for i in range(width):
                     total = out[i] + scale * term[i] + source[i] + target[i]
                     out[i] = real(0) if gate[i] <= 0 else total
             else:
                 for i in range(width):
-                    total = out[i] + term[i] + source[i] + target[i]
+                    total = out[i] + source[i] + target[i]
                     out[i] = real(0) if total < 0 else total  # so written, NaN passes
 
     def gate(begin: int, end: int, task: Any) -> None:
@@ -131,13 +124,13 @@ def _compiled(name: str, dtype: torch.dtype) -> Any:
 
 
 _library = torch.library.Library("oxteam", "FRAGMENT")
-for _function, _arguments in (
-    (scatter_add, "Tensor(a!) sums, Tensor values, Tensor index"),
-    (
-        gather_add,
-        "Tensor(a!) out, Tensor term, Tensor ends, Tensor sources, Tensor targets, Tensor? scales, Tensor? gate",
-    ),
-    (gate_add, "Tensor(a!) gradient, Tensor gate, Tensor(b!) total"),
-):
-    _library.define(f"{_function.__name__}({_arguments}) -> ()")
-    _library.impl(_function.__name__, _function, "CPU")
+
+
+def register(function: Callable[..., None], arguments: str) -> None:
+    _library.define(f"{function.__name__}({arguments}) -> ()")
+    _library.impl(function.__name__, function, "CPU")
+
+
+register(scatter_add, "Tensor(a!) sums, Tensor values, Tensor index")
+register(gate_add, "Tensor(a!) gradient, Tensor gate, Tensor(b!) total")
+register(gather_add, "Tensor(a!) out, Tensor ends, Tensor sources, Tensor targets, Tensor[] gating")

@@ -2,13 +2,13 @@
 
 import operator
 from functools import cached_property
-from importlib import import_module
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from oxteam.errors import UserError
+from oxteam.ops import row_kernels  # noqa: F401  # it registers its operators
 
 
 def segment_sum(values: torch.Tensor, index: torch.Tensor, segments: int) -> torch.Tensor:
@@ -31,10 +31,8 @@ def segment_sum(values: torch.Tensor, index: torch.Tensor, segments: int) -> tor
 
 
 def has_kernels(like: torch.Tensor) -> bool:
-    """Whether the operators of `row_kernels` serve such a tensor. If so, they are ready to call."""
-    if suits := like.is_cpu and like.dtype in (torch.float32, torch.float64):
-        import_module("oxteam.ops.row_kernels")  # Numba takes a moment to import
-    return suits
+    """Whether the operators of `row_kernels` serve such a tensor."""
+    return like.is_cpu and like.dtype in (torch.float32, torch.float64)
 
 
 def first_outside(index: torch.Tensor, size: int) -> int | None:

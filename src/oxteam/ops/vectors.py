@@ -7,6 +7,7 @@ from numba import extending, types
 from numba.core import cgutils
 
 LINE = 64  # bytes of a cache line
+TILE_COLUMNS = 16  # of `multiply_tile`: a cache line of floats
 PIXELS = 8  # that `spread_pixels` takes at once
 intrinsic: Any = extending.intrinsic  # whose stub keeps the typing context as an argument
 _AHEAD = 1024  # bytes
@@ -67,6 +68,50 @@ def scale_line(typing: Any, source: Any, target: Any, shift: Any, scale: Any, st
     return types.void(source, target, shift, scale, streamed), generate
 
 
+@intrinsic(prefer_literal=True)
+def multiply_tile(typing: Any, rows: Any, depth: Any, left: Any, right: Any, term: Any, out: Any, floor: Any) -> Any:
+    """`out = max(left @ right + term, floor)`, for a tile of floats that stays in registers throughout.
+
+    `right` is the address of `depth` packed rows. The others are an address and the bytes to the next row, and for
+    `left` also to the next column.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        _, depth, left, right, term, out, floor = arguments
+        left, term, out = (cgutils.unpack_tuple(builder, each) for each in (left, term, out))
+        line = ir.VectorType(_FLOAT, TILE_COLUMNS)
+        fused = cgutils.get_or_insert_function(builder.module, ir.FunctionType(line, [line] * 3), "llvm.fma.v16f32")
+
+        def row_of(matrix: Any, row: int) -> Any:
+            return builder.add(matrix[0], builder.mul(matrix[1], matrix[1].type(row)))
+
+        starts = (builder.load(_at(builder, row_of(term, row), 0, line), align=4) for row in range(rows.literal_value))
+        sums = [cgutils.alloca_once_value(builder, start) for start in starts]
+        with cgutils.for_range(builder, depth) as loop:
+            below = builder.add(right, builder.mul(loop.index, depth.type(LINE)))
+            factors, along = builder.load(_at(builder, below, 0, line), align=4), builder.mul(loop.index, left[2])
+            for row, total in enumerate(sums):
+                number = builder.load(_at(builder, builder.add(row_of(left, row), along), 0, _FLOAT))
+                builder.store(
+                    builder.call(fused, [_repeated(builder, number, line), factors, builder.load(total)]), total
+                )
+        least = _repeated(builder, floor, line)
+        for row, total in enumerate(map(builder.load, sums)):
+            kept = builder.select(builder.fcmp_ordered("<", total, least), least, total)  # so written, NaN passes
+            builder.store(kept, _at(builder, row_of(out, row), 0, line), align=4)
+
+    return types.void(rows, depth, *(types.unliteral(each) for each in (left, right, term, out, floor))), generate
+
+
+@intrinsic
+def copy_line(typing: Any, source: Any, target: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        source, target = (_at(builder, address, 0, ir.VectorType(_BYTE, LINE)) for address in arguments)
+        builder.store(builder.load(source, align=1), target, align=1)
+
+    return types.void(source, target), generate
+
+
 @intrinsic
 def fetch(typing: Any, address: Any) -> Any:
     """Starts to bring the line at `address` into the cache."""
@@ -103,9 +148,11 @@ def _indices(indices: Any) -> Any:
     return ir.Constant(ir.VectorType(_INT, len(indices)), list(indices))
 
 
-def _scaled(builder: Any, values: Any, shift: Any, scale: Any) -> Any:
-    def repeated(number: Any) -> Any:
-        first = builder.insert_element(ir.Constant(values.type, None), number, _INT(0))
-        return builder.shuffle_vector(first, first, _indices([0] * values.type.count))
+def _repeated(builder: Any, number: Any, kind: Any) -> Any:
+    first = builder.insert_element(ir.Constant(kind, None), number, _INT(0))
+    return builder.shuffle_vector(first, first, _indices([0] * kind.count))
 
-    return builder.fmul(builder.fsub(values, repeated(shift)), repeated(scale))
+
+def _scaled(builder: Any, values: Any, shift: Any, scale: Any) -> Any:
+    shifts, scales = (_repeated(builder, number, values.type) for number in (shift, scale))
+    return builder.fmul(builder.fsub(values, shifts), scales)

@@ -20,6 +20,8 @@ from oxteam.federate.party.folder import MODEL, REPORT, RESULT, Folder
 from oxteam.federate.party.site import Handlers, Terms
 
 _SAVE_EVERY = 2.0  # seconds
+_AFTER_PLAN = ("pieces", "origins", "energies", "start")
+_AFTER_START = ("publish", "judge", "step", "settle", "assess", "finish")
 
 
 class Trainer(Protocol):
@@ -51,7 +53,7 @@ class Member:
         self._plan, self._started = Message(""), False
         self._good: Arrays | None = None  # the latest state that is known to be sound, until it is saved
         self._figures: list[dict[str, Any]] = []
-        self._saved_at = 0.0
+        self._saved_at, self._publics = 0.0, dict[str, str]()
         self.result: dict[str, Any] | None = None
 
     def greet(self) -> tuple[Message, Handlers]:
@@ -75,7 +77,8 @@ class Member:
             "assess": self._assess,
             "finish": self._finish,
         }
-        return Message("hello", asdict(self._trainer.offer())), handlers | self._trainer.handlers()
+        self._handlers = handlers | self._trainer.handlers()
+        return Message("hello", asdict(self._trainer.offer())), dict.fromkeys(self._handlers, self._handle)
 
     def save(self) -> None:
         if self._good is not None:
@@ -83,6 +86,12 @@ class Member:
             progress = {"figures": self._figures, "finished": self.result is not None}
             files.save(self._folder.path / MODEL, about | progress | self._trainer.describe(), self._good)
         self._good, self._saved_at = None, time.monotonic()
+
+    def _handle(self, request: Message) -> Message | None:
+        needs = {**dict.fromkeys(_AFTER_PLAN, self._plan.kind), **dict.fromkeys(_AFTER_START, self._started)}
+        if not needs.get(request.kind, request.kind == "layout" or self._publics):
+            raise Malformed(f"{request.kind!r} came out of turn")
+        return self._handlers[request.kind](request)
 
     def _layout(self, layout: Message) -> None:
         self._publics = layout.get("keys", dict)

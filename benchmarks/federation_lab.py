@@ -36,6 +36,7 @@ def a9a(name):
     from sklearn.datasets import load_svmlight_file
 
     x, y = load_svmlight_file(adult(name), n_features=123)
+    x.indices, x.indptr = x.indices.astype(np.int32), x.indptr.astype(np.int32)  # as its saga solver needs
     return x, (y > 0).astype(int)
 
 

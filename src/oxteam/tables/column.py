@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from oxteam.errors import UserError
 
-_MISSING = ("", "?", "-", ".", "na", "n/a", "#n/a", "nan", "null")
+_MISSING = ("", "?", "-", ".", "na", "n/a", "nan", "null", "#n/a", "#div/0!", "#value!", "#num!", "#ref!")
 _GAP = "[ '\u00a0\u202f\u2019]"
 # Ways to write a number: the whole cell's pattern, what groups its thousands, and its decimal mark.
 _POINT = (rf"^[+-]?((\d+|[1-9]\d{{0,2}}((,|{_GAP})\d{{3}})+)(\.\d*)?|\.\d+)([eE][+-]?\d+)?$", f",|{_GAP}", ".")
@@ -62,6 +62,7 @@ class Column:
         if 2 * sum(any(map(str.isdigit, value)) for value in values[:200]) < len(values[:200]) - 1:
             return None
         text = pc.replace_substring(pc.replace_substring_regex(text_array(values), _UNIT, ""), "\u2212", "-")
+        text = pc.replace_substring_regex(text, r"^\((.+)\)$|^(.+)-$", r"-\1\2")  # as accountants write losses
         blank = np.array([not value for value in values])
         fits = {style: blank | pc.match_substring_regex(text, style[0]).to_pylist() for style in (_POINT, _COMMA)}
         readings = [_read(text, *style[1:]) for style, fit in fits.items() if fit.all()]
@@ -87,7 +88,7 @@ def text_array(texts: list[str] | tuple[str, ...]) -> Any:
 
 
 def _is_missing(value: str | None) -> bool:
-    return value is None or (len(value) < 5 and value.lower() in _MISSING)
+    return value is None or (len(value) < 8 and value.lower() in _MISSING)
 
 
 def _read(text: Any, grouping: str, decimal: str) -> NDArray[np.float64]:

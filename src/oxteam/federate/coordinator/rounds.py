@@ -31,6 +31,7 @@ class Seat:
     link: Link
     streams: Streams
     published: bool  # its outputs are known here
+    last_saw: Counter[str]  # everyone's steps when it last began one
     busy: bool = False
     begun: int = 0  # steps in this round
     judging: dict[str, int] | None = None  # the versions of the outputs that it is judging
@@ -113,7 +114,7 @@ class Rounds:
     def _seat(self, name: str) -> Seat:
         link = self._hub.links[name]
         if name not in self._seats or self._seats[name].link is not link:
-            self._seats[name] = Seat(link, Streams(), published=name not in self._plan.linked)
+            self._seats[name] = Seat(link, Streams(), name not in self._plan.linked, self.steps.copy())
         return self._seats[name]
 
     def _is_busy(self, name: str) -> bool:
@@ -167,9 +168,14 @@ class Rounds:
         for route, channel in self._channels.items():
             if name in channel.helpers:
                 arrays |= seat.streams.pack(route, self._signals[route][self._plan.slots[f"{route}/{name}"]])
-        seat.busy, seat.begun = True, seat.begun + 1
+        # A party that has stepped twice since this one last began has done what it can, and no longer competes with it.
+        rivals = sum(self.steps[one] - seat.last_saw[one] < 2 for one in self._plan.linked if one != name)
+        seat.busy, seat.begun, seat.last_saw = True, seat.begun + 1, self.steps.copy()
+        linked = (
+            {"rivals": rivals if self._plan.method.staleness else len(self._plan.linked)} if self._plan.linked else {}
+        )
         secure = self._secure.fields(name) if self._secure and name in self._sharing else {}
-        seat.link.ask(Message("step", {"round": turn} | secure, arrays), self._room)
+        seat.link.ask(Message("step", {"round": turn} | linked | secure, arrays), self._room)
 
     def _take(self, event: tuple[Link, Message] | None) -> None:
         if event is None:

@@ -1,6 +1,5 @@
 """From the parties' offers to a plan: the layout, the matches, the shared recipes and the shared pieces."""
 
-import os
 import time
 from dataclasses import asdict, replace
 from typing import Any
@@ -184,7 +183,6 @@ class Setup:
         exact = {piece_name(block.name, at, True) for block in self._shared for at in range(len(totals))}
         self._exact_pieces = [piece for piece in self._piece_shares if piece in exact]
         common = {
-            "id": os.urandom(8).hex(),
             "tasks": list(map(asdict, self._tasks)),
             "rounds": self._method.rounds,
             "terms": [max(route.most_terms for route in routes) for routes in self._training],

@@ -1,7 +1,10 @@
 """A party's own folder: its secret, its part of the model, and its report."""
 
+import hashlib
+import json
 import os
 from pathlib import Path
+from typing import Any
 
 from oxteam import storage
 from oxteam.errors import UserError
@@ -37,5 +40,15 @@ class Folder:
         return int(self._kept.get("spent", 0))
 
     def record_spent(self, rounds: int) -> None:
-        self._kept["spent"] = rounds
+        self._record("spent", rounds)
+
+    def bind(self, plan: dict[str, Any]) -> bool:
+        """Whether it is the plan that training began with. Under another, the same noise could give away more."""
+        digest = hashlib.sha256(json.dumps(plan, sort_keys=True).encode()).hexdigest()
+        if "plan" not in self._kept:
+            self._record("plan", digest)
+        return bool(self._kept["plan"] == digest)
+
+    def _record(self, key: str, value: object) -> None:
+        self._kept[key] = value
         storage.write_json(self.path / _IDENTITY, self._kept, private=True)

@@ -82,7 +82,7 @@ class Member:
 
     def save(self) -> None:
         if self._good is not None:
-            about = {"federation": self._terms.federation, "name": self._terms.name, "plan": self._plan.get("id", str)}
+            about = {"federation": self._terms.federation, "name": self._terms.name}
             progress = {"figures": self._figures, "finished": self.result is not None}
             files.save(self._folder.path / MODEL, about | progress | self._trainer.describe(), self._good)
         self._good, self._saved_at = None, time.monotonic()
@@ -100,13 +100,10 @@ class Member:
             self._trainer.take_layout(layout)
 
     def _take_plan(self, plan: Message) -> None:
-        if self._started:
-            if plan.get("id", str) != self._plan.get("id", str):
-                raise Malformed("it changed the plan after training began")
-            return
-        self._trainer.take_plan(plan)
-        self._plan = plan
-        self._say(plan.get("layout", str))
+        if not self._started:
+            self._trainer.take_plan(plan)
+            self._plan = plan
+            self._say(plan.get("layout", str))
 
     def _pieces(self, request: Message) -> Message:
         learner = self._trainer.learner
@@ -116,13 +113,14 @@ class Member:
     def _start(self, request: Message) -> None:
         if self._started:
             return
+        if not self._folder.bind(self._plan.fields):
+            raise Malformed("it changed the plan after training began")
         self._trainer.learner.begin(request.arrays)
         if (path := self._folder.path / MODEL).exists():
             description, state = files.load(path)
-            if description["plan"] == self._plan.get("id", str):
-                self._trainer.learner.load(state)
-                self._figures = description["figures"]
-                self._say(f"Resuming from {path}.")
+            self._trainer.learner.load(state)
+            self._figures = description["figures"]
+            self._say(f"Resuming from {path}.")
         self._started = True
 
     def _deal(self, request: Message) -> Message:

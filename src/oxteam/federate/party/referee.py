@@ -33,5 +33,6 @@ class Referee:
 
 def surrogate(task: Task, anchor: Array, slope: Array, terms: int, admm: bool) -> Surrogate:
     """`terms` parties move a row's sum at once, so each counts the curvature that many times, or they overshoot."""
-    bend = np.full_like(slope, admm_rho(task)) if admm else 0.75 * task.curvature_bound(slope)
-    return Surrogate(anchor, slope, bend * max(terms, 2))
+    if admm:
+        return Surrogate(anchor, slope, np.full_like(slope, admm_rho(task) * terms))
+    return Surrogate(anchor, slope, task.curvature_bound(slope) * max(0.75 * terms, 1))

@@ -128,7 +128,8 @@ class TableTrainer(Site):
                 slope[span] = (
                     self._signals[at] if route == work.own else streams.unpack(request, route, slope[span].shape)
                 )
-            losses[at] = surrogate(self.tasks[at], self._published[at], slope, self._terms[at], self._admm)
+            terms = min(self._terms[at], 1 + request.get("rivals", int))
+            losses[at] = surrogate(self.tasks[at], self._published[at], slope, terms, self._admm)
         return losses
 
     def standing(self) -> dict[str, float]:

@@ -1,6 +1,9 @@
+import sys
+
 import numpy as np
 import pytest
 import torch
+from commands import run
 
 from oxteam import UserError, ops
 
@@ -32,6 +35,18 @@ def test_sums_are_the_same_to_the_bit_on_any_number_of_threads():
     for threads in (1, 2, 5):
         torch.set_num_threads(threads)
         assert torch.equal(ops.segment_sum(values, index, 200), by_numpy(values, index, 200))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="workers are forked only on Linux")
+def test_a_fork_servers_children_keep_their_threads():
+    check = "import oxteam.ops.threads as t, torch; assert t.are_available() == (torch.__version__ >= '2.10')"
+    script = (
+        "import multiprocessing as m; m.set_forkserver_preload(['oxteam.ops.threads'])\n"
+        f"child = m.get_context('forkserver').Process(target=exec, args=({check!r},))\n"
+        "child.start(); child.join(); exit(child.exitcode)"
+    )
+    done = run([sys.executable, "-c", script], grace=30)
+    assert done.returncode == 0, done.stderr
 
 
 def test_the_sorted_sum_that_gpus_and_half_precision_use():

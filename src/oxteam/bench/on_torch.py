@@ -44,4 +44,8 @@ class Torch:
         return Step(whole := self._awaited(run), Profile(whole, self._device))
 
     def _awaited(self, call: Call) -> Call:
-        return call if self._device.type == "cpu" else lambda: (call(), torch.accelerator.synchronize(self._device))
+        def call_and_wait() -> None:
+            call()
+            torch.accelerator.synchronize(self._device)
+
+        return call if self._device.type == "cpu" else call_and_wait

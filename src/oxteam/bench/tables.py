@@ -115,7 +115,7 @@ def operators(workload: Figures) -> Table:
     return _table(
         [
             {
-                "operator": operator["name"][:28],
+                "operator": operator["name"] if len(operator["name"]) < 30 else f"{operator['name'][:27]}...",
                 "calls": f"{operator['calls']:,}",
                 "time": duration(operator["seconds"]),
                 "G ops/s": _giga(operator["operations"] / operator["seconds"]),

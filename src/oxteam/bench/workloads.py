@@ -46,7 +46,7 @@ def make(name: str, size: Size) -> Workload:
         torch.default_generator.manual_seed(0)
         if name != "cnn":
             return Workload(InteractionNetwork(tuned=name == "graph"), generate(size.nodes, size.edges), dataset.step)
-        from torchvision.models import resnet18
+        from torchvision.models import resnet18  # type: ignore[import-untyped]
 
         images = torch.randn(size.images, size.pixels, size.pixels, 3).permute(0, 3, 1, 2)
         model = resnet18().to(memory_format=torch.channels_last)

@@ -54,7 +54,8 @@ def _edges(path: Path, hits: Hits, cuts: Cuts) -> Integers:
     r, phi, z = np.ascontiguousarray(hits.positions.T)
     by_phi = np.lexsort((hits.ids, phi))  # so the file's order does not matter
     on_layer = [by_phi[hits.layers[by_phi] == at] for at in range(len(LAYERS))]
-    found, count = [np.empty((2, 0), np.int64)], 0
+    found: list[Integers] = [np.empty((2, 0), np.int64)]
+    count = 0
     for inner, outer in neighbours():
         for source, target in _near_in_phi(path, on_layer[inner], on_layer[outer], r, phi, cuts.phi_slope):
             dr, dz = r[target] - r[source], z[target] - z[source]

@@ -10,7 +10,7 @@ from oxteam.ops.segments import has_kernels
 
 
 def _has_products(like: Tensor) -> bool:
-    return has_kernels(like) and like.dtype == torch.float32 and product_kernels.suit_this_processor()
+    return has_kernels(like) and like.dtype == torch.float32 and product_kernels.are_faster()
 
 
 class Linear:

@@ -88,7 +88,7 @@ class _Table:
                 raise self.error(at, "it has more cells than the header, perhaps from a decimal comma")
 
     def numbers(self, name: str) -> Floats:
-        cells = self._cells(name)
+        cells = [cell.replace("\N{MINUS SIGN}", "-") for cell in self._cells(name)]
         if not any("." in cell for cell in cells):
             cells = [cell.replace(",", ".") for cell in cells]
         values = self._parse(name, cells, np.float64, "a number")

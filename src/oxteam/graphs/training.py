@@ -100,5 +100,5 @@ def _fit(network: InteractionNetwork, plan: Plan, team: Team) -> Result:
 @torch.no_grad()
 def _absorb(layer: torch.nn.Linear, mean: Floats, spread: Floats) -> None:
     weight = layer.weight / torch.from_numpy(spread)
-    layer.bias -= weight @ torch.from_numpy(mean)
+    layer.bias.sub_(weight @ torch.from_numpy(mean))
     layer.weight.copy_(weight)

@@ -12,7 +12,7 @@ import torch
 from llvmlite import binding
 from torch.utils.flop_counter import register_flop_formula
 
-from oxteam.ops import row_kernels
+from oxteam.ops import row_kernels, threads
 from oxteam.ops.cpu_kernels import compile_kernel
 from oxteam.ops.vectors import LINE, TILE_COLUMNS, copy_line, fetch, multiply_tile
 
@@ -23,16 +23,20 @@ _GRAIN = 8  # tiles' rows; fewer do not repay waking a thread
 _NOTHING = torch.zeros(1024, dtype=torch.float32, device="cpu")
 
 
+def are_faster() -> bool:
+    """Than BLAS, which is tuned for wider and other vector units, and can always use every thread."""
+    return _has_just_avx2() and threads.are_available()
+
+
 @cache
-def suit_this_processor() -> bool:
-    """Wider and other vector units are left to BLAS, which is tuned for them."""
+def _has_just_avx2() -> bool:
     features = binding.get_host_cpu_features()
     return bool(features.get("avx2") and features.get("fma") and not features.get("avx512f"))
 
 
 def in_panels(small: torch.Tensor) -> torch.Tensor:
     """As `product` reads it. Its width is a multiple of 16."""
-    return small.unflatten(1, (-1, TILE_COLUMNS)).transpose(0, 1).contiguous()
+    return small.reshape(len(small), -1, TILE_COLUMNS).transpose(0, 1).contiguous()
 
 
 def product(out: torch.Tensor, tall: torch.Tensor, panels: torch.Tensor, term: torch.Tensor | None, relu: bool) -> None:

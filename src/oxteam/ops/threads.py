@@ -5,6 +5,7 @@ A pool of Numba's would spin against torch's, ignore `torch.set_num_threads`, an
 
 import ctypes
 import os
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from ctypes import c_int64, c_void_p
@@ -29,13 +30,22 @@ _parallel_for = _find_parallel_for()
 
 
 def _stay_serial() -> None:
-    """OpenMP's threads do not survive a fork, and a child that asks for them waits for ever."""
+    """OpenMP's threads do not survive a fork, and a child that asks for them waits for ever.
+
+    A fork server, from which workers start, only imports. It has no such threads, so its children may have their own.
+    """
     global _parallel_for
-    _parallel_for = None
+    forker = sys._getframe().f_back
+    if forker is None or forker.f_globals.get("__name__") != "multiprocessing.forkserver":
+        _parallel_for = None
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_stay_serial)
+
+
+def are_available() -> bool:
+    return _parallel_for is not None
 
 
 def spread(kernel: int, length: int, grain: int, task: "ctypes.Array[c_int64]") -> None:

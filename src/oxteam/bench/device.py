@@ -88,23 +88,24 @@ def measure(
                 continue
             say(title)
             try:
-                figures = time_steps(backend, name, request, roof, device.meter)
+                figures = _time_steps(backend, name, request, device.meter)
                 measured.append(figures | {"half": _halved(backend, name, request, roof)})
             except Exception as error:
                 if not (is_out_of_memory(error) or "RESOURCE_EXHAUSTED" in str(error)):
                     raise
                 note(f"{title} ran out of memory.")
+    roof = roof.confirmed(device.backends, request.seconds / 4, device.memory)
     threads = torch.get_num_threads() if device.name == "cpu" else None
     return {
         "device": device.name,
         "hardware": device.hardware,
         "threads": threads,
         **asdict(roof),
-        "workloads": measured,
+        "workloads": [workload | roof.place(workload) for workload in measured],
     }
 
 
-def time_steps(backend: Backend, name: str, request: Request, roof: Roof, meter: energy.Meter) -> dict[str, Any]:
+def _time_steps(backend: Backend, name: str, request: Request, meter: energy.Meter) -> dict[str, Any]:
     step, times = backend.step(name, request.size, half=False), []
     timed(step.run, 0, 2)  # the first steps compile kernels and fault memory in
     for _ in range(_ROUNDS):
@@ -123,8 +124,6 @@ def time_steps(backend: Backend, name: str, request: Request, roof: Roof, meter:
         "samples_per_second": workloads.samples(name, request.size) / seconds,
         "peak_memory": peak_memory,
         "flops": flops,
-        "utilisation": flops / seconds / roof.peak_flops,
-        "roofline_seconds": roof.limit(operators) if operators else None,
         "kinds": kinds,
         "operators": operators,
         "power": watts and {"watts": watts, "source": meter.source},

@@ -9,6 +9,7 @@ from oxteam.bench.timing import timed
 
 _SIDES = (128, 256, 512, 1024, 2048, 4096, 8192)
 _CALLS = 20  # matrices grow until one product takes this share of the time allowed
+_CLEARLY_HIGHER = 1.1
 _LONGEST_VECTOR = 1 << 26  # two of them far outgrow any cache
 
 
@@ -27,6 +28,17 @@ class Roof:
             {backend.framework: _peak(backend, True, seconds) for backend in backends},
             max(3 * 4 * length / min(timed(backend.addition(length), seconds / 2, 2)) for backend in backends),
         )
+
+    def confirmed(self, backends: Sequence[Backend], seconds: float, memory: int) -> Self:
+        """Measured afresh if the peak is now clearly higher: another program may have been running the first time."""
+        rose = _peak(backends[0], False, seconds) > _CLEARLY_HIGHER * self.peak_flops
+        return self.measure(backends, seconds, memory) if rose else self
+
+    def place(self, workload: Mapping[str, Any]) -> dict[str, float | None]:
+        return {
+            "utilisation": workload["flops"] / workload["step_seconds"]["median"] / self.peak_flops,
+            "roofline_seconds": self.limit(workload["operators"]) if workload["operators"] else None,
+        }
 
     def limit(self, operators: Iterable[Mapping[str, Any]]) -> float:
         """The seconds that these would take if each reached the roof."""

@@ -1,6 +1,6 @@
 """Kernels on two machines of one core each, a gigabit link apart. Needs root and iproute2. Run nothing else.
 
-This process leads, calls and works. Either machine is slowed to a third by two busy loops on its core.
+This process leads, calls and works. Busy loops on a machine's core slow it: one to a half, two to a third.
 """
 
 import os
@@ -56,20 +56,18 @@ def traffic(team, cable):
         return np.array([counters.bytes_sent, counters.bytes_recv]) / 1e6
 
     a, b = np.random.default_rng(0).random((2, 1000, 1000), np.float32)
-    with busy_loops(CORES[0], 2):
+    with busy_loops(CORES[0], 1):
         for call in "first", "second", "third":
             reports, before = [], megabytes()
             c = matmul.over((1000, 1000), team, spread=True, on_progress=reports.append)(a, b)
             (sent, received), share = megabytes() - before, reports[-1].cells["remote"] / c.size
             np.testing.assert_allclose(c, a @ b, rtol=1e-4)
-            print(
-                f"product, {call} call: {share:.0%} remote; {sent:.2f} MB out + {received:.2f} back = {sent + received:.2f}"
-            )
+            print(f"product, {call} call: {share:.0%} remote; {sent:.2f} MB out, {received:.2f} MB back")
 
 
 def unequal(team, slow_core):
-    def draw(team=None, rows=1200):
-        return escape_time.over((rows, 1500), team, "cpu", np.int32)(2.4 / 1200, 10_000)
+    def draw(team=None):
+        return escape_time.over((1200, 1500), team, "cpu", np.int32)(2.4 / 1200, 8_000)
 
     def alone_on(core):
         pin(os.getpid(), core)
@@ -90,14 +88,14 @@ def unequal(team, slow_core):
 def stencil(team):
     def run(team):
         step, heat = diffuse.over((256,) * 3, team, keep=True), np.ones((256,) * 3, np.float32)
-        for _ in range(300):
+        for _ in range(200):
             heat = step(heat)
         heat.numpy()
 
     rounds = [(seconds_of(lambda: run(None)), seconds_of(lambda: run(team))) for _ in range(ROUNDS)]
     alone, both = map(median, zip(*rounds, strict=True))
     print(
-        f"heat, 300 steps of 256 cubed, fetched at the end: alone {alone:.2f} s, both {both:.2f} s: {alone / both:.2f}x"
+        f"heat, 200 steps of 256 cubed, fetched at the end: alone {alone:.2f} s, both {both:.2f} s: {alone / both:.2f}x"
     )
 
 

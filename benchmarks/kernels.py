@@ -117,7 +117,7 @@ def with_taichi():
     def mandelbrot(out: array, step: ti.f64, limit: int):
         for i, j in out:
             real, imaginary = ti.f64(-2.1) + step * j, ti.f64(-1.2) + step * i
-            x, y, turns = ti.f64(0), ti.f64(0), 0
+            x, y, turns = ti.f64(0.0), ti.f64(0.0), 0
             while x * x + y * y <= 4 and turns < limit:
                 x, y, turns = x * x - y * y + real, 2 * x * y + imaginary, turns + 1
             out[i, j] = turns

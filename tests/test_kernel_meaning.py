@@ -314,3 +314,18 @@ def test_the_python_back_end_prints_and_stops_in_the_users_own_lines(capsys, mon
     noisy.over(1, backend="python")([21])
     assert capsys.readouterr().out.split() == ["cell", "(0,)", "has", "42"]
     assert seen == [(noisy.__wrapped__.__code__.co_firstlineno + 4, 42)]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_cpus_own_functions_are_within_two_units_in_the_last_place(dtype):
+    info, uniform = np.finfo(dtype), RANDOM.uniform(-1, 1, 20_000)
+    edges = [0, 1, -1, np.inf, -np.inf, np.nan, info.max, info.smallest_subnormal, info.smallest_normal, 1e22]
+    wide = 2.0 ** (uniform * (info.maxexp - 1) - 15 * (uniform < 0))
+    x = np.r_[edges, uniform, 1 + uniform / 50, 120 * uniform, 800 * uniform, 2e6 * uniform, wide].astype(dtype)
+    x = np.r_[x, (np.arange(5000) * np.pi / 2).astype(dtype)]
+    found = kernel(lambda at, x: (np.exp(x[at]), np.log(x[at]), np.sin(x[at]), np.cos(x[at]))).over(len(x))(x)
+    with np.errstate(all="ignore"):
+        for column, function in zip(found.T, (np.exp, np.log, np.sin, np.cos), strict=True):
+            expected = function(x.astype(np.longdouble)).astype(dtype)
+            np.testing.assert_array_equal(np.isnan(column), np.isnan(expected))
+            np.testing.assert_array_max_ulp(column[~np.isnan(column)], expected[~np.isnan(column)], 2)

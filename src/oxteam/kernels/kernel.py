@@ -26,6 +26,7 @@ from oxteam.kernels.language.translation import Translation, Wishes, translate
 from oxteam.kernels.sharing import lineage
 from oxteam.kernels.sharing.roster import roster_of
 from oxteam.kernels.sharing.run import Manner, Progress
+from oxteam.kernels.sharing.spares import Spares
 from oxteam.kernels.sharing.stock import Recipe, Stock
 
 if TYPE_CHECKING:
@@ -85,7 +86,13 @@ class Kernel:
         if workers and (team is None or backend == "python"):
             raise UserError('Waiting for workers needs a team, and a backend other than "python".')
         manner = Manner(roster_of(team), backend, spread, workers or 0, timeout, on_progress, on_join)
-        return Launch(self, extents, Wishes(len(extents), _dtype_name(dtype), precision, image, backend), manner, keep)
+        return Launch(
+            self,
+            extents,
+            Wishes(len(extents), _dtype_name(dtype), precision, image, backend),
+            manner,
+            Spares() if keep else None,
+        )
 
     def _prepare(
         self, wishes: Wishes, args: Sequence[Any], keywords: dict[str, Any]
@@ -117,19 +124,21 @@ class Launch:
     _shape: tuple[int, ...]
     _wishes: Wishes
     _manner: Manner
-    _keep: bool
+    _spares: Spares | None  # if its results are kept
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         program, numbers, arrays = self._kernel._prepare(self._wishes, args, keywords)
         call, manner = Call(program, self._shape, tuple(numbers), tuple(a.shape for a in arrays)), self._manner
         if manner.backend == "webgpu" and (reason := objection(call)):
             raise UserError(f'{program.name} cannot run with backend="webgpu": a GPU {reason}. Or use backend="cpu".')
-        output = Stock((*self._shape, *program.cell_shape), np.dtype(program.dtype), self._keep)
+        output = Stock((*self._shape, *program.cell_shape), np.dtype(program.dtype), bool(self._spares))
         if (size := math.prod(output.shape) * output.dtype.itemsize) > _memory():
             raise UserError(
                 f"The output would take {size_in_words(size)}, and this machine has {size_in_words(_memory())}."
             )
-        held = Held(output, manner.roster) if self._keep else None  # first, so that a failure frees the workers' rows
+        held = Held(output, manner.roster) if self._spares else None  # now, so that a failure frees its rows
+        if self._spares:
+            output.here = self._spares.empty(output.shape, output.dtype)
         if size:
             inputs = [
                 self._stock(array, declared.dtype) for array, declared in zip(arrays, program.arrays, strict=True)

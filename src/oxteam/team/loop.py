@@ -17,6 +17,11 @@ class BackgroundLoop:
             stop = asyncio.Event()
             started.set_result((asyncio.get_running_loop(), stop))
             await stop.wait()
+            # Again and again, as `wait_for` loses a cancellation that comes just as its own wait ends.
+            while others := asyncio.all_tasks() - {asyncio.current_task()}:
+                for task in others:
+                    task.cancel()
+                await asyncio.wait(others, timeout=0.5)
 
         def run() -> None:
             # Tornado needs a selector loop, which is not the default on Windows.

@@ -6,6 +6,7 @@ Nothing is fused or reordered: a float sum has the bits that Python's has.
 
 from oxteam.kernels import ir
 from oxteam.kernels.cpu.builder import Builder, Operand, literal
+from oxteam.kernels.cpu.series import Series
 
 _FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _FLOAT_TESTS = {"lt": "olt", "le": "ole", "gt": "ogt", "ge": "oge", "eq": "oeq", "ne": "une"}
@@ -44,7 +45,18 @@ def _of_floats(b: Builder, op: str, *args: Operand) -> Operand:
             return b.op("fcmp oeq", b.intrinsic("fabs", x), float("inf"))
         case "narrow":
             return b.cast("fpext", b.cast("fptrunc", x, "float"), x.element)
+        case "exp":
+            return Series(b, x).exp()
+        case "log":
+            return Series(b, x).log()
+        case "sin" | "cos":
+            return Series(b, x).sine(op == "cos", lambda: _from_library(b, op, x))
+    return _from_library(b, op, *args)
+
+
+def _from_library(b: Builder, op: str, *args: Operand) -> Operand:
     assert op in (*ir.UNARY_MATHS, *ir.BINARY_MATHS), op
+    x = args[0]
     name = op + "f" * (x.element == "float")
     lanes = [b.call(name, x.element, 0, *(b.lane(arg, lane) for arg in args)) for lane in range(x.lanes or 1)]
     return b.vector(lanes) if x.lanes else lanes[0]

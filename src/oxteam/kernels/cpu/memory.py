@@ -31,7 +31,7 @@ class Load:
 
     def value(self) -> Wide:
         b = self._b
-        if any(index.along is Along.ANY for index in self._indices[:-1]):
+        if not self._width or any(index.along is Along.ANY for index in self._indices[:-1]):
             return self._widened(self._cell_by_cell())
         slots, slow, done = [b.slot(self._element, self._width) for _ in self._rows], b.label(), b.label()
         firsts = [[self._first(axis, row) for axis in range(len(self._indices))] for row in self._rows]

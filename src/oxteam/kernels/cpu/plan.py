@@ -49,15 +49,11 @@ def layout_for(program: Program, extents: tuple[int, ...], int_bits: int, vector
     shares_loads = row_axis is not None and any(load.along and not load.by_row for load in loads)
 
     # Several vectors at once hide each one's latency; rows that read the same vector load it once.
-    if sum(1 for _ in ir.walk(program.body)) > _LARGE_PROGRAM:
-        rows, vectors = 1, 1
-    elif shares_loads:
-        rows, vectors = 4, 2
-    else:
-        rows, vectors = 1, 4 if looped else 2
-    columns = min(vectors * lanes, 2 ** int(math.log2(extents[column_axis])))
-    inner = (column_axis, row_axis) if rows > 1 else (column_axis,)
-    order = (*(axis for axis in axes if axis not in inner), *(axis for axis in inner if axis is not None))
+    is_large = sum(1 for _ in ir.walk(program.body)) > _LARGE_PROGRAM
+    rows = 1 if is_large or row_axis is None or extents[row_axis] == 1 else 4 if shares_loads else 2
+    columns = min(lanes if is_large else 2 * lanes, 2 ** int(math.log2(extents[column_axis])))
+    innermost = row_axis if shares_loads and row_axis is not None else column_axis
+    order = (*(axis for axis in axes if axis != innermost), innermost)
     return Layout(order, int_bits, row_axis if rows > 1 else None, rows, column_axis, columns)
 
 
@@ -68,7 +64,7 @@ def boxes_of(layout: Layout, rows: range, shape: tuple[int, ...], threads: int) 
     for axis, span in enumerate(tile):
         step = layout.extent(axis)
         blocks = max(1, len(span) // step)
-        parts = -(-len(span) // _TALL_ROWS) if axis == layout.row_axis else min(blocks, wanted)
+        parts = -(-len(span) // _TALL_ROWS) if axis == layout.row_axis == layout.order[-1] else min(blocks, wanted)
         edges = [span.start + blocks * part // parts * step for part in range(parts)]
         cuts.append(list(itertools.pairwise([*edges, span.stop])))
         wanted = -(-wanted // parts)

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
 
-from oxteam.kernels.sharing import tiling
+from oxteam.kernels.sharing import bands, tiling
 from oxteam.kernels.sharing.seats import Job, Seat
 from oxteam.kernels.sharing.supply import Delivery, Supply
 from oxteam.kernels.spans import Spans
 
+DEPTH = 2  # tiles that a seat has at once, so that it never waits for the next
 _MEMORY = 0.7  # of earlier tiles, in a seat's rate
 _TIMED_BYTES = 2**18  # a smaller transfer says little of a link
 _PATIENT_SECONDS = 5  # that a tile must be overdue, if it was owed or the one to redo it is no worker
@@ -46,13 +47,14 @@ class Books:
         self.cells = Counter[str]()
         self._job, self._supply, self._rows = job, supply, job.call.shape[0]
         self._grain = tiling.grain_of(job.call.shape)
+        self.bands = next((stock.bands for stock in job.inputs if stock.bands and stock.shape[0] == self._rows), None)
 
     @property
     def pending(self) -> Spans:
         return self.undone - Spans.of(*(tile.rows for tile in self.out))
 
     def has_room(self, seat: Seat) -> bool:
-        depth = seat.depth if seat.rate(self._job.call) else 1
+        depth = DEPTH if seat.rate(self._job.call) else 1
         return sum(tile.seat is seat for tile in self.out) < depth
 
     def fresh_tile(self, seat: Seat, rivals: Sequence[Seat], is_owed: bool = False) -> Tile | None:
@@ -62,12 +64,14 @@ class Books:
         share = (paces[seat] or 0) / sum(filter(None, paces.values())) if all(paces.values()) else 1 / len(paces)
         size = tiling.tile_size(self._grain, pending.size, seat.rate(call), share, record.last_size)
         home = seat.home[1] if seat.home[0] == self._rows else Spans()
+        if self.bands and (band := self.bands.rows.get(seat)):
+            home, most = Spans.of(band), max(size, int((seat.rate(call) or 0) * tiling.USUAL_SECONDS))
+            if own := bands.band_rows(pending, band, most, self._rows, self._grain):
+                return self._priced(seat, own)
         rows = tiling.next_rows(self._rows, size, pending, home, record.taken)
         others = sum(pace for rival, pace in paces.items() if rival is not seat and pace)
         theirs = sum(len(tile.rows) for tile in self.out if tile.seat is not seat)
-        # Others would have to fetch the kept rows around its own.
-        is_at_home = not Spans.of(rows) - home and any(stock.is_kept for stock in self._job.inputs)
-        without = math.inf if is_owed or is_at_home or not others else (pending.size + theirs) / others
+        without = math.inf if is_owed or not others else (pending.size + theirs) / others
         while tile := self._priced(seat, rows):
             if tile.due - tile.given <= without:
                 tile.is_owed = is_owed
@@ -116,6 +120,25 @@ class Books:
         self.cells[seat.name] += won.size * self._job.call.row_cells
         return won
 
+    def close(self, working: Sequence[Seat]) -> None:
+        """Note who computed what, for the next call."""
+        for seat, record in self.records.items():
+            seat.home = self._rows, record.won
+        output, records = self._job.output, {seat: record for seat, record in self.records.items() if record.won}
+        if not output.is_kept or not working:
+            return
+        if not self.bands or not self.bands.rows.keys() <= set(working):
+            won = {seat: record.won for seat, record in records.items() if seat in working}
+            output.bands = bands.first_bands(won or {working[0]: output.rows}, self._rows, self._grain)
+            return
+        rates = {seat: self._likely_rate(seat) for seat in working}
+        row_seconds = output.row_bytes / min(seat.link for seat in working)
+        output.bands = bands.next_bands(self.bands, rates, row_seconds, self._rows, self._grain)
+
+    def _likely_rate(self, seat: Seat) -> float:
+        known = (rate for other in list(self.records) if (rate := other.rate(self._job.call)))
+        return seat.rate(self._job.call) or max(known, default=math.inf)
+
     def _pace(self, seat: Seat) -> float | None:
         record = self.records[seat]
         return record.rows / record.busy if record.busy else seat.rate(self._job.call)
@@ -125,8 +148,6 @@ class Books:
             return None
         output = self._job.output
         moved = delivery.size + len(rows) * output.row_bytes * (seat.is_remote and not output.is_kept)
-        known = (rate for other in list(self.records) if (rate := other.rate(self._job.call)))
-        rate = seat.rate(self._job.call) or max(known, default=math.inf)
-        tile = Tile(seat, rows, delivery, moved, seat.latency + moved / seat.link + len(rows) / rate)
+        tile = Tile(seat, rows, delivery, moved, seat.latency + moved / seat.link + len(rows) / self._likely_rate(seat))
         tile.due = max([tile.given, *(other.due for other in self.out if other.seat is seat)]) + tile.seconds
         return tile

@@ -21,6 +21,7 @@ from oxteam.kernels.gpu.native import open_gpu
 from oxteam.kernels.sharing import messages as m
 from oxteam.kernels.sharing.blocks import block_bytes, bytes_of
 from oxteam.kernels.sharing.peers import Peers
+from oxteam.kernels.sharing.spares import Spares
 from oxteam.team.attendant import Attendant
 from oxteam.team.blobs import BlobCache
 from oxteam.team.network import Link
@@ -54,6 +55,7 @@ class _Bench:
         self._feeding, self._saving = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._runs: dict[int, _Run] = {}
         self._kept: dict[int, NDArray[Any]] = {}
+        self._spares = Spares()
         self._recent, self._recent_bytes = OrderedDict[str, bytes](), 0
         self._cache = BlobCache() if attendant.courier else None
         attendant.intercept = self._intercept
@@ -72,6 +74,7 @@ class _Bench:
                 self._runs.pop(number).stop.set()
             case m.Drop(key):
                 self._kept.pop(key, None)
+                self._spares = self._spares if self._kept else Spares()
 
     def _intercept(self, link: Link, message: Any) -> bool:
         if isinstance(message, m.Fetch):
@@ -81,10 +84,11 @@ class _Bench:
         return self._peers.hear(link, message)
 
     def _array(self, slot: m.Slot) -> NDArray[Any]:
-        array = self._kept[slot.key] if slot.key in self._kept else np.empty(slot.shape, slot.dtype)
-        if slot.is_kept:
-            self._kept[slot.key] = array
-        return array
+        if not slot.is_kept:
+            return np.empty(slot.shape, slot.dtype)
+        if slot.key not in self._kept:
+            self._kept[slot.key] = self._spares.empty(slot.shape, slot.dtype)
+        return self._kept[slot.key]
 
     def _open_gpu(self, number: int) -> bool:
         self._engines[True], is_hardware = open_gpu(number)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from queue import Empty, SimpleQueue
 from time import perf_counter
 from types import MappingProxyType
@@ -14,7 +15,7 @@ from oxteam.kernels.call import Stop
 from oxteam.kernels.faults import Declined, Fault, Stopped
 from oxteam.kernels.gpu.engine import objection
 from oxteam.kernels.sharing import tiling
-from oxteam.kernels.sharing.dealing import Books, Tile
+from oxteam.kernels.sharing.dealing import DEPTH, Books, Tile
 from oxteam.kernels.sharing.messages import Computed, Unreachable
 from oxteam.kernels.sharing.outpost import Gone
 from oxteam.kernels.sharing.roster import Roster
@@ -27,6 +28,8 @@ _GPU_SECONDS = 0.5  # of work, which repays looking for a GPU
 _TELLING_SECONDS = 0.002  # a shorter tile's time is mostly that of waking threads
 _CLAIM_SECONDS = 1
 _SETTLE_SECONDS = 60
+
+Events = SimpleQueue[tuple[Tile, Future[Computed]] | None]
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Manner:
 class Run:
     def __init__(self, job: Job, wanted: Spans, manner: Manner) -> None:
         self._job, self._wanted, self._manner, self._roster = job, wanted, manner, manner.roster
-        self._events: SimpleQueue[tuple[Tile, Future[Computed]] | None] = SimpleQueue()
+        self._events: Events = SimpleQueue()
         self._offered: dict[str, memoryview] = {}
         self._books = Books(job, wanted, Supply(job, self._offered))
         self._declined: dict[Seat, str] = {}
@@ -64,7 +67,9 @@ class Run:
         self._with_team = manner.backend != "python" and (
             self._roster.has_team or is_asked_for or self._has_remote_input
         )
-        self._starts_here = manner.backend != "webgpu" and not is_asked_for and not self._has_remote_input
+        self._starts_here = manner.backend != "webgpu" and not (
+            is_asked_for or self._has_remote_input or self._books.bands
+        )
 
     def finish(self) -> None:
         """Raises `Starved` if an input has lost rows. Those of the output that are done by then stay done."""
@@ -75,13 +80,12 @@ class Run:
                 with self._roster.in_use(self._wake, self._with_team, self._offered):
                     self._gather()
                     self._share()
+                    if self._wanted == self._job.output.rows:
+                        self._books.close(self._seats()[0])
         except Fault as fault:
             raise self._job.call.error_of(fault, 32 if self._manner.backend == "webgpu" else 64) from None
         finally:
             self._job.end()
-        if self._wanted == self._job.output.rows:
-            for seat, record in self._books.records.items():
-                seat.home = self._job.call.shape[0], record.won
 
     def _finish_here(self) -> bool:
         """Compute ever larger tiles, for as long as the rest is not worth sharing."""
@@ -113,7 +117,7 @@ class Run:
         """Wait for those who must be there from the start."""
         manner, fleet = self._manner, self._roster.fleet if self._with_team else None
         if manner.backend == "webgpu" or (manner.backend == "auto" and not self._no_gpu and self._roster.may_have_gpu):
-            self._roster.open_gpu().add_done_callback(lambda _: self._wake())
+            self._roster.open_gpu()
         if fleet:
             self._wait(lambda: fleet.is_claimed, _CLAIM_SECONDS)
         if manner.spread or manner.backend == "webgpu":
@@ -161,7 +165,7 @@ class Run:
             working, standing_by = self._seats()
             seats = working or standing_by
             self._greet(seats)
-            for _ in range(max((seat.depth for seat in seats), default=0)):
+            for _ in range(DEPTH):
                 for seat in seats:
                     if books.pending and books.has_room(seat):
                         self._give(
@@ -180,7 +184,7 @@ class Run:
         if tile:
             self._books.give(tile)
             future = tile.seat.start(self._job, tile.rows, tile.delivery.fills)
-            future.add_done_callback(lambda done: self._events.put((tile, done)))
+            future.add_done_callback(partial(_report, self._events, tile))
 
     def _wake(self) -> None:
         self._events.put(None)
@@ -245,3 +249,8 @@ class Run:
             self._greeted.add(name)
             if self._manner.on_join:
                 self._manner.on_join(name)
+
+
+def _report(events: Events, tile: Tile, future: Future[Computed]) -> None:
+    """Not a method: a late tile would then keep the run's arrays alive."""
+    events.put((tile, future))

@@ -41,11 +41,11 @@ class Job:
         for outpost in self.begun:
             outpost.tell(m.End(self.number))
         wait(self.writing)
+        self.writing.clear()  # or they would keep this job's arrays until the next collection of garbage
 
 
 class Seat:
     place: Outpost | None = None  # whose rows it reads
-    depth = 1  # tiles that it may have at once
     latency = 0.0003
     is_remote = False  # its inputs and results cross a link
 
@@ -77,26 +77,31 @@ class OwnSeat(Seat):
     def __init__(self, name: str, engine: Engine, on_gpu: bool, peers: Callable[[], "Peers"] | None = None) -> None:
         super().__init__(name, on_gpu)
         self.engine, self._peers, self._thread = engine, peers, ThreadPoolExecutor(1, "oxteam-seat")
+        self._feeding = ThreadPoolExecutor(1, "oxteam-feed")
 
     def start(self, job: Job, rows: range, fills: list[m.Fill]) -> Future[m.Computed]:
-        future = self._thread.submit(self.compute, job, rows, fills)
+        fed = self._feeding.submit(self._feed, job, fills) if fills else None
+        future = self._thread.submit(self.compute, job, rows, fed)
         job.writing += [] if self.on_gpu else [future]
         return future
 
-    def compute(self, job: Job, rows: range, fills: Sequence[m.Fill] = ()) -> m.Computed:
+    def compute(self, job: Job, rows: range, fed: Future[None] | None = None) -> m.Computed:
+        if fed:
+            fed.result()
         job.stop.check()
+        # A GPU cannot be stopped at once, and so never writes where the user may soon read.
+        out = job.call.new_output(len(rows)) if self.on_gpu else job.output.here[rows.start : rows.stop]
+        seconds = self.engine.compute(job.call, [stock.here for stock in job.inputs], rows, out, job.stop)
+        return m.Computed(out if self.on_gpu else None, seconds)
+
+    def _feed(self, job: Job, fills: Sequence[m.Fill]) -> None:
         arrays = {stock.key: stock.here for stock in job.inputs}
         for fill in fills:
             assert isinstance(fill, m.FromPeer) and self._peers
             self._peers().fetch(fill.address, fill.key, fill.rows, arrays[fill.key], job.stop)
-        # A GPU cannot be stopped at once, and so never writes where the user may soon read.
-        out = job.call.new_output(len(rows)) if self.on_gpu else job.output.here[rows.start : rows.stop]
-        seconds = self.engine.compute(job.call, [arrays[stock.key] for stock in job.inputs], rows, out, job.stop)
-        return m.Computed(out if self.on_gpu else None, seconds)
 
 
 class HelperSeat(Seat):
-    depth = 2  # so that it never waits for its next tile
     latency = 0.002
     is_remote = True
 

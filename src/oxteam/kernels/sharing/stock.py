@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from oxteam.kernels.call import Call
 from oxteam.kernels.sharing import blocks
+from oxteam.kernels.sharing.bands import Bands
 from oxteam.kernels.sharing.messages import Slot
 from oxteam.kernels.spans import Spans
 from oxteam.team.blobs import digest_of
@@ -38,6 +39,7 @@ class Stock:
     key: int = field(default_factory=lambda: next(_keys))  # greater than those of its recipe's inputs
     holders: dict["Outpost | None", Spans] = field(default_factory=dict)  # None is the caller
     recipe: Recipe | None = None  # None: the caller has every row
+    bands: Bands | None = None
     is_released: bool = False
     _digests: dict[int, str] = field(default_factory=dict)
 

@@ -4,9 +4,9 @@ import math
 
 from oxteam.kernels.spans import Spans
 
-SHORTEST_SECONDS = 0.008  # of a tile, beside which its messages cost little
-LONGEST_SECONDS = 0.5  # and so the most that a lost tile wastes
-_GROWTH = 8  # from one tile to the next, since the first rows may be the easy ones
+SHORTEST_SECONDS = 0.005  # of a tile, beside which its messages cost little
+USUAL_SECONDS = 0.05  # short, since the next rows may be far harder than the last
+_PARTS = 8  # of a worker's fair share; it holds two tiles, and its speed may be overrated
 _START_SECONDS = 0.02  # of work, below which the team is not even asked
 _COPY_BYTES_A_SECOND = 5e8  # at which a caller hashes and encrypts
 
@@ -21,9 +21,10 @@ def tile_size(grain: int, left: int, rate: float | None, share: float, last_size
     """`rate` is the worker's in rows a second, and `share` its part of the team's. Tiles shrink towards the end."""
     if rate is None:
         return grain
-    fair = left * share
-    size = min(fair / 2, rate * LONGEST_SECONDS, _GROWTH * last_size if last_size else left)
-    return max(1, math.ceil(max(size, min(fair, rate * SHORTEST_SECONDS)) / grain)) * grain
+    fair, last_size = left * share, last_size or grain
+    size = min(fair / _PARTS, rate * USUAL_SECONDS, 2 * last_size)
+    quick = min(fair / (_PARTS / 2), rate * SHORTEST_SECONDS, 8 * last_size)
+    return max(1, math.ceil(max(size, quick) / grain)) * grain
 
 
 def next_rows(rows: int, size: int, pending: Spans, home: Spans, taken: Spans) -> range:

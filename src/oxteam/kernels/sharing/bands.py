@@ -1,0 +1,60 @@
+"""Who keeps which rows from one step of a pipeline to the next. Pure functions of numbers.
+
+Moving a row may cost what computing it forty times does, and nobody says how many steps are to come. So rows move
+once the time lost by not moving them has grown as large as the cost of the move.
+"""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from oxteam.kernels.spans import Spans
+
+Worker = Any
+
+_MEMORY = 0.8  # of earlier steps, in a worker's rate
+_MESSAGE_SECONDS = 0.002  # of a step that several workers share
+
+
+@dataclass(frozen=True)
+class Bands:
+    rows: Mapping[Worker, range]  # in order, and covering the result
+    rates: Mapping[Worker, float]  # in rows a second
+    lost_seconds: float = 0.0
+
+
+def first_bands(won: Mapping[Worker, Spans], total: int, grain: int) -> Bands:
+    sizes = {worker: rows.size for worker, rows in sorted(won.items(), key=lambda item: item[1].runs) if rows}
+    return Bands(_cut(sizes, total, grain), {})
+
+
+def next_bands(bands: Bands, seen: Mapping[Worker, float], row_seconds: float, total: int, grain: int) -> Bands:
+    """After a step, in which the workers' rates were `seen`. `row_seconds` is the cost of moving a row."""
+    rates = {
+        worker: _MEMORY * bands.rates.get(worker, seen[worker]) + (1 - _MEMORY) * seen[worker]
+        for worker in dict.fromkeys([*bands.rows, *seen])
+    }
+
+    def seconds(rows: Mapping[Worker, range]) -> float:
+        computing = max(len(band) / rates[worker] for worker, band in rows.items())
+        return computing if len(rows) == 1 else max(computing, row_seconds) + row_seconds + _MESSAGE_SECONDS
+
+    better = min(_cut(rates, total, grain), {max(rates, key=rates.__getitem__): range(total)}, key=seconds)
+    lost = max(0.0, bands.lost_seconds + seconds(bands.rows) - seconds(better))
+    moved = sum((Spans.of(band) - Spans.of(bands.rows.get(worker, range(0)))).size for worker, band in better.items())
+    if moved and lost > moved * row_seconds:
+        return Bands(better, rates)
+    return Bands(bands.rows, rates, lost if moved else 0.0)
+
+
+def band_rows(pending: Spans, band: range, size: int, total: int, grain: int) -> range | None:
+    """The inside first, so that the rows which the edges need from neighbours arrive meanwhile."""
+    inside = band[grain * (band.start > 0) : len(band) - grain * (band.stop < total)]
+    return next((run[:size] for part in (inside, band) for run in pending & Spans.of(part)), None)
+
+
+def _cut(weights: Mapping[Worker, float], total: int, grain: int) -> dict[Worker, range]:
+    sums = list(itertools.accumulate(weights.values()))
+    edges = [0, *(min(total, round(total * part / sums[-1] / grain) * grain) for part in sums[:-1]), total]
+    return {worker: range(a, b) for worker, (a, b) in zip(weights, itertools.pairwise(edges), strict=True) if a < b}

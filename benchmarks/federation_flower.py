@@ -3,7 +3,7 @@
     python -m venv flower && flower/bin/pip install flwr scikit-learn      # no simulation extra: that starts Ray
     python benchmarks/federation_flower.py flower/bin/python
 
-Flower runs FedAvg on scikit-learn's logistic regression, through `start_server`, which needs no SuperLink, and without
+Flower runs FedAvg on scikit-learn's logistic regression, through `start_server`, which needs no SuperLink, over
 TLS. Its number of local iterations is tuned. Both clocks start at the parties' launch, with the server up.
 """
 
@@ -13,6 +13,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from statistics import median
 
 import numpy as np
@@ -22,7 +23,7 @@ TARGET, PARTIES, ROUNDS = 0.901, 4, 15
 QUIET = {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1", "no_proxy": "*", "no_grpc_proxy": "127.0.0.1"}
 
 
-def server(address, record):
+def server(address, record, keys):
     import flwr
 
     seen, began = [], []
@@ -34,11 +35,16 @@ def server(address, record):
         evaluate_fn=lambda _, weights, config: seen.append([time.time(), *weights[0]]),
         fit_metrics_aggregation_fn=lambda reports: began.extend(one["began"] for _, one in reports) or {},
     )
-    flwr.server.start_server(server_address=address, config=flwr.server.ServerConfig(ROUNDS), strategy=strategy)
+    flwr.server.start_server(
+        server_address=address,
+        config=flwr.server.ServerConfig(ROUNDS),
+        strategy=strategy,
+        certificates=(both := Path(keys).read_bytes(), both, both),
+    )
     np.savez(record, seen=seen, began=min(began))
 
 
-def client(address, path, iterations):
+def client(address, path, iterations, keys):
     import flwr
     from sklearn.datasets import load_svmlight_file
     from sklearn.linear_model import LogisticRegression
@@ -53,7 +59,9 @@ def client(address, path, iterations):
             model.fit(x, y)
             return [np.append(model.coef_, model.intercept_).astype(np.float32)], len(y), {"began": began}
 
-    flwr.client.start_client(server_address=address, client=Client().to_client(), insecure=True)
+    flwr.client.start_client(
+        server_address=address, client=Client().to_client(), root_certificates=Path(keys).read_bytes()
+    )
 
 
 def summary(reached, launched, began, meter):
@@ -63,6 +71,12 @@ def summary(reached, launched, began, meter):
 def flower(python, folder, parties, iterations):
     from sklearn.metrics import roc_auc_score
 
+    keys = folder / "keys.pem"
+    signing = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=flower"
+    signing += " -addext subjectAltName=IP:127.0.0.1"
+    keys.write_bytes(
+        subprocess.run(["openssl", *signing.split(), "-keyout", "-"], capture_output=True, check=True).stdout
+    )
     environment = os.environ | ONE_THREAD | QUIET | {"FLWR_HOME": str(folder)}
     with Meter() as meter, ExitStack() as stack:
 
@@ -70,14 +84,14 @@ def flower(python, folder, parties, iterations):
             command = [python, __file__, *map(str, words)]
             return stack.enter_context(subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL))
 
-        serving = start("server", meter.back, folder / "record.npz")
+        serving = start("server", meter.back, folder / "record.npz", keys)
         while serving.poll() is None:
             with suppress(OSError), socket.create_connection(meter.back.split(":")):
                 break
             time.sleep(0.05)
         launched = time.time()
         for party in parties.values():
-            start("client", meter.front, party["data"], iterations)
+            start("client", meter.front, party["data"], iterations, keys)
         serving.wait()
     (x, y), record = a9a("a9a.t"), np.load(folder / "record.npz")
     reached = first_reached(((row[0], roc_auc_score(y, x @ row[1:-1])) for row in record["seen"]), TARGET)

@@ -50,6 +50,23 @@ def shards(folder, parties, seed=0, unlike=False):
     return {f"clinic{at}": {"data": str(folder / f"clinic{at}")} for at in range(parties)}
 
 
+def census_shards(folder, parties, seed=0):
+    """The raw census, standardised and one-hot, dealt out as LIBSVM files. Returns the parties and the test set."""
+    import pandas as pd
+    from scipy import sparse
+    from sklearn.datasets import dump_svmlight_file
+
+    training, test = census("adult.data"), census("adult.test")
+    frame = pd.concat([training, test])
+    numbers, text = (frame[CENSUS.split()].select_dtypes(**{side: "number"}) for side in ("include", "exclude"))
+    x = sparse.csr_matrix(np.hstack([(numbers - numbers.mean()) / numbers.std(), pd.get_dummies(text)]).astype(float))
+    y = (frame.income == ">50K").to_numpy(int)
+    for at, rows in enumerate(np.array_split(np.random.default_rng(seed).permutation(len(training)), parties)):
+        dump_svmlight_file(x[rows].toarray().round(4), y[rows], str(folder / f"clinic{at}"), zero_based=False)
+    held = {f"clinic{at}": {"data": str(folder / f"clinic{at}"), "columns": f"1-{x.shape[1]}"} for at in range(parties)}
+    return held, (x[len(training) :], y[len(training) :])
+
+
 def column_ranges(path, *ranges):
     return {f"from{one.partition('-')[0]}": {"data": str(path), "columns": one} for one in ranges}
 
@@ -128,15 +145,15 @@ def outputs_of(state, x):
     return (x @ layers["linear"] + np.maximum(x @ layers["hidden"], 0) @ layers["output"])[:, 0]
 
 
-def auc_curve(parties, traces):
-    """Yields (time, AUC on a9a.t) whenever a party's weights changed. By samples, of the shared model it was sent."""
+def auc_curve(parties, traces, test=None):
+    """Yields (time, AUC on `test` or a9a.t) at each party's steps. By samples, of the shared model that it was sent."""
     from sklearn.metrics import roc_auc_score
 
-    x, y = a9a("a9a.t")
+    x, y = test or a9a("a9a.t")
     latest = {}
     steps = [(when, name, state) for name in traces for when, state in traces[name]]
     for when, name, state in sorted(steps, key=lambda step: step[0]):
-        first, last = map(int, parties[name].get("columns", "1-123").split("-"))
+        first, last = map(int, parties[name].get("columns", f"1-{x.shape[1]}").split("-"))
         latest[first] = outputs_of(state, x[:, first - 1 : last])
         yield when, roc_auc_score(y, sum(latest.values()))
 

@@ -100,7 +100,11 @@ def serving(out, parties, **settings):
     with ThreadPoolExecutor(12) as pool, federate.serve(list(parties), out=out, **options) as coordinator:
 
         def join(name, data, **choices):
-            party = data if isinstance(data, federate.Party) else federate.Party(data, label_epsilon="off")
+            party = (
+                data
+                if isinstance(data, federate.Party | federate.OwnModel)
+                else federate.Party(data, label_epsilon="off")
+            )
             choices = {"approve": True, "run": out / "parties" / name, "timeout": 0, "progress": False} | choices
             return pool.submit(federate.join, coordinator.invites[name], party, **choices)
 

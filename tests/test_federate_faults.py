@@ -30,6 +30,7 @@ from oxteam.federate import Party
 from oxteam.federate.coordinator.rounds import Rounds
 from oxteam.federate.learn.linear import Linear
 from oxteam.federate.net import hub, line, wire
+from oxteam.federate.party.matcher import Matcher
 from oxteam.federate.party.member import Member
 
 TABLE = people(300)
@@ -183,14 +184,12 @@ def test_each_party_and_the_coordinator_can_die_and_resume(tmp_path, monkeypatch
 
 
 def test_a_party_that_dies_while_ids_are_matched_can_join_again(tmp_path, monkeypatch):
-    from oxteam.federate.party.site import Site
+    answer, lives = Matcher.answer, iter([False])
 
-    blind, lives = Site.blind_again, iter([False])
-    monkeypatch.setattr(
-        Site,
-        "blind_again",
-        lambda site, one: blind(site, one) if site.terms.name == "bank" or next(lives, True) else cut_power(0),
-    )
+    def failing(matcher, request):
+        return cut_power(0) if "bank" in request.arrays and not next(lives, True) else answer(matcher, request)
+
+    monkeypatch.setattr(Matcher, "answer", failing)
     with serving(tmp_path, ["bank", "shop"], rounds=2) as coordinator:
         coordinator.join("bank", BANK)
         assert isinstance(coordinator.join("shop", SHOP).exception(), PowerCut)

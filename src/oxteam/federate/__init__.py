@@ -10,13 +10,14 @@ from oxteam.errors import UserError, missing_extra
 if TYPE_CHECKING:
     from oxteam.federate.coordinator.serving import Coordinator, serve
     from oxteam.federate.local import predict, run
-    from oxteam.federate.party.choices import Party
+    from oxteam.federate.party.choices import OwnModel, Party
     from oxteam.federate.party.joining import dry_run, join
 
-__all__ = ["Coordinator", "Party", "dry_run", "join", "predict", "run", "serve"]
+__all__ = ["Coordinator", "OwnModel", "Party", "dry_run", "join", "predict", "run", "serve"]
 
 _HOMES = {
     "Coordinator": "coordinator.serving",
+    "OwnModel": "party.choices",
     "Party": "party.choices",
     "dry_run": "party.joining",
     "join": "party.joining",

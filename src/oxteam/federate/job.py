@@ -19,6 +19,8 @@ _CHOICES = {
     "split": ("any", "features", "samples"),
     "model": ("linear", "mlp"),
     "algorithm": ("auto", "sgd", "prox", "admm", "fedavg"),
+    "compress": ("none", "loss-aware", "significance", "topk"),
+    "quantise": ("auto", "none", "bf16", "int4"),
 }
 
 
@@ -51,6 +53,9 @@ class Job:
     staleness: int | None = None
     quorum: int | None = None
     seed: int = 0
+    compress: str = "none"
+    compress_level: float | None = None
+    quantise: str = "auto"
     # What may leave a party.
     split: str = "any"
     secure_aggregation: bool = False
@@ -75,12 +80,13 @@ class Job:
             if getattr(self, name) not in choices:
                 raise UserError(f"--{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}.")
         require_positive(rounds=self.rounds, quorum=self.quorum)
-        for name in ("l1", "l2", "proximal", "staleness", "seed", "lr", "epsilon", "delta", "clip"):
-            above_zero = name in ("lr", "epsilon", "delta", "clip")
+        for name in ("l1", "l2", "proximal", "staleness", "seed", "lr", "compress_level", "epsilon", "delta", "clip"):
+            above_zero = name in ("lr", "compress_level", "epsilon", "delta", "clip")
             number = getattr(self, name)
             fits = isinstance(number, int | float) and 0 <= number < math.inf and (number > 0 or not above_zero)
             if number is not None and not fits:
-                raise UserError(f"--{name} must be {'above zero' if above_zero else 'zero or more'}, not {number!r}.")
+                flag = name.replace("_", "-")
+                raise UserError(f"--{flag} must be {'above zero' if above_zero else 'zero or more'}, not {number!r}.")
         if not self.held_out_last and not (isinstance(self.holdout, int | float) and 0 <= self.holdout < 1):
             raise UserError(f"--holdout must be a share below 1, such as 0.2, or last:N, not {self.holdout!r}.")
         if self.label_range and not (len(self.label_range) == 2 and self.label_range[0] < self.label_range[1]):
@@ -90,6 +96,10 @@ class Job:
     @property
     def tasks(self) -> list[str]:
         return list(dict.fromkeys(map(column_key, self.label_column))) or [LIBSVM_LABEL]
+
+    @property
+    def codec(self) -> str:
+        return self.quantise if self.quantise != "auto" else "none" if self.compress == "none" else "int4"
 
     @property
     def held_out_last(self) -> int:
@@ -124,5 +134,12 @@ class Job:
             raise UserError("--delta must be below 1, and should be below one over the number of rows.")
         if self.secure_aggregation and (self.quorum or len(self.parties)) < 3:
             raise UserError("--secure-aggregation needs three or more parties, in --quorum too: two can subtract.")
+        if self.secure_aggregation and not self.compress == self.codec == "none":
+            raise UserError(
+                "--secure-aggregation cannot go with --compress or --quantise: masks cancel only if every party sends "
+                "every weight, exactly. Leave one out."
+            )
+        if self.compress_level and self.compress == "none":
+            raise UserError("--compress-level needs --compress.")
         if self.secure_aggregation and self.staleness:
             raise UserError("--secure-aggregation needs synchronous rounds. Leave out --staleness.")

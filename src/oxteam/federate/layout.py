@@ -13,6 +13,7 @@ from oxteam.federate.tasks import MAX_CLASSES, Task
 from oxteam.tables.rows import MAX_ROWS
 
 NUMBERS, TEXT, EMPTY = "numbers", "text", "empty"
+MODULE = "module"  # the one block of parties that bring modules of their own
 MAX_FEATURES = 10_000_001
 MAX_CATEGORIES = 2000  # of one column at one party; rarer ones are all zeros
 
@@ -33,15 +34,24 @@ class Offer:
     has_ids: bool = False
     padded_ids: int = 0  # the length of ids that are digits with a leading zero
     bare_ids: int = 0  # the shortest, where all are digits and none has a leading zero
+    samples: int = 0  # of a party with a module of its own and no table, whose `rows` are its ids
 
     @classmethod
     def parse(cls, hello: Message) -> Self:
         offer = cls(**hello.fields)
-        for name, kind in {"rows": int, "padded_ids": int, "bare_ids": int, "key": str, "fingerprint": str}.items():
+        for name, kind in {
+            "rows": int,
+            "samples": int,
+            "padded_ids": int,
+            "bare_ids": int,
+            "key": str,
+            "fingerprint": str,
+        }.items():
             hello.get(name, kind)
         classes = [classes for classes in offer.labels.values() if classes is not None]
         if not (
             0 < offer.rows <= MAX_ROWS
+            and offer.samples >= 0
             and len(bytes.fromhex(offer.key)) == 32
             and offer.model in ("linear", "mlp", "module")
             and set(offer.columns.values()) <= {NUMBERS, TEXT, EMPTY}

@@ -19,7 +19,7 @@ from oxteam.federate.coordinator.plan import Plan
 from oxteam.federate.coordinator.scoring import load_plan, parties_needed
 from oxteam.federate.coordinator.serving import Coordinator, Place, serve
 from oxteam.federate.job import party_name
-from oxteam.federate.party.choices import Party
+from oxteam.federate.party.choices import Party, as_party
 from oxteam.federate.party.folder import RESULT
 
 Data = Mapping[str, Any] | Sequence[Any]
@@ -40,7 +40,9 @@ def run(
 ) -> dict[str, Any]:
     """Train on `data`, a name to each party's `Party` or table, or a list of paths. Returns the result."""
     parties = {
-        name: party if party.label_epsilon is not None else replace(party, label_epsilon=label_epsilon)
+        name: replace(party, label_epsilon=label_epsilon)
+        if isinstance(party, Party) and party.label_epsilon is None
+        else party
         for name, party in _named(data).items()
     }
     folders = {name: Path(out, PARTIES, name) for name in parties}
@@ -80,7 +82,7 @@ def predict(
     return result
 
 
-def _named(data: Data) -> dict[str, Party]:
+def _named(data: Data) -> dict[str, Any]:
     if isinstance(data, str | os.PathLike):
         data = [data]
     if not isinstance(data, Mapping):
@@ -88,7 +90,7 @@ def _named(data: Data) -> dict[str, Party]:
         if len(set(stems)) < len(stems):
             raise UserError("Two files have the same name. Name their parties, as in NAME=FILE.")
         data = dict(zip(stems, data, strict=True))
-    return {name: one if isinstance(one, Party) else Party(one) for name, one in data.items()}
+    return {name: as_party(one) for name, one in data.items()}
 
 
 def _as_trained(parties: dict[str, Party], plan: Plan, run: Path) -> dict[str, Party]:
@@ -131,7 +133,7 @@ def _merged(texts: list[str], same_people: bool) -> str:
     return merged.getvalue()
 
 
-def _play(coordinator: Coordinator, parties: dict[str, Party], choices: dict[str, dict[str, Any]]) -> dict[str, Any]:
+def _play(coordinator: Coordinator, parties: dict[str, Any], choices: dict[str, dict[str, Any]]) -> dict[str, Any]:
     """Each party is a process, unless its data or its model is an object of this one."""
     failures: dict[str, Exception] = {}
     processes: dict[str, subprocess.Popen[str]] = {}
@@ -153,7 +155,7 @@ def _play(coordinator: Coordinator, parties: dict[str, Party], choices: dict[str
     threads = [threading.Thread(target=attend, args=(name,), daemon=True) for name in parties]
     try:
         for name, party in parties.items():
-            if isinstance(party.data, str | os.PathLike) and isinstance(party.model, str | None):
+            if isinstance(getattr(party, "data", None), str | os.PathLike) and isinstance(party.model, str | None):
                 pipes: dict[str, Any] = {
                     "stdin": subprocess.PIPE,
                     "stdout": subprocess.DEVNULL,

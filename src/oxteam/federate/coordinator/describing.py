@@ -35,8 +35,12 @@ def describe(
         held = some([f"{route.owner} ({count(int(route.rows.sum()), 'training row')})" for route in own], 8)
         lines.append(f"  label {task.name} ({some(task.classes) or 'a number'}): {held}")
     lines += describe_matches(offers, matches)
+    return "\n".join([*lines, describe_method(method)])
+
+
+def describe_method(method: Method) -> str:
     timing = f"asynchronous with staleness {method.staleness}" if method.staleness else "in synchronous rounds"
-    return "\n".join([*lines, f"  fitted by {_ALGORITHMS[method.algorithm]}, {timing}"])
+    return f"  fitted by {_ALGORITHMS[method.algorithm]}, {timing}"
 
 
 def describe_matches(offers: Mapping[str, Offer], matches: list[dict[str, Any]]) -> list[str]:

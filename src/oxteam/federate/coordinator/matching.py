@@ -7,7 +7,7 @@ import numpy as np
 from oxteam.federate.keys import POINT_BYTES, TAG_BYTES
 from oxteam.federate.layout import Offer
 from oxteam.federate.net.hub import Hub, blaming
-from oxteam.federate.net.wire import Array, Arrays, Message
+from oxteam.federate.net.wire import Array, Arrays, Message, pack_bits
 from oxteam.federate.routes import Matches, Route, match_tags
 
 
@@ -63,7 +63,7 @@ def bitmaps(party: str, routes: Mapping[str, Route]) -> Arrays:
     found = {}
     for name, route in routes.items():
         if route.owner == party:
-            found[f"rows/{name}"] = np.packbits([route.rows, route.helped], axis=1)
+            found[f"rows/{name}"] = pack_bits([route.rows, route.helped])
         elif party in route.helpers:
-            found[f"serves/{name}"] = np.packbits(route.helpers[party].serves, axis=1)
+            found[f"serves/{name}"] = pack_bits(route.helpers[party].serves)
     return found

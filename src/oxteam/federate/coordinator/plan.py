@@ -1,6 +1,6 @@
 """All that the set-up decides. It is saved, so that neither a party nor the coordinator repeats it after a restart."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -35,17 +35,18 @@ class Plan:
     tasks: list[Task]
     method: Method
     pieces: dict[str, Piece]
-    channels: dict[str, Channel]  # by route
-    slots: Arrays  # by "route/helper": where its rows are among the helped ones
     briefings: dict[str, list[Message]]  # what a party is told when it comes back
     fingerprints: dict[str, str]
-    linked: list[str]  # parties that exchange values for rows in training
-    judges: list[str]  # those of them that own labels
-    served: dict[str, dict[str, float]]  # by "block/task" that every training row has: each holder's share of them
     shown: dict[str, Any]  # for the result
+    # Where rows are spread over parties.
+    channels: dict[str, Channel] = field(default_factory=dict)  # by route
+    slots: Arrays = field(default_factory=dict)  # by "route/helper": where its rows are among the helped ones
+    linked: list[str] = field(default_factory=list)  # parties that exchange values for rows in training
+    judges: list[str] = field(default_factory=list)  # those of them that own labels
+    served: dict[str, Any] = field(default_factory=dict)  # by "block/task" that no row lacks: each holder's share
 
     def save(self, path: Path) -> None:
-        plain = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "slots"}
+        plain = {name: value for name, value in vars(self).items() if name != "slots"}
         plain |= {name: list(map(asdict, plain[name])) for name in ("blocks", "tasks")}
         plain |= {name: {key: asdict(one) for key, one in plain[name].items()} for name in ("pieces", "channels")}
         plain["method"] = asdict(self.method)

@@ -19,8 +19,8 @@ from oxteam.federate.coordinator.plan import Plan
 from oxteam.federate.coordinator.summing import SecureSum
 from oxteam.federate.job import Job
 from oxteam.federate.net.hub import Hub, Link, Lost, blaming
-from oxteam.federate.net.streams import Streams
-from oxteam.federate.net.wire import LARGEST_VALUE, Arrays, Message
+from oxteam.federate.net.streams import Streams, unpack_hint
+from oxteam.federate.net.wire import LARGEST_VALUE, Array, Arrays, Message
 from oxteam.federate.routes import TRAIN
 
 
@@ -32,6 +32,7 @@ class Seat:
     streams: Streams
     published: bool  # its outputs are known here
     last_saw: Counter[str]  # everyone's steps when it last began one
+    new: set[str] = field(default_factory=lambda: {"judge", "step"})  # the requests that it has not had yet
     busy: bool = False
     begun: int = 0  # steps in this round
     judging: dict[str, int] | None = None  # the versions of the outputs that it is judging
@@ -53,6 +54,7 @@ class Rounds:
         self._seats: dict[str, Seat] = {}
         self._outputs: dict[tuple[str, str], Any] = {}  # by route and helper
         self._signals: Arrays = {}
+        self._bends: Arrays = {}  # by piece: its curvature, from the parties' hints
         self._versions: Counter[str] = Counter()
         self._terms: dict[tuple[str, str], float] = {}  # of the objective
         self._stepped: set[str] = set()
@@ -114,7 +116,7 @@ class Rounds:
     def _seat(self, name: str) -> Seat:
         link = self._hub.links[name]
         if name not in self._seats or self._seats[name].link is not link:
-            self._seats[name] = Seat(link, Streams(), name not in self._plan.linked, self.steps.copy())
+            self._seats[name] = Seat(link, Streams(self._job), name not in self._plan.linked, self.steps.copy())
         return self._seats[name]
 
     def _is_busy(self, name: str) -> bool:
@@ -151,23 +153,36 @@ class Rounds:
                 total = np.zeros(channel.shape, np.float32)
                 for helper in channel.helpers:
                     total[self._plan.slots[f"{route}/{helper}"]] += self._outputs[route, helper]
-                arrays |= seat.streams.pack(route, total)
+                arrays |= seat.streams.pack(route, total, self._bend(route, seat), whole="judge" in seat.new)
         # The residuals travel only if another party's outputs are new to this judge: it needs none for its own step.
         helpers = [
             name for name, judges in self._judges_of.items() if seat.link.name in judges and name != seat.link.name
         ]
         wanted = any(seat.judged.get(name) != self._versions[name] for name in helpers)
         seat.judging = {name: self._versions[name] for name in self._job.parties}
-        seat.link.ask(Message("judge", {"share": wanted}, arrays), self._room)
+        seat.link.ask(Message("judge", {"share": wanted, "whole": "judge" in seat.new}, arrays), self._room)
+        seat.new.discard("judge")
+
+    def _bend(self, route: str, seat: Seat, rows: Array = slice(None)) -> Array:
+        """The loss's curvature on a route's rows, which their residuals tell."""
+        if not seat.streams.weighs or route not in self._signals:
+            return 1.0
+        return self._plan.tasks[int(route.split("/")[1])].curvature_bound(self._signals[route][rows])
 
     def _ask_to_step(self, seat: Seat, turn: int) -> None:
-        name, arrays = seat.link.name, Arrays()
+        name, arrays, whole = seat.link.name, Arrays(), "step" in seat.new
+        seat.new.discard("step")
         for piece, holders in self._holders.items():
             if name in holders:
-                arrays |= seat.streams.pack(piece, self._commons.values[piece])
+                arrays |= seat.streams.pack(
+                    piece, self._commons.values[piece], bend=self._bends.get(piece, 1.0), whole=whole
+                )
         for route, channel in self._channels.items():
             if name in channel.helpers:
-                arrays |= seat.streams.pack(route, self._signals[route][self._plan.slots[f"{route}/{name}"]])
+                slots = self._plan.slots[f"{route}/{name}"]
+                arrays |= seat.streams.pack(
+                    route, self._signals[route][slots], 1 / self._bend(route, seat, slots), whole
+                )
         # A party that has stepped twice since this one last began has done what it can, and no longer competes with it.
         rivals = sum(self.steps[one] - seat.last_saw[one] < 2 for one in self._plan.linked if one != name)
         seat.busy, seat.begun, seat.last_saw = True, seat.begun + 1, self.steps.copy()
@@ -213,6 +228,8 @@ class Rounds:
                 before = seat.streams.last(label, (piece.size,))
                 after = seat.streams.unpack(reply, label, (piece.size,))
                 found[label] = after if piece.consensus else after - before
+                if (hint := unpack_hint(reply, label, piece.size)) is not None:
+                    self._bends[label] = (hint + self._bends.get(label, hint)) / 2
         for label, values in found.items():  # only now, as all of them have passed their checks
             self._commons.contribute(label, name, values)
         if self._plan.method.staleness:

@@ -23,7 +23,9 @@ from oxteam.federate.routes import HELD_OUT, STATUSES, Route, find_route, route_
 def load_plan(run: Path) -> Plan:
     if not (run / PLAN).exists():
         raise UserError(f"{run} holds no trained federation. Give the folder that --out named in training.")
-    return Plan.load(run / PLAN)
+    if not (plan := Plan.load(run / PLAN)).tasks:
+        raise UserError(f"The parties of {run} trained modules of their own. Each scores with its module, at home.")
+    return plan
 
 
 def parties_needed(plan: Plan, receivers: list[str]) -> list[str]:

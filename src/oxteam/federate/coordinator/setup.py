@@ -9,37 +9,36 @@ import numpy as np
 from oxteam.errors import UserError, some
 from oxteam.federate import layout, privacy
 from oxteam.federate.coordinator import matching
+from oxteam.federate.coordinator.briefing import Briefing
 from oxteam.federate.coordinator.describing import describe
 from oxteam.federate.coordinator.plan import Channel, Piece, Plan
 from oxteam.federate.coordinator.summing import add_up
 from oxteam.federate.files import prefixed
 from oxteam.federate.job import Job
-from oxteam.federate.layout import by_consensus, piece_name
-from oxteam.federate.net.hub import Hub, Lost, blaming
-from oxteam.federate.net.wire import MAX_MESSAGE, SMALL, Array, Arrays, Malformed, Message
+from oxteam.federate.layout import Offer, by_consensus, piece_name
+from oxteam.federate.net.hub import Hub, blaming
+from oxteam.federate.net.wire import SMALL, Array, Arrays, Malformed, Message
 from oxteam.federate.routes import HELD_OUT, TRAIN, Route, claim_once, find_route, route_name
 
 
 class Setup:
     """It needs every party throughout, and raises Lost if one leaves."""
 
-    def __init__(self, hub: Hub, job: Job) -> None:
-        self._hub, self._job = hub, job
-        self._offers = offers = matching.read_offers(hub, job.parties)
-        self._links = dict(hub.links)
+    def __init__(self, hub: Hub, job: Job, offers: dict[str, Offer]) -> None:
+        self._hub, self._job, self._offers, self._briefing = hub, job, offers, Briefing(hub)
         self._blocks, self._tasks = layout.find_blocks(offers), layout.find_tasks(job, offers)
         self._shared = [block for block in self._blocks if len(block.holders) > 1]
         self._pairs = layout.find_pairs(job, offers, self._blocks, [name for name in offers if offers[name].labels])
         self._matched = {name for pair in self._pairs for name in pair}
-        self._briefings: dict[str, list[Message]] = {name: [] for name in offers}
         layout.check_sharing(job, self._shared)
 
     def run(self) -> Plan:
-        keys = {name: offer.key for name, offer in self._offers.items()}
+        seals = self._job.secure_aggregation or any(layout.TEXT in block.columns.values() for block in self._shared)
+        keys = {name: offer.key for name, offer in self._offers.items() if seals}
         for name in self._offers:
             blocks = [asdict(block) for block in self._blocks if name in block.holders]
             told = {"blocks": blocks, "tasks": list(map(asdict, self._tasks)), "matched": name in self._matched}
-            self._brief(name, Message("layout", told | {"keys": keys}))
+            self._briefing.tell(name, Message("layout", told | {"keys": keys}))
         labelled = self._census()
         began = time.monotonic()
         self._matches = matching.match(self._hub, self._offers, self._pairs)
@@ -53,16 +52,8 @@ class Setup:
         shown["owners"] = list(dict.fromkeys(route.owner for own in self._training for route in own))
         self._hub.say(shown["layout"])
         self._send_plans(shown["layout"])
-        pieces = self._agree_on_pieces()
-        if self._hub.links != self._links:
-            raise Lost
-        return self._plan(pieces, shown)
-
-    def _brief(self, name: str, message: Message) -> None:
-        self._briefings[name].append(message)
-        if self._hub.links.get(name) is not self._links[name]:
-            raise Lost
-        self._links[name].tell(message)
+        pieces, origins = self._briefing.agree(self._piece_shares, self._consensus)
+        return self._plan(pieces, self._briefing.end(pieces, origins | self._energies(pieces)), shown)
 
     def _census(self) -> list[dict[str, Array]]:
         """For each task and owner, which rows train and which are held out. Also scales the labels that are numbers."""
@@ -182,11 +173,12 @@ class Setup:
         course = {"totals": totals, "l1": l1, "l2": l2, "algorithm": self._method.algorithm, "proximal": job.proximal}
         exact = {piece_name(block.name, at, True) for block in self._shared for at in range(len(totals))}
         self._exact_pieces = [piece for piece in self._piece_shares if piece in exact]
+        self._consensus = self._exact_pieces if by_consensus(self._method.algorithm) else []
         common = {
             "tasks": list(map(asdict, self._tasks)),
             "rounds": self._method.rounds,
             "terms": [max(route.most_terms for route in routes) for routes in self._training],
-            "consensus": self._exact_pieces if by_consensus(self._method.algorithm) else [],
+            "consensus": self._consensus,
             "layout": shown,
         }
         for name in self._offers:
@@ -195,7 +187,7 @@ class Setup:
             told = {"course": course | {"lr": job.lr, "seed": job.seed, "shares": shares}, "sealed": self._sealed[name]}
             arrays = prefixed("sums/", {block: sums[block] for block in own if block in sums})
             arrays |= matching.bitmaps(name, self._routes) if name in self._matched else {}
-            self._brief(
+            self._briefing.tell(
                 name, Message("plan", common | told | {"tokens": {block: tokens[block] for block in own}}, arrays)
             )
 
@@ -213,40 +205,13 @@ class Setup:
             found.append(float(np.average(factors, weights=[route.rows.sum() for route in routes])))
         return found
 
-    def _agree_on_pieces(self) -> dict[str, Piece]:
-        replies = self._hub.gather_all(dict.fromkeys(self._offers, Message("pieces")))
-        pieces, given = {}, {}
-        for piece, shares in self._piece_shares.items():
-            sizes, origins = {}, set()
-            for name in shares:
-                with blaming(name):
-                    sizes[name] = range(MAX_MESSAGE // 8).index(
-                        reply_size := replies[name].get("sizes", dict).get(piece, 0)
-                    )
-                    origins.add(replies[name].get("origins", dict).get(piece))
-                first = next(iter(sizes))
-                if reply_size != sizes[first] or not reply_size:
-                    raise UserError(
-                        f"{first} and {name} share a sub-model, but {first} has {sizes[first]:,} shared weights and "
-                        f"{name} has {reply_size:,}. Give them the same module."
-                    )
-            consensus = piece in self._exact_pieces and by_consensus(self._method.algorithm)
-            pieces[piece] = Piece(sizes[first], consensus, shares)
-            if len(origins) > 1:  # all begin from the first holder's weights
-                reply = self._hub.gather_all({first: Message("origins")}, MAX_MESSAGE)[first]
-                with blaming(first):
-                    given[piece] = reply.array(piece, np.float32, (sizes[first],))
-        inputs = {
-            piece: pieces[piece].size // self._tasks[int(piece.partition("/")[2])].width for piece in self._exact_pieces
-        }
+    def _energies(self, pieces: dict[str, Piece]) -> Arrays:
+        widths = {piece: self._tasks[int(piece.partition("/")[2])].width for piece in self._exact_pieces}
+        inputs = {piece: pieces[piece].size // width for piece, width in widths.items()}
         holders = {piece: list(pieces[piece].shares) for piece in inputs}
-        given |= add_up(self._hub, "energies", holders, inputs, self._job.secure_aggregation)
-        for name in self._offers:
-            own = {piece: values for piece, values in given.items() if name in pieces[piece].shares}
-            self._briefings[name].append(Message("start", {}, own))
-        return pieces
+        return add_up(self._hub, "energies", holders, inputs, self._job.secure_aggregation)
 
-    def _plan(self, pieces: dict[str, Piece], shown: dict[str, Any]) -> Plan:
+    def _plan(self, pieces: dict[str, Piece], briefings: dict[str, list[Message]], shown: dict[str, Any]) -> Plan:
         spread = {name: route for name, route in self._routes.items() if route.helpers}
         channels = {
             name: Channel(
@@ -265,5 +230,17 @@ class Setup:
                     served[f"{block.name}/{at}"] = {holder: own / total for holder, own in rows.items() if own}
         fingerprints = {name: offer.fingerprint for name, offer in self._offers.items()}
         judges = [name for name in self._linked if name in shown["owners"]]
-        decided = (self._blocks, self._tasks, self._method, pieces, channels, slots, self._briefings, fingerprints)
-        return Plan(*decided, self._linked, judges, served, shown)
+        return Plan(
+            self._blocks,
+            self._tasks,
+            self._method,
+            pieces,
+            briefings,
+            fingerprints,
+            shown,
+            channels,
+            slots,
+            self._linked,
+            judges,
+            served,
+        )

@@ -12,6 +12,8 @@ from oxteam.errors import UserError
 from oxteam.federate import files
 from oxteam.federate.coordinator.closing import conclude
 from oxteam.federate.coordinator.commons import Commons
+from oxteam.federate.coordinator.matching import read_offers
+from oxteam.federate.coordinator.own_models import set_up_modules
 from oxteam.federate.coordinator.plan import Plan
 from oxteam.federate.coordinator.rounds import Rounds
 from oxteam.federate.coordinator.setup import Setup
@@ -54,7 +56,11 @@ class Training:
     def _set_up(self) -> Plan:
         while True:
             with suppress(Lost):
-                plan = Setup(self._hub, self._job).run()
+                offers = read_offers(self._hub, self._job.parties)
+                if any(offer.samples for offer in offers.values()):
+                    plan = set_up_modules(self._hub, self._job, offers)
+                else:
+                    plan = Setup(self._hub, self._job, offers).run()
                 plan.save(self._out / PLAN)
                 for name, link in self._hub.links.items():
                     link.tell(plan.briefings[name][-1])  # the start, which only a saved plan may have

@@ -78,6 +78,11 @@ class Linear:
             moves = self._views = {piece: self._view(piece) + move for piece, move in moves.items()}
         return {piece: move.ravel() for piece, move in moves.items()}
 
+    def bends(self) -> Arrays:
+        return {
+            piece: np.broadcast_to(one, self._agreed[piece].shape).ravel() for piece, one in self._stiffness.items()
+        }
+
     def fit(self, losses: Mapping[int, Loss], rounds: int) -> None:
         """To the end, for a party on its own."""
         for task in losses:

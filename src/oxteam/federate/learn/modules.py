@@ -55,15 +55,15 @@ class Flat:
         self.weights = torch.cat([one.detach().flatten() for one in self.parameters.values()]).numpy()
         self.gradient = np.zeros_like(self.weights)
         self.decay = np.concatenate([np.full(one.numel(), one.ndim > 1) for one in self.parameters.values()])
-        gradients = self._split(self.gradient)
-        for name, weights in self._split(self.weights).items():
+        gradients = self.split(self.gradient)
+        for name, weights in self.split(self.weights).items():
             self.parameters[name].data = torch.from_numpy(weights)
             self.parameters[name].grad = torch.from_numpy(gradients[name])
 
     def state(self, weights: Array) -> Arrays:
         """A whole state dict, with `weights` for the trainable part."""
         whole = {name: values.numpy() for name, values in self.module.state_dict().items()}
-        return whole | self._split(weights)
+        return whole | self.split(weights)
 
     def load(self, state: Arrays) -> None:
         try:
@@ -72,7 +72,7 @@ class Flat:
         except (RuntimeError, KeyError) as error:
             raise UserError(f"The module is not the one that was trained ({error}). Give the same model.") from error
 
-    def _split(self, flat: Array) -> Arrays:
+    def split(self, flat: Array) -> Arrays:
         parts = np.split(flat, np.cumsum([parameter.numel() for parameter in self.parameters.values()])[:-1])
         return {name: part.reshape(one.shape) for (name, one), part in zip(self.parameters.items(), parts, strict=True)}
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from oxteam.federate.files import prefixed, under
-from oxteam.federate.learn.adam import Adam, falling
+from oxteam.federate.learn.adam import Adam, Sharing, falling
 from oxteam.federate.learn.problem import Course, Examples, Loss, Matrix
 from oxteam.federate.net.wire import Array, Arrays
 from oxteam.federate.privacy import Budget
@@ -21,7 +21,7 @@ Batch = tuple[int, Array, dict[str, Matrix]]  # a task, rows of its examples, an
 class Averaged:
     """What all networks do with the pieces that they share."""
 
-    def __init__(self, optimisers: dict[str, Adam]) -> None:
+    def __init__(self, optimisers: Mapping[str, Sharing]) -> None:
         self._optimisers = optimisers
         self._shared = {piece: optimiser for piece, optimiser in optimisers.items() if len(optimiser.origin)}
 
@@ -41,6 +41,9 @@ class Averaged:
 
     def moves(self) -> Arrays:
         return {piece: optimiser.move() for piece, optimiser in self._shared.items()}
+
+    def bends(self) -> Arrays:
+        return {piece: optimiser.bend() for piece, optimiser in self._shared.items()}
 
     def penalty(self) -> float:
         return 0.0
@@ -62,7 +65,8 @@ class Network(Averaged):
         self, models: dict[str, Any], course: Course, examples: Mapping[int, Examples], budget: Budget | None = None
     ) -> None:
         """`models`, by block, each give all tasks' outputs side by side."""
-        super().__init__({block: Adam(model, block in course.shares) for block, model in models.items()})
+        self._adams = {block: Adam(model, block in course.shares) for block, model in models.items()}
+        super().__init__(self._adams)
         self._models, self._course, self._examples, self._budget = models, course, examples, budget
         self._edges = np.cumsum([0, *(task.width for task in course.tasks)])
         self._random = np.random.default_rng(course.seed)
@@ -85,7 +89,7 @@ class Network(Averaged):
                 else:
                     gradient /= len(rows)
                 rate = (self._course.lr or model.rate) * falling(turn, rounds)
-                self._optimisers[block].step(gradient, rate, self._course.l2[task], self._course.proximal)
+                self._adams[block].step(gradient, rate, self._course.l2[task], self._course.proximal)
         return self.moves()
 
     def fit(self, losses: Mapping[int, Loss], rounds: int) -> None:

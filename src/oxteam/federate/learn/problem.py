@@ -120,8 +120,8 @@ class Learner(Protocol):
     def improve(self, losses: Mapping[int, Loss], turn: int, rounds: int) -> Arrays:
         """One step of local work in round `turn`. Returns a contribution to each shared piece."""
 
-    def outputs(self, task: int, examples: Examples) -> Arrays:
-        """By block."""
+    def bends(self) -> Arrays:
+        """The loss's curvature along each shared weight, up to a factor."""
 
     def penalty(self) -> float: ...
 

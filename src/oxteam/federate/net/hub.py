@@ -98,6 +98,7 @@ class Hub:
     def close(self, reason: str | None) -> None:
         """With no reason, parties that are not done keep dialling, for a coordinator that resumes."""
         self._farewell = reason
+        self.interrupt(UserError("The coordinator was closed."))  # for a thread that still waits
         for link in list(self._opened):
             link.close(reason)
         self._server.stop(2).wait()

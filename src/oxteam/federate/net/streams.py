@@ -2,26 +2,73 @@
 
 import numpy as np
 
-from oxteam.federate.net.wire import Array, Arrays, Message
+from oxteam.federate.job import Job
+from oxteam.federate.net.wire import Array, Arrays, Malformed, Message
+
+_WEIGHTS_BUDGET = 5  # times that of rows' values: weights, which travel flat, can make up for each other
+_HINT_SPAN = 64  # weights that share one byte of curvature
 
 
 class Streams:
-    def __init__(self) -> None:
+    def __init__(self, job: Job) -> None:
+        self._job, self._plain = job, job.compress == job.codec == "none"
+        self.weighs = job.compress == "loss-aware"  # whether `pack` has a use for curvature
         self._sent: Arrays = {}
         self._received: Arrays = {}
+        self._senders: Arrays = {}
 
-    def pack(self, name: str, values: Array) -> Arrays:
-        """What to put in a message. Nothing, if the other end has it all."""
-        values = values.astype(np.float32)
-        if np.array_equal(values, self._sent[name]) if name in self._sent else not values.any():
-            return {}
-        self._sent[name] = values
-        return {name: values}
+    def pack(self, name: str, values: Array, bend: Array = 1.0, whole: bool = False) -> Arrays:
+        """What to put in a message. Nothing, if the other end has all that matters.
+
+        `bend` is the loss's curvature along each value. `whole` holds nothing back, for an end that has just come.
+        """
+        if self._plain:
+            values = values.astype(np.float32)
+            if np.array_equal(values, self.seen(name, values.shape)):
+                return {}
+            self._sent[name] = values
+            return {name: values}
+        from oxteam.codecs import drift  # Numba takes a moment to import
+
+        if name not in self._senders:
+            level = self._job.compress_level or drift.LEVELS[self._job.compress]
+            level *= _WEIGHTS_BUDGET if self.weighs and values.ndim == 1 else 1
+            self._senders[name] = drift.Sender(values.size, self._job.compress, level, self._job.codec)
+        packet = self._senders[name].encode(values.ravel(), np.ravel(bend), whole)
+        self._sent[name] = self._senders[name].copy.reshape(values.shape)
+        return {} if packet is None else {name: packet}
 
     def unpack(self, message: Message, name: str, shape: tuple[int, ...]) -> Array:
         if name in message.arrays:
+            if not self._plain:
+                message = Message(message.kind, {}, {name: self._decoded(name, message.arrays[name], shape)})
             self._received[name] = message.array(name, np.float32, shape)
         return self.last(name, shape)
 
+    def seen(self, name: str, shape: tuple[int, ...]) -> Array:
+        """The other end's copy of what is sent from here."""
+        return self._sent[name] if name in self._sent else np.zeros(shape, np.float32)
+
     def last(self, name: str, shape: tuple[int, ...]) -> Array:
         return self._received[name] if name in self._received else np.zeros(shape, np.float32)
+
+    def _decoded(self, name: str, packet: Array, shape: tuple[int, ...]) -> Array:
+        from oxteam.codecs import drift
+
+        try:
+            return drift.decode(self.last(name, shape).ravel(), packet, self._job.codec).reshape(shape)
+        except ValueError as error:
+            raise Malformed(f"its {name} cannot be decoded: {error}") from error
+
+
+def pack_hint(piece: str, bend: Array) -> Arrays:
+    """A piece's curvature, coarsely and up to a factor, for the coordinator, which has no data to find it from."""
+    means = np.add.reduceat(bend, np.arange(0, len(bend), _HINT_SPAN), dtype=np.float64) + 1e-30
+    return {f"hint/{piece}": np.minimum(np.log2(means.max() / means), 30).astype(np.uint8)}
+
+
+def unpack_hint(message: Message, piece: str, size: int) -> Array | None:
+    if f"hint/{piece}" not in message.arrays:
+        return None
+    halvings = message.array(f"hint/{piece}", np.uint8, (-(-size // _HINT_SPAN),))
+    return np.repeat(0.5 ** halvings.astype(np.float32), _HINT_SPAN)[:size]

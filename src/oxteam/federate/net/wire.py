@@ -2,7 +2,9 @@
 
 import json
 import struct
+import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
@@ -44,8 +46,16 @@ class Message:
         return values
 
     def bits(self, name: str, rows: int, length: int) -> Array:
-        packed = self.array(name, np.uint8, (rows, -(-length // 8)))
-        return np.unpackbits(packed, axis=1, count=length).view(bool)
+        """What `pack_bits` made."""
+        size = -(-rows * length // 8)
+        with suppress(KeyError, zlib.error):
+            if len(packed := zlib.decompressobj().decompress(self.arrays[name].tobytes(), size + 1)) == size:
+                return np.unpackbits(np.frombuffer(packed, np.uint8), count=rows * length).view(bool).reshape(rows, -1)
+        raise Malformed(f"its {name} is not a bitmap of {length:,} rows")
+
+
+def pack_bits(flags: Array) -> Array:
+    return np.frombuffer(zlib.compress(np.packbits(flags).tobytes(), 1), np.uint8)
 
 
 def frames(message: Message) -> list[bytes]:

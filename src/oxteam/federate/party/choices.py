@@ -1,11 +1,14 @@
 """What a party decides for itself, and how it says no."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from oxteam.errors import UserError
+import numpy as np
+
+from oxteam.errors import UserError, require_positive
+from oxteam.federate.net.wire import LARGEST_VALUE, Array
 
 
 @dataclass(frozen=True)
@@ -25,9 +28,7 @@ class Party:
     label_epsilon: float | str | None = None
 
     def __post_init__(self) -> None:
-        for name in ("columns", "personal"):
-            if isinstance(given := getattr(self, name), str):
-                object.__setattr__(self, name, [part.strip() for part in given.split(",") if part.strip()])
+        _split_names(self, "columns", "personal")
         if self.label_epsilon not in (None, "off"):
             try:
                 epsilon = float(self.label_epsilon or 0)
@@ -49,9 +50,53 @@ class Party:
         return str(self.model) if self.model in ("linear", "mlp") else "module"
 
 
+@dataclass(frozen=True)
+class OwnModel:
+    """A party with a torch module and any map-style dataset. `step(module, batch)` returns the loss.
+
+    The module is trained in place, for `steps` batches between exchanges. Its trainable parameters are shared, but for
+    those under the names in `personal`. Those in `by_id` have a row for each of `ids`, and only the rows of ids that
+    every party has are shared.
+    """
+
+    module: Any
+    dataset: Any
+    _: KW_ONLY
+    step: Callable[[Any, Any], Any]
+    optimizer: Any = None
+    personal: Sequence[str] = ()
+    batch_size: int = 32
+    steps: int | None = None
+    collate_fn: Callable[[list[Any]], Any] | None = None
+    ids: Sequence[object] = ()
+    by_id: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        _split_names(self, "personal", "by_id")
+        require_positive(batch_size=self.batch_size, steps=self.steps, **{"The dataset's length": len(self.dataset)})
+        if bool(len(self.ids)) != bool(self.by_id) or len(set(map(str, self.ids))) < len(self.ids):
+            raise UserError("Give ids, with none repeated, together with by_id, the parameters with a row for each.")
+
+
+def as_party(data: Any) -> Party | OwnModel:
+    return data if isinstance(data, Party | OwnModel) else Party(data)
+
+
+def _split_names(choices: object, *fields: str) -> None:
+    for name in fields:
+        if isinstance(given := getattr(choices, name), str):
+            object.__setattr__(choices, name, [part.strip() for part in given.split(",") if part.strip()])
+
+
 class Refusal(UserError):
     """An error that the coordinator is told. Any other may quote a cell, and stays with the party."""
 
     def __init__(self, public: str, private: str = "") -> None:
         super().__init__(f"{public} {private}".strip())
         self.public = public
+
+
+def require_sound(*arrays: Array) -> None:
+    """Masks and compression would hide a NaN from the coordinator, so a party looks for itself."""
+    if not all(np.abs(values).max(initial=0) <= LARGEST_VALUE for values in arrays):
+        raise Refusal("Its update holds NaN or a huge number, and was not sent. Lower --lr, or check its module.")

@@ -10,20 +10,28 @@ from oxteam.federate.job import Job
 from oxteam.federate.layout import Offer
 from oxteam.federate.party.site import Terms
 
+_HINTS = "Now and then, a coarse curvature of the loss along the shared weights: to the coordinator."
 
-def disclose(terms: Terms, offer: Offer, coordinator: str) -> tuple[str, str]:
-    """The statement and its hash, which covers every setting of the job and of the party, but not the rows."""
+
+def disclose(terms: Terms, offer: Offer, coordinator: str, parameters: list[str]) -> tuple[str, str]:
+    """The statement and its hash, which covers every setting of the job and of the party, but not the rows.
+
+    `parameters` are those that a party with a module of its own would share.
+    """
     job, others = terms.job, ", ".join(name for name in terms.job.parties if name != terms.name) or "none"
     columns = [*offer.columns, *([f"{offer.span[0]}-{offer.span[1] - 1}"] if offer.span else [])]
     usual = asdict(Job(job.parties))
     settings = [f"{name.replace('_', '-')} {value}" for name, value in asdict(job).items() if value != usual[name]]
-    sections = _scoring(terms, offer) if job.to else _training(job, offer)
+    sections = (
+        _scoring(terms, offer) if job.to else _own(job, offer, parameters) if offer.samples else _training(job, offer)
+    )
+    table = [f"Columns used: {some(columns, 200) or 'none'}. Sub-model: {offer.model}."]
+    table += [f"Labels: {', '.join(offer.labels) or 'none'}."]
     lines = [
         f"{'Scoring' if job.to else 'Training'} in the federation {terms.federation}, coordinated at {coordinator}.",
         f"This party: {terms.name}. Other parties: {others}.",
         f"Settings: {'; '.join(settings) or 'the defaults'}.",
-        *([] if job.to else [f"Columns used: {some(columns, 200) or 'none'}. Sub-model: {offer.model}."]),
-        *([] if job.to else [f"Labels: {', '.join(offer.labels) or 'none'}."]),
+        *([] if job.to or offer.samples else table),
     ]
     for heading, items in sections.items():
         lines += [
@@ -35,7 +43,16 @@ def disclose(terms: Terms, offer: Offer, coordinator: str) -> tuple[str, str]:
         "",
         "Never sent: a cell of a feature column, or a readable id. All traffic goes through the coordinator, by TLS.",
     ]
-    own = [terms.federation, terms.name, columns, offer.labels, offer.model, offer.label_epsilon, offer.has_ids]
+    own = [
+        terms.federation,
+        terms.name,
+        columns,
+        parameters,
+        offer.labels,
+        offer.model,
+        offer.label_epsilon,
+        offer.has_ids,
+    ]
     digest = hashlib.sha256(json.dumps([own, asdict(job), lines], sort_keys=True).encode()).hexdigest()[:32]
     return "\n".join([*lines, "", f"Hash: {digest}"]), digest
 
@@ -57,6 +74,17 @@ def _scoring(terms: Terms, offer: Offer) -> dict[str, list[str]]:
             "This sub-model's output for each matched row: one number, or one a class."
         ]
     return sections
+
+
+def _own(job: Job, offer: Offer, parameters: list[str]) -> dict[str, list[str]]:
+    items = [
+        "The number of samples, and each step the training loss.",
+        f"Each step, the change in these parameters, which can reveal facts about samples: {some(parameters, 200)}.",
+        *(["They are masked, so that it reads only the sum over parties."] if job.secure_aggregation else []),
+        *([_HINTS] if job.compress == "loss-aware" else []),
+        *([f"{_matching(offer)} Only the rows of ids that all parties have are shared."] if offer.has_ids else []),
+    ]
+    return {"To the coordinator, which gives the other parties the average:": items}
 
 
 def _training(job: Job, offer: Offer) -> dict[str, list[str]]:
@@ -83,7 +111,9 @@ def _training(job: Job, offer: Offer) -> dict[str, list[str]]:
             *([_residuals(offer)] if offer.labels else []),
         ]
     if job.split != "features":
-        sections["If other parties hold the same columns:"] = _sharing(job, offer)
+        sections["If other parties hold the same columns:"] = _sharing(job, offer) + [_HINTS] * (
+            job.compress == "loss-aware"
+        )
     return sections
 
 

@@ -14,10 +14,11 @@ from oxteam.federate.job import PROTOCOL, Job
 from oxteam.federate.net import address, printable
 from oxteam.federate.net.line import Line, Unreachable, read_invite
 from oxteam.federate.net.wire import Malformed, Message
-from oxteam.federate.party.choices import Party, Refusal
+from oxteam.federate.party.choices import Party, Refusal, as_party
 from oxteam.federate.party.disclosure import disclose
 from oxteam.federate.party.folder import LOG, PREDICTIONS, Folder
 from oxteam.federate.party.member import Member
+from oxteam.federate.party.own_model import OwnTrainer
 from oxteam.federate.party.scoring import Scorer
 from oxteam.federate.party.site import Site, Terms
 from oxteam.federate.party.training import TableTrainer
@@ -34,7 +35,9 @@ def dry_run(invite: Place, data: Any, *, timeout: float = 10) -> dict[str, str]:
     dialler = _Dialler(read_invite(os.fspath(invite)), timeout, lambda _: None)
     line, terms = dialler.dial()
     line.close()
-    statement, digest = disclose(terms, Site(_as_party(data), terms, bytes(32)).offer(), dialler.address)
+    party = as_party(data)
+    site = Site(party, terms, bytes(32)) if isinstance(party, Party) else OwnTrainer(party, terms, bytes(32))
+    statement, digest = _disclose(terms, site, dialler.address)
     return {"statement": statement, "hash": digest}
 
 
@@ -49,7 +52,7 @@ def join(
     timeout: float = 600,
     progress: bool = True,
 ) -> dict[str, Any]:
-    """Take part in a federation with `data`: a `Party`, or what a `Party` takes. Returns this party's result.
+    """Take part in a federation with `data`: a `Party`, what that takes, or an `OwnModel`. Returns its result.
 
     `approve` is the hash from `dry_run`, True for any job, or a function that is shown the statement.
     """
@@ -58,19 +61,23 @@ def join(
         if progress:
             print(printable(text), file=sys.stderr, flush=True)
 
-    party, dialler = _as_party(data), _Dialler(read_invite(os.fspath(invite)), timeout, say)
+    party, dialler = as_party(data), _Dialler(read_invite(os.fspath(invite)), timeout, say)
     line, terms = dialler.dial()
     path = Path(terms.name + "-federated" if run is None else run)
     with closing(line):
         worker: Member | Scorer
-        if terms.job.to:
-            site: Site
+        site: Site | OwnTrainer
+        if terms.job.to and isinstance(party, Party):
             site = worker = Scorer(party, terms, path, path / PREDICTIONS if out is None else Path(out))
         else:
             folder = Folder(path, terms.federation, terms.name)
-            site = trainer = TableTrainer(party, terms, folder)
-            worker = Member(trainer, terms, folder, say)
-        _require_approval(approve, *disclose(terms, site.offer(), dialler.address))
+            trainer = (
+                TableTrainer(party, terms, folder)
+                if isinstance(party, Party)
+                else OwnTrainer(party, terms, folder.secret)
+            )
+            site, worker = trainer, Member(trainer, terms, folder, say)
+        _require_approval(approve, *_disclose(terms, site, dialler.address))
         try:
             while not _converse(line, worker, path / LOG if log else None):
                 say("The line to the coordinator dropped.")
@@ -86,8 +93,8 @@ def join(
     return worker.result
 
 
-def _as_party(data: Any) -> Party:
-    return data if isinstance(data, Party) else Party(data)
+def _disclose(terms: Terms, site: Site | OwnTrainer, coordinator: str) -> tuple[str, str]:
+    return disclose(terms, site.offer(), coordinator, site.shared_names() if isinstance(site, OwnTrainer) else [])
 
 
 def _require_approval(approve: str | bool | Callable[[str], bool], statement: str, digest: str) -> None:

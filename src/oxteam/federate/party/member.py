@@ -13,13 +13,14 @@ from oxteam.federate import files, masking
 from oxteam.federate.keys import KeyPair
 from oxteam.federate.layout import Offer
 from oxteam.federate.learn.problem import Learner, Loss
-from oxteam.federate.net.streams import Streams
-from oxteam.federate.net.wire import LARGEST_VALUE, Arrays, Malformed, Message
-from oxteam.federate.party.choices import Refusal
+from oxteam.federate.net.streams import Streams, pack_hint
+from oxteam.federate.net.wire import Arrays, Malformed, Message
+from oxteam.federate.party.choices import require_sound
 from oxteam.federate.party.folder import MODEL, REPORT, RESULT, Folder
 from oxteam.federate.party.site import Handlers, Terms
 
 _SAVE_EVERY = 2.0  # seconds
+_HINT_STEPS = (1, 64)  # curvature changes slowly
 _AFTER_PLAN = ("pieces", "origins", "energies", "start")
 _AFTER_START = ("publish", "judge", "step", "settle", "assess", "finish")
 
@@ -38,7 +39,7 @@ class Trainer(Protocol):
     def take_plan(self, plan: Message) -> None: ...
     def energies(self) -> Arrays: ...
     def describe(self) -> dict[str, Any]: ...
-    def publish(self, streams: Streams) -> Arrays: ...
+    def publish(self, streams: Streams, whole: bool) -> Arrays: ...
     def judge(self, request: Message, streams: Streams) -> Message: ...
     def losses(self, request: Message, streams: Streams) -> dict[int, Loss]: ...
     def standing(self) -> dict[str, float]: ...
@@ -53,12 +54,14 @@ class Member:
         self._plan, self._started = Message(""), False
         self._good: Arrays | None = None  # the latest state that is known to be sound, until it is saved
         self._figures: list[dict[str, Any]] = []
-        self._saved_at, self._publics = 0.0, dict[str, str]()
+        self._saved_at, self._holders = 0.0, dict[str, list[str]]()
+        self._laid_out = False
         self.result: dict[str, Any] | None = None
 
     def greet(self) -> tuple[Message, Handlers]:
         """At the start of each connection."""
-        self._streams, self._moved = Streams(), dict[str, Any]()
+        self._streams, self._moved = Streams(self._terms.job), dict[str, Any]()
+        self._steps = 0  # on this connection
         self._masker: masking.Masker | None = None
         handlers: Handlers = {
             "layout": self._layout,
@@ -70,7 +73,7 @@ class Member:
             "start": self._start,
             "deal": self._deal,
             "reveal": lambda request: self._dealt().reveal(request.get("answered", list)),
-            "publish": lambda request: Message("publish", {}, self._trainer.publish(self._streams)),
+            "publish": lambda request: Message("publish", {}, self._trainer.publish(self._streams, True)),
             "judge": lambda request: self._trainer.judge(request, self._streams),
             "step": self._step,
             "settle": self._settle,
@@ -89,12 +92,12 @@ class Member:
 
     def _handle(self, request: Message) -> Message | None:
         needs = {**dict.fromkeys(_AFTER_PLAN, self._plan.kind), **dict.fromkeys(_AFTER_START, self._started)}
-        if not needs.get(request.kind, request.kind == "layout" or self._publics):
+        if not needs.get(request.kind, request.kind == "layout" or self._laid_out):
             raise Malformed(f"{request.kind!r} came out of turn")
         return self._handlers[request.kind](request)
 
     def _layout(self, layout: Message) -> None:
-        self._publics = layout.get("keys", dict)
+        self._publics, self._laid_out = layout.get("keys", dict), True
         self._holders = {block["name"]: block["holders"] for block in layout.get("blocks", list)}
         if not self._started:
             self._trainer.take_layout(layout)
@@ -146,24 +149,33 @@ class Member:
     def _step(self, request: Message) -> Message:
         learner, streams = self._trainer.learner, self._streams
         learner.adopt({piece: streams.unpack(request, piece, (size,)) for piece, size in learner.sizes().items()})
+        standing = self._trainer.standing()
+        require_sound(list(standing.values()))
         self._good = learner.state()
         if time.monotonic() - self._saved_at > _SAVE_EVERY:
             self.save()
-        standing, losses = self._trainer.standing(), self._trainer.losses(request, streams)
+        losses = self._trainer.losses(request, streams)
         contributions = learner.improve(losses, request.get("round", int), self._plan.get("rounds", int))
-        arrays = self._trainer.publish(streams)
-        sent = [*contributions.values(), *arrays.values(), list(standing.values())]
-        if not all(np.abs(values).max(initial=0) <= LARGEST_VALUE for values in sent):
-            raise Refusal("Its update holds NaN or a huge number, and was not sent. Lower --lr, or check its module.")
+        require_sound(*contributions.values())
+        arrays = self._trainer.publish(streams, False)
         shares = self._plan.get("course", dict)["shares"]
         if self._terms.job.secure_aggregation:
             weighted = {piece: shares[piece] * values for piece, values in contributions.items()}
             return Message("step", standing, arrays | self._masked(request, weighted, masking.PARAMETER_UNITS))
+        return Message("step", standing, arrays | self._packed(contributions))
+
+    def _packed(self, contributions: Arrays) -> Arrays:
+        arrays, self._steps = Arrays(), self._steps + 1
+        bends = self._trainer.learner.bends() if self._streams.weighs else {}
         for piece, values in contributions.items():
-            if piece not in self._plan.get("consensus", list):  # moves travel as their running total
+            if not (consensus := piece in self._plan.get("consensus", list)):  # moves travel as their running total
                 values = self._moved[piece] = self._moved.get(piece, 0) + values
-            arrays |= streams.pack(piece, values)
-        return Message("step", standing, arrays)
+            arrays |= self._streams.pack(
+                piece, values, bend=bends.get(piece, 1.0), whole=consensus and self._steps == 1
+            )
+            if piece in bends and self._steps in _HINT_STEPS:
+                arrays |= pack_hint(piece, bends[piece])
+        return arrays
 
     def _settle(self, request: Message) -> Message:
         learner = self._trainer.learner

@@ -44,8 +44,7 @@ class Scorer(Site):
     def greet(self) -> tuple[Message, Handlers]:
         handlers: Handlers = {
             "layout": lambda request: self.arrange(request.get("matched", bool)),
-            "blind": self.blind,
-            "blind_again": self.blind_again,
+            **self.matching_handlers(),
             "score": self._score,
             "finish": self._finish,
         }

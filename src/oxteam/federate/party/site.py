@@ -10,15 +10,16 @@ import numpy as np
 
 from oxteam.errors import UserError
 from oxteam.federate.job import Job
-from oxteam.federate.keys import POINT_BYTES, KeyPair, derive, random_words
+from oxteam.federate.keys import KeyPair, derive
 from oxteam.federate.layout import Block, Offer
 from oxteam.federate.learn.dense import HIDDEN, Dense
 from oxteam.federate.learn.linear import Linear
 from oxteam.federate.learn.network import Network
-from oxteam.federate.learn.problem import Course, Examples, Learner, Matrix
-from oxteam.federate.net.wire import Array, Malformed, Message
+from oxteam.federate.learn.problem import Course, Examples, Matrix
+from oxteam.federate.net.wire import Array, Message
 from oxteam.federate.party.choices import Party
 from oxteam.federate.party.holding import Holding
+from oxteam.federate.party.matcher import Matcher
 from oxteam.federate.privacy import Budget
 from oxteam.federate.routes import route_name
 
@@ -43,7 +44,7 @@ class Work:
     own: str | None  # the route of its own rows
     helped: Array  # the places among those that others add to
 
-    def outputs(self, learner: Learner, task: int, width: int) -> Array:
+    def outputs(self, learner: Linear | Network, task: int, width: int) -> Array:
         return sum(learner.outputs(task, self.examples).values(), np.zeros((len(self.examples.rows), width)))
 
     def for_others(self, outputs: Array) -> dict[str, Array]:
@@ -60,12 +61,11 @@ class Site:
     def __init__(self, party: Party, terms: Terms, secret: bytes) -> None:
         self.party, self.terms, self.job, self.secret = party, terms, terms.job, secret
         self.holding = Holding(party, terms.job)
-        self.channel, self._matching = KeyPair(derive(secret, "channel")), KeyPair(derive(secret, "matching"))
+        self.channel = KeyPair(derive(secret, "channel"))
         self.kind = party.model_kind(self.job.model)
         self.blocks: list[Block] = []
         self.matrices: dict[str, Matrix] = {}
-        self.order = np.arange(self.holding.table.rows)  # from a place in what is sent to a row of the file
-        self._may_blind = False
+        self.arrange(matched=False)
 
     def offer(self) -> Offer:
         holding = self.holding
@@ -82,25 +82,14 @@ class Site:
         return Offer(key=self.channel.public, fingerprint=fingerprint, **described, **holding.id_style())
 
     def arrange(self, matched: bool) -> None:
-        rows = self.holding.table.rows
-        self._may_blind = matched and self.holding.ids is not None
-        self.order = np.arange(rows)
-        if self._may_blind:
+        if matched:
             self.holding.require_distinct_ids()
-            self.order = np.argsort(random_words(derive(self.secret, "order"), rows))
+        ids = self.holding.ids if matched else None
+        self._matcher = Matcher(self.holding.table.rows, ids, self.secret, self.terms.federation)
+        self.order = self._matcher.order
 
-    def blind(self, request: Message) -> Message:
-        if not self._may_blind or (ids := self.holding.ids) is None:
-            raise Malformed("it asks for ids that need no matching")
-        return Message(
-            "blind", {}, {"points": self._matching.blind((ids[row] for row in self.order), self.terms.federation)}
-        )
-
-    def blind_again(self, request: Message) -> Message:
-        if not self._may_blind:
-            raise Malformed("it asks to match ids that need no matching")
-        lists = {name: request.array(name, np.uint8, (len(one), POINT_BYTES)) for name, one in request.arrays.items()}
-        return Message("blind_again", {}, {name: self._matching.blind_again(points) for name, points in lists.items()})
+    def matching_handlers(self) -> Handlers:
+        return dict.fromkeys(("blind", "blind_again"), lambda request: self._matcher.answer(request))
 
     def work(self, plan: Message, part: str, task: int, own_rows: Array | None) -> Work | None:
         """`own_rows` are those it would label, unless the plan narrows them after matching."""

@@ -11,8 +11,8 @@ from oxteam.federate.layout import TEXT, Block, piece_name
 from oxteam.federate.learn.linear import Linear
 from oxteam.federate.learn.problem import Course, Exact, Loss
 from oxteam.federate.net.streams import Streams
-from oxteam.federate.net.wire import Array, Arrays, Malformed, Message
-from oxteam.federate.party.choices import Party, Refusal
+from oxteam.federate.net.wire import Array, Arrays, Malformed, Message, pack_bits
+from oxteam.federate.party.choices import Party, Refusal, require_sound
 from oxteam.federate.party.features import Survey
 from oxteam.federate.party.folder import Folder
 from oxteam.federate.party.referee import Referee, surrogate
@@ -33,7 +33,7 @@ class TableTrainer(Site):
             raise Refusal("--epsilon needs each row's own gradient, which only linear and mlp sub-models give.")
 
     def handlers(self) -> Handlers:
-        return {"census": self._census, "blind": self.blind, "blind_again": self.blind_again, "survey": self._survey}
+        return {"census": self._census, "survey": self._survey} | self.matching_handlers()
 
     # Set-up.
 
@@ -76,7 +76,8 @@ class TableTrainer(Site):
             at: Exact(self.tasks[at], self._shown[at][self._own_rows(work)]) for at, work in self._owned(TRAIN)
         }
         self._referees = {at: Referee(loss.task, loss.targets, self._admm) for at, loss in self._exact.items()}
-        self._signals: dict[int, Array] = {}
+        self._signals: dict[int, Array] = {}  # for its own rows
+        self._slopes: dict[int, Array] = {}  # for all that it computes
         if self.job.epsilon:
             spending = self._folder.spent, self._folder.record_spent
             self._budget = privacy.Budget(self.job, self._rounds, max(len(self._exact), 1), *spending)
@@ -98,13 +99,17 @@ class TableTrainer(Site):
 
     # Rounds.
 
-    def publish(self, streams: Streams) -> Arrays:
+    def publish(self, streams: Streams, whole: bool) -> Arrays:
         """Its present outputs on the rows that others label."""
         self._published = {at: self._outputs(at, work) for at, work in self._work[TRAIN].items() if self.linked}
+        require_sound(*self._published.values())
         packed: Arrays = {}
         for at, outputs in self._published.items():
-            for route, values in self._work[TRAIN][at].for_others(outputs).items():
-                packed |= streams.pack(route, values)
+            work, slope = self._work[TRAIN][at], self._slopes.get(at, outputs)
+            for route, values in work.for_others(outputs).items():
+                bend = self.tasks[at].curvature_bound(slope[work.spans[route]]) if streams.weighs else 1.0
+                packed |= streams.pack(route, values, bend, whole)
+                outputs[work.spans[route]] = streams.seen(route, values.shape)  # the next residuals are for these
         return packed
 
     def judge(self, request: Message, streams: Streams) -> Message:
@@ -115,7 +120,10 @@ class TableTrainer(Site):
             total += self._exact[at].value(joint) / self._course.totals[at]
             self._signals[at] = self._referees[at].judge(joint)
             if request.get("share", bool):
-                packed |= streams.pack(route, self._signals[at][work.helped])
+                signal = self._signals[at][work.helped]
+                # An error e in a residual moves the others' outputs by e / curvature, and so costs e^2 / 2 curvature.
+                bend = 1 / task.curvature_bound(signal) if streams.weighs else 1.0
+                packed |= streams.pack(route, signal, bend=bend, whole=request.get("whole", bool))
         return Message("judge", {"loss": total}, packed)
 
     def losses(self, request: Message, streams: Streams) -> dict[int, Loss]:
@@ -123,7 +131,7 @@ class TableTrainer(Site):
             return dict(self._exact) if self.blocks else {}
         losses: dict[int, Loss] = {}
         for at, work in self._work[TRAIN].items() if self.blocks else ():
-            slope = np.empty_like(self._published[at])
+            slope = self._slopes[at] = np.empty_like(self._published[at])
             for route, span in work.spans.items():
                 slope[span] = (
                     self._signals[at] if route == work.own else streams.unpack(request, route, slope[span].shape)
@@ -227,7 +235,7 @@ class TableTrainer(Site):
             both = np.array([self._labelled(task, part) for part in (TRAIN, HELD_OUT)])
             counts[task.name] = both.sum(axis=1).tolist()
             if self._matched:
-                flags[str(at)] = np.packbits(both[:, self.order], axis=1)
+                flags[str(at)] = pack_bits(both[:, self.order])
             if not task.classes and not self.job.label_range:
                 if self.party.protection or self.job.epsilon:
                     raise Refusal(

@@ -67,7 +67,7 @@ def traffic(team, cable):
 
 def unequal(team, slow_core):
     def draw(team=None):
-        return escape_time.over((1200, 1500), team, "cpu", np.int32)(2.4 / 1200, 8_000)
+        return escape_time.over((1200, 1500), team, "cpu", np.int32)(2.4 / 1200, 15_000)
 
     def alone_on(core):
         pin(os.getpid(), core)
@@ -88,14 +88,14 @@ def unequal(team, slow_core):
 def stencil(team):
     def run(team):
         step, heat = diffuse.over((256,) * 3, team, keep=True), np.ones((256,) * 3, np.float32)
-        for _ in range(200):
+        for _ in range(400):
             heat = step(heat)
         heat.numpy()
 
     rounds = [(seconds_of(lambda: run(None)), seconds_of(lambda: run(team))) for _ in range(ROUNDS)]
     alone, both = map(median, zip(*rounds, strict=True))
     print(
-        f"heat, 200 steps of 256 cubed, fetched at the end: alone {alone:.2f} s, both {both:.2f} s: {alone / both:.2f}x"
+        f"heat, 400 steps of 256 cubed, fetched at the end: alone {alone:.2f} s, both {both:.2f} s: {alone / both:.2f}x"
     )
 
 

@@ -24,7 +24,9 @@ class Lab(ExitStack):
         self.folder, self.host, self.invite = folder, host, folder / "invite"
         self.processes = {}
         with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = 20_000 + free.getsockname()[1] % 300 * 32  # below the ports that the system hands out
+            # Below the ports that the system hands out, and apart from those of tests that run meanwhile.
+            runner = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 8
+            self.port = 20_000 + (48 * runner + free.getsockname()[1] % 48) * 32
 
     def home(self, name):
         return {"OXTEAM_HOME": str(self.folder / name)}

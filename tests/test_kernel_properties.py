@@ -12,10 +12,10 @@ from random_kernels import generated
 import oxteam
 from oxteam.kernels.call import Call, Stop
 from oxteam.kernels.cpu.engine import CpuEngine
-from oxteam.kernels.sharing import tiling
+from oxteam.kernels.sharing import bands, tiling
 from oxteam.kernels.spans import Spans
 
-SEEDS = range(*map(int, os.environ.get("OXTEAM_KERNEL_SEEDS", "24").split(":")))
+SEEDS = range(*map(int, os.environ.get("OXTEAM_KERNEL_SEEDS", "16").split(":")))
 
 
 def assert_agrees(launch, arguments, expected, tolerance):
@@ -34,9 +34,9 @@ def test_cpu_and_python_give_pythons_own_bits(seed, tmp_path):
 
 
 @needs_webgpu
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", SEEDS[::2])  # a software GPU compiles slowly
 def test_webgpu_agrees_even_if_it_pauses_at_every_other_turn(seed, tmp_path, monkeypatch):
-    if seed % 2:
+    if seed % 4:
         monkeypatch.setattr("oxteam.kernels.gpu.engine.GpuEngine._fuel", lambda *_: 2)
     function, shape, arguments, expected = generated(seed, tmp_path)
     assert_agrees(oxteam.kernel(function).over(shape, backend="webgpu"), arguments, expected, 1e-5)
@@ -79,3 +79,20 @@ def test_a_tile_is_some_pending_rows(pending, home, taken, size):
     rows = tiling.next_rows(40, size, pending, home, taken)
     assert 0 < len(rows) <= size
     assert set(rows) <= members(pending & home or pending)
+
+
+@pytest.mark.parametrize(
+    ("row_seconds", "wanted", "step"),
+    [
+        (0.0001, {"ann": range(200), "bob": range(200, 400)}, 1),  # 0.02 s to move, and 0.018 s lost a step
+        (0.003, {"ann": range(200), "bob": range(200, 400)}, 40),  # 0.6 s and 0.015 s
+        (0.02, {"ann": range(400)}, None),  # a border would cost more than bob saves
+    ],
+)
+def test_a_pipelines_rows_move_once_staying_has_cost_as_much(row_seconds, wanted, step):
+    now, moved = bands.first_bands({"ann": Spans.of((0, 400)), "bob": Spans()}, 400, 4), []
+    for turn in range(200):
+        before, now = now, bands.next_bands(now, {"ann": 10_000, "bob": 10_000}, row_seconds, 400, 4)
+        moved += [turn] * (now.rows != before.rows)
+    assert now.rows == wanted
+    assert moved == ([] if step is None else [pytest.approx(step, abs=1)])

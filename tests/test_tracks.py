@@ -20,6 +20,7 @@ from oxteam import UserError, cli
 from oxteam.graphs.generated import generate
 from oxteam.train.batches import Batches, cut, relative_costs
 from oxteam.train.shares import Pace, share_out
+from oxteam.vision.classifier import Classifier
 
 FLAGS = ("--epochs", 6, "--processes", 2)
 
@@ -88,6 +89,11 @@ def test_scores_are_the_saved_networks(tracks, run, graphs, tmp_path):
     assert printed["auc"] == pytest.approx(roc_auc_score(truth, scores))
     assert len(rows_of(tmp_path / "s-tracks.csv")) == 1 + len(x) + 3  # isolated nodes too
     assert Image.open(tmp_path / "s-event.png").width > 1000
+
+
+def test_the_commands_for_photographs_know_that_it_is_not_theirs(run):
+    with pytest.raises(UserError, match="another kind"):
+        Classifier.load(run)
 
 
 def test_a_graph_with_no_edges_scores_to_an_empty_table(tracks, run, graphs, tmp_path):

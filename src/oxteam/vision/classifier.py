@@ -107,6 +107,8 @@ class Classifier(nn.Module):
             problem = f"has no {MODEL}" if run.is_dir() else "is not a folder"
             raise UserError(f"The run {run} {problem}. Give the --out of `oxteam train`; if that stopped, --resume it.")
         weights, header = tensor_files.read(run / MODEL, MODEL_VERSION)
+        if "kind" in header:
+            raise UserError(f"The run {run} holds a model of another kind ({header['kind']}), not of photographs.")
         try:
             card = Card(**{key: value for key, value in header.items() if key != "version"})
             network = timm.create_model(card.architecture, num_classes=len(card.labels), **card.model_args)

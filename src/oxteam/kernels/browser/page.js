@@ -27,7 +27,7 @@ async function openGpu() {
   buffers = new Map();
   pipelines.clear();
   return {
-    buffer_bytes: Math.min(maxBufferSize, maxStorageBufferBindingSize) - 4,
+    buffer_bytes: Math.min(maxBufferSize, maxStorageBufferBindingSize) - 16,
     storage_buffers: maxStorageBuffersPerShaderStage,
   };
 }

@@ -26,7 +26,7 @@ class Tile:
     seconds: float  # expected, once the seat turns to it
     given: float = field(default_factory=perf_counter)
     due: float = 0.0
-    is_owed: bool = False  # to a seat that is to take part, however slow it is
+    is_owed: bool = False  # to its seat, however slow that is
 
 
 @dataclass
@@ -67,14 +67,13 @@ class Books:
         if self.bands and (band := self.bands.rows.get(seat)):
             home, most = Spans.of(band), max(size, int((seat.rate(call) or 0) * tiling.USUAL_SECONDS))
             if own := bands.band_rows(pending, band, most, self._rows, self._grain):
-                return self._priced(seat, own)
+                return self._priced(seat, own, is_owed=True)  # redoing it would undo a move that was chosen
         rows = tiling.next_rows(self._rows, size, pending, home, record.taken)
         others = sum(pace for rival, pace in paces.items() if rival is not seat and pace)
         theirs = sum(len(tile.rows) for tile in self.out if tile.seat is not seat)
         without = math.inf if is_owed or not others else (pending.size + theirs) / others
-        while tile := self._priced(seat, rows):
+        while tile := self._priced(seat, rows, is_owed):
             if tile.due - tile.given <= without:
-                tile.is_owed = is_owed
                 return tile
             if (size := len(rows) // 2) < self._grain:
                 break
@@ -143,11 +142,12 @@ class Books:
         record = self.records[seat]
         return record.rows / record.busy if record.busy else seat.rate(self._job.call)
 
-    def _priced(self, seat: Seat, rows: range) -> Tile | None:
+    def _priced(self, seat: Seat, rows: range, is_owed: bool = False) -> Tile | None:
         if (delivery := self._supply.plan(seat.place, rows)) is None:
             return None
         output = self._job.output
         moved = delivery.size + len(rows) * output.row_bytes * (seat.is_remote and not output.is_kept)
         tile = Tile(seat, rows, delivery, moved, seat.latency + moved / seat.link + len(rows) / self._likely_rate(seat))
+        tile.is_owed = is_owed
         tile.due = max([tile.given, *(other.due for other in self.out if other.seat is seat)]) + tile.seconds
         return tile

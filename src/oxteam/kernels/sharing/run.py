@@ -25,7 +25,6 @@ from oxteam.kernels.spans import Spans
 
 _LOOK_SECONDS = 0.02  # at tiles that may have become late
 _GPU_SECONDS = 0.5  # of work, which repays looking for a GPU
-_TELLING_SECONDS = 0.002  # a shorter tile's time is mostly that of waking threads
 _CLAIM_SECONDS = 1
 _SETTLE_SECONDS = 60
 
@@ -62,6 +61,7 @@ class Run:
         self._declined: dict[Seat, str] = {}
         self._greeted: set[str] = set()
         self._no_gpu = objection(job.call)
+        self._suits_gpu = manner.backend == "auto" and not self._no_gpu
         self._has_remote_input = not all(stock.is_all_here for stock in job.inputs)
         is_asked_for = manner.spread or bool(manner.workers)
         self._with_team = manner.backend != "python" and (
@@ -92,33 +92,30 @@ class Run:
         job, books, manner = self._job, self._books, self._manner
         seat = self._roster.own_seats(manner.backend)[0]
         assert isinstance(seat, OwnSeat)
-        total, may_use_gpu = (
-            job.call.shape[0],
-            manner.backend == "auto" and not self._no_gpu and self._roster.may_have_gpu,
-        )
+        total, may_use_gpu = job.call.shape[0], self._suits_gpu and self._roster.may_have_gpu
         row_bytes = job.output.row_bytes + sum(stock.row_bytes * stock.shape[0] for stock in job.inputs) / total
         is_watched = self._with_team or manner.on_progress or (may_use_gpu and job.call.program.loops)
         grain = tiling.grain_of(job.call.shape)
-        size = grain if is_watched else total
+        size, spent = grain if is_watched else total, 0.0
         self._greet([seat])
         while books.undone:
             rows = next(iter(books.undone))[:size]
             books.give(tile := Tile(seat, rows, Delivery(), 0, 0))
             self._accept(tile, computed := seat.compute(job, rows))
-            left, rate = books.undone.size, len(rows) / max(computed.seconds, 1e-6)
+            left, rate, spent = books.undone.size, len(rows) / max(computed.seconds, 1e-6), spent + computed.seconds
             repays_team = job.output.is_kept or tiling.repays_sharing(left / rate, left * row_bytes / 2)
             repays = (self._with_team and repays_team) or (may_use_gpu and left / rate > _GPU_SECONDS)
-            if repays and min(computed.seconds, left / rate) > _TELLING_SECONDS:
+            if repays and min(spent, left / rate) > tiling.TELLING_SECONDS:
                 return False
-            size = tiling.tile_size(grain, left, rate, 1, len(rows))
+            size = tiling.trial_size(grain, total, rate, len(rows))
         return True
 
     def _gather(self) -> None:
         """Wait for those who must be there from the start."""
         manner, fleet = self._manner, self._roster.fleet if self._with_team else None
-        if manner.backend == "webgpu" or (manner.backend == "auto" and not self._no_gpu and self._roster.may_have_gpu):
+        if manner.backend == "webgpu" or (self._suits_gpu and self._roster.may_have_gpu):
             self._roster.open_gpu()
-        if fleet:
+        if fleet and not self._starts_here:
             self._wait(lambda: fleet.is_claimed, _CLAIM_SECONDS)
         if manner.spread or manner.backend == "webgpu":
             self._wait(self._is_settled, _SETTLE_SECONDS)
@@ -155,7 +152,7 @@ class Run:
                 self._decline(seat, "cannot hold a pipeline's rows")
         own, others = ([seat for seat in seats if seat not in self._declined] for seats in (own, others))
         stands_by = fleet is not None and fleet.own_worker is None
-        working, standing_by = (others, own) if stands_by else (own + others, [])
+        working, standing_by = (others, own) if stands_by else (others + own, [])  # their tiles have further to go
         self._greet(working)
         return working, standing_by
 
@@ -168,9 +165,8 @@ class Run:
             for _ in range(DEPTH):
                 for seat in seats:
                     if books.pending and books.has_room(seat):
-                        self._give(
-                            books.fresh_tile(seat, seats, is_owed=self._manner.spread and not books.records[seat].taken)
-                        )
+                        is_owed = self._manner.spread and not books.records[seat].taken
+                        self._give(books.fresh_tile(seat, seats, is_owed))
             for seat in (*working, *standing_by):
                 if not books.out:
                     self._give(books.fresh_tile(seat, ()))

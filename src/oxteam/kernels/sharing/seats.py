@@ -36,6 +36,11 @@ class Job:
     begun: set[Outpost] = field(default_factory=set)
     writing: list[Future[Any]] = field(default_factory=list)  # tiles that write straight into the output
 
+    def __post_init__(self) -> None:
+        self.arrays = {
+            stock.key: stock.here for stock in (*self.inputs, self.output)
+        }  # before threads race to make them
+
     def end(self) -> None:
         self.stop.set()
         for outpost in self.begun:
@@ -95,10 +100,9 @@ class OwnSeat(Seat):
         return m.Computed(out if self.on_gpu else None, seconds)
 
     def _feed(self, job: Job, fills: Sequence[m.Fill]) -> None:
-        arrays = {stock.key: stock.here for stock in job.inputs}
         for fill in fills:
             assert isinstance(fill, m.FromPeer) and self._peers
-            self._peers().fetch(fill.address, fill.key, fill.rows, arrays[fill.key], job.stop)
+            self._peers().fetch(fill.address, fill.key, fill.rows, job.arrays[fill.key], job.stop)
 
 
 class HelperSeat(Seat):

@@ -5,6 +5,7 @@ import math
 from oxteam.kernels.spans import Spans
 
 SHORTEST_SECONDS = 0.005  # of a tile, beside which its messages cost little
+TELLING_SECONDS = 0.002  # a shorter time is mostly that of waking threads
 USUAL_SECONDS = 0.05  # short, since the next rows may be far harder than the last
 _PARTS = 8  # of a worker's fair share; it holds two tiles, and its speed may be overrated
 _START_SECONDS = 0.02  # of work, below which the team is not even asked
@@ -25,6 +26,13 @@ def tile_size(grain: int, left: int, rate: float | None, share: float, last_size
     size = min(fair / _PARTS, rate * USUAL_SECONDS, 2 * last_size)
     quick = min(fair / (_PARTS / 2), rate * SHORTEST_SECONDS, 8 * last_size)
     return max(1, math.ceil(max(size, quick) / grain)) * grain
+
+
+def trial_size(grain: int, rows: int, rate: float, last_size: int) -> int:
+    """Of the caller's next tile while it works alone. Nobody can help with that tile, should it prove hard."""
+    if rows / rate < TELLING_SECONDS:
+        return rows
+    return max(1, min(8 * last_size, rows // 32) // grain) * grain
 
 
 def next_rows(rows: int, size: int, pending: Spans, home: Spans, taken: Spans) -> range:

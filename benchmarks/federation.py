@@ -79,7 +79,9 @@ def quality(y, chances):
 def least_objective(l1):
     x, y = a9a("a9a")
     options = {"solver": "saga", "l1_ratio": 0.5, "tol": 1e-5} if l1 else {"solver": "newton-cholesky", "tol": 1e-9}
-    model = LogisticRegression(C=0.5 if l1 else 1, max_iter=300, **options).fit(x.toarray() if not l1 else x, y)
+    model = LogisticRegression(C=0.5 if l1 else 1, max_iter=300, random_state=0, **options).fit(
+        x.toarray() if not l1 else x, y
+    )
     penalty = np.square(model.coef_).sum() / 2 + l1 * np.abs(model.coef_).sum()
     return log_loss(y, model.predict_proba(x)) + penalty / len(y)
 

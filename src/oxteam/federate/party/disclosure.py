@@ -10,6 +10,7 @@ from oxteam.federate.job import Job
 from oxteam.federate.layout import Offer
 from oxteam.federate.party.site import Terms
 
+_OUTPUTS = "An output is computed from the row's columns, and with few columns it can reveal them."
 _HINTS = "Now and then, a coarse curvature of the loss along the shared weights: to the coordinator."
 
 
@@ -21,7 +22,8 @@ def disclose(terms: Terms, offer: Offer, coordinator: str, parameters: list[str]
     job, others = terms.job, ", ".join(name for name in terms.job.parties if name != terms.name) or "none"
     columns = [*offer.columns, *([f"{offer.span[0]}-{offer.span[1] - 1}"] if offer.span else [])]
     usual = asdict(Job(job.parties))
-    settings = [f"{name.replace('_', '-')} {value}" for name, value in asdict(job).items() if value != usual[name]]
+    changed = {name.replace("_", "-"): value for name, value in asdict(job).items() if value != usual[name]}
+    settings = [f"{name} {some(one, 200) if isinstance(one, tuple) else one}" for name, one in changed.items()]
     sections = (
         _scoring(terms, offer) if job.to else _own(job, offer, parameters) if offer.samples else _training(job, offer)
     )
@@ -71,7 +73,7 @@ def _scoring(terms: Terms, offer: Offer) -> dict[str, list[str]]:
     sections["If rows must be matched with another party's:"] = [_matching(offer)]
     if receivers := ", ".join(name for name in terms.job.to if name != terms.name):
         sections[f"To the coordinator, which adds them up for {receivers}:"] = [
-            "This sub-model's output for each matched row: one number, or one a class."
+            "This sub-model's output for each matched row: one number, or one a class. " + _OUTPUTS
         ]
     return sections
 
@@ -107,7 +109,7 @@ def _training(job: Job, offer: Offer) -> dict[str, list[str]]:
         sections["If other parties hold other columns of the same rows:"] = [
             _matching(offer),
             "Each step, this sub-model's output for each matched row (one number, or one a class), and at the end its "
-            "mean: to the coordinator, which adds them up for the owner of the row's label.",
+            "mean: to the coordinator, which adds them up for the owner of the row's label. " + _OUTPUTS,
             *([_residuals(offer)] if offer.labels else []),
         ]
     if job.split != "features":

@@ -1,0 +1,165 @@
+"""One party has intents and another has slots, on different utterances. They share an encoder and keep their heads.
+
+    pip install transformers
+    python examples/federated/language.py DATA/snips [--examples 70]
+
+The encoder is pretrained. Its top layer learns, and what the layers below make of each utterance is computed once.
+"""
+
+import copy
+import json
+import random
+import tempfile
+
+import torch
+from comparing import arguments, batches, compare, fit, grid
+from torch import nn
+from torch.utils.data import TensorDataset
+from transformers import AutoModel, AutoTokenizer
+
+from oxteam import federate
+
+LONGEST, BATCH, STEPS_A_ROUND, IGNORED = 32, 16, 5, -100
+
+
+def read(folder, pattern):
+    """(intent, words, a B-, I- or O tag for each word)"""
+    found = []
+    for path in sorted(folder.glob(f"*/{pattern}")):
+        ((intent, utterances),) = json.loads(path.read_bytes().decode(errors="replace")).items()
+        for utterance in utterances:
+            spans = [(span["text"].split(), span.get("entity")) for span in utterance["data"]]
+            tags = [
+                f"{'I' if at else 'B'}-{slot}" if slot else "O" for words, slot in spans for at in range(len(words))
+            ]
+            found.append((intent, [word for words, _ in spans for word in words], tags))
+    return found
+
+
+@torch.no_grad()
+def encode(utterances, tokenizer, lower, intents, tags):
+    """The lower layers' output, which tokens are real, the intent, and a tag for each word's first token."""
+    options = {"padding": "max_length", "truncation": True, "max_length": LONGEST, "return_tensors": "pt"}
+    tokens = tokenizer([words for _, words, _ in utterances], is_split_into_words=True, **options)
+    mask, slots = tokens.attention_mask, torch.full(tokens.input_ids.shape, IGNORED)
+    for row, (_, _, own) in enumerate(utterances):
+        words = tokens.word_ids(row)
+        for word in set(words) - {None}:
+            slots[row, words.index(word)] = tags.index(own[word])
+    hidden = torch.zeros(*mask.shape, lower.config.hidden_size)
+    for rows in mask.sum(1).argsort().split(64):
+        length = mask[rows].sum(1).max()
+        hidden[rows, :length] = lower(tokens.input_ids[rows, :length], mask[rows, :length]).last_hidden_state
+    return TensorDataset(hidden, mask, torch.tensor([intents.index(one[0]) for one in utterances]), slots)
+
+
+class Understander(nn.Module):
+    def __init__(self, encoder, task, classes):
+        super().__init__()
+        self.encoder, self.task = encoder, task
+        self.head = nn.Linear(encoder.output.dense.out_features, classes)
+
+    def forward(self, batch):
+        """Scores and targets, for each utterance or for each token."""
+        length = batch[1].sum(1).max()
+        mask = batch[1][:, :length, None].float()
+        hidden = self.encoder(batch[0][:, :length], -1e9 * (1 - mask.mT[:, None]))
+        hidden = hidden[0] if isinstance(hidden, tuple) else hidden
+        if self.task == "intents":
+            return self.head((hidden * mask).sum(1) / mask.sum(1)), batch[2]
+        return self.head(hidden).mT, batch[3][:, :length]
+
+
+def loss(module, batch):
+    return nn.functional.cross_entropy(*module(batch), ignore_index=IGNORED)
+
+
+def optimizer_for(modules, lr):
+    heads = [one for module in modules for one in module.head.parameters()]
+    return torch.optim.AdamW(
+        [{"params": modules[0].encoder.parameters()}, {"params": heads, "lr": 0.01}], lr, fused=True
+    )
+
+
+def spans(rows, tags):
+    """(utterance, slot, first word, last word) of each slot, read as conlleval does."""
+    found = []
+    for row, own in enumerate(rows):
+        for at, tag in enumerate(tags[one] for one in own):
+            if tag[0] == "I" and found and found[-1][:2] == (row, tag[2:]) and found[-1][3] == at - 1:
+                found[-1] = (*found[-1][:3], at)
+            elif tag != "O":
+                found.append((row, tag[2:], at, at))
+    return set(found)
+
+
+@torch.no_grad()
+def figures(modules, dataset, tags):
+    right, guessed, true = 0, [], []
+    for rows in dataset.tensors[1].sum(1).argsort().split(50):  # of like lengths
+        (scores, intents), (tagged, slots) = (module.eval()(dataset[rows]) for module in modules)
+        right += (scores.argmax(1) == intents).sum().item()
+        for guess, truth in zip(tagged.argmax(1), slots, strict=True):
+            guessed.append(guess[truth != IGNORED])
+            true.append(truth[truth != IGNORED])
+    guessed, true = spans(guessed, tags), spans(true, tags)
+    return {"intent accuracy": right / len(dataset), "slot F1": 2 * len(guessed & true) / (len(guessed) + len(true))}
+
+
+def main(options):
+    pool, test = read(options.data, "train_*_full.json"), read(options.data, "validate_*.json")
+    intents, tags = sorted({one[0] for one in pool}), sorted({tag for one in pool + test for tag in one[2]})
+    tokenizer, lower = AutoTokenizer.from_pretrained(options.encoder), AutoModel.from_pretrained(options.encoder).eval()
+    top = lower.encoder.layer.pop(-1)
+    random.Random(0).shuffle(pool)
+    held = 40 if options.quick else 700
+    validation, test, pool = (
+        encode(one, tokenizer, lower, intents, tags)
+        for one in (pool[:held], test[:held], pool[held:][: max(2 * options.examples, held)])
+    )
+    rounds = 6 if options.quick else 12 if options.examples < 200 else 36
+
+    def alone(modules, datasets, seed, lr):
+        for module, dataset in zip(modules, datasets, strict=True):
+            centrally([module], [dataset], seed, lr)
+
+    def centrally(modules, datasets, seed, lr):
+        modules[-1].encoder, sources = modules[0].encoder, [batches(one, BATCH) for one in datasets]
+
+        def total():
+            return sum(loss(module, next(source)) for module, source in zip(modules, sources, strict=True))
+
+        fit(nn.ModuleList(modules), optimizer_for(modules, lr), total, rounds * STEPS_A_ROUND)
+
+    def joint(modules, datasets, seed, lr):
+        choices = {"step": loss, "personal": "head", "batch_size": BATCH, "steps": STEPS_A_ROUND}
+        parties = {
+            module.task: federate.OwnModel(module, dataset, optimizer=optimizer_for([module], lr), **choices)
+            for module, dataset in zip(modules, datasets, strict=True)
+        }
+        with tempfile.TemporaryDirectory() as out:
+            federate.run(parties, out=out, rounds=rounds, seed=seed, proximal=0, progress=False)
+
+    def method(train):
+        def run(seed, lr):
+            torch.manual_seed(seed)
+            datasets = [TensorDataset(*pool[rows]) for rows in torch.randperm(len(pool)).split(options.examples)[:2]]
+            modules = [
+                Understander(copy.deepcopy(top), *task) for task in (("intents", len(intents)), ("slots", len(tags)))
+            ]
+            train(modules, datasets, seed, lr)
+            return figures(modules, validation, tags), figures(modules, test, tags)
+
+        return run
+
+    methods = {"alone": method(alone), "joint": method(joint), "pooled": method(centrally)}
+    compare(
+        methods, grid(lr=[1e-3] if options.quick else [5e-4, 2e-3]), lambda found: sum(found.values()), options.seeds
+    )
+
+
+if __name__ == "__main__":
+    parser = arguments(__doc__)
+    parser.add_argument("--examples", type=int, default=1400, help="for each party")
+    parser.add_argument("--encoder", default="sentence-transformers/all-MiniLM-L6-v2", help="a BERT, by name or folder")
+    main(parser.parse_args())

@@ -157,7 +157,8 @@ def test_asynchronous_parties_drop_out_and_return_with_their_personal_parts(tmp_
         joined = [coordinator.join(name, own) for name, own in parties.items()]
         assert isinstance(joined[2].exception(), PowerCut)
         parties["p2"] = party(2)
-        assert coordinator.join("p2", parties["p2"]).result()["absent"] == []
+        coordinator.join("p2", parties["p2"])
+        assert coordinator.outcome.result()["absent"] == []
     for seed, own in enumerate(parties.values()):
         assert own.module.weight[0].tolist() == pytest.approx([1, -2, 0.5], abs=0.05)
         assert own.module.bias.item() == pytest.approx(seed, abs=0.5)

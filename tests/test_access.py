@@ -87,13 +87,16 @@ def test_no_port_gives_a_stranger_anything_while_training_goes_on(lab, monkeypat
     member, garbage = trusting(identity_of(lab, "ann", monkeypatch)), random.Random(0).randbytes(50_000) + b"\n"
 
     def meddle():
-        fixed = [port for port in listening(lab) if lab.port <= port < lab.port + 31]
+        fixed = [port for port in listening(lab) if lab.port <= port < lab.port + 30]
         assert len(fixed) == 6  # the desk, the scheduler, two workers and two trainers
         assert all(answer_of(port, member) for port in fixed[1:])  # so silence below is refusal
         for port in fixed:
             assert not any(answer_of(port, context, garbage) for context in strangers)
             assert len(answer_of(port, None, garbage)) <= 7  # at most TLS's alert
-        for port in set(listening(lab)) - set(fixed):  # Dask's HTTP listeners and the status page, on loopback
+        request = b"GET /0123/work HTTP/1.1\r\nHost: x\r\n\r\n"
+        assert answer_of(for_browsers := lab.port + 30, strangers[0], request).startswith(b"HTTP/1.1 403")
+        assert len(answer_of(for_browsers, None, request)) <= 7
+        for port in set(listening(lab)) - {*fixed, for_browsers}:  # Dask's listeners and the status page
             for page in ("", "info/main/logs.html", "metrics", "health"):
                 assert answer_of(port, None, f"GET /{page} HTTP/1.1\r\nHost: x\r\n\r\n".encode()).startswith(
                     b"HTTP/1.1 403" if port == lab.port + 31 else b"HTTP/1.1 404"
@@ -112,7 +115,7 @@ def test_revoke_cuts_a_machine_off_on_every_port_while_training_goes_on(lab, mon
     def meddle():
         assert lab.on("boss", "revoke", "eve").returncode == 0
         assert lab.processes["eve"].wait() == 2
-        ports = [port for port in listening(lab) if lab.port < port < lab.port + 31]
+        ports = [port for port in listening(lab) if lab.port < port < lab.port + 30]
         assert len(ports) == 5 and not any(answer_of(port, eve) for port in ports)
 
     assert train_while(lab, meddle).samples["eve"]

@@ -48,10 +48,9 @@ def next_bands(bands: Bands, seen: Mapping[Worker, float], row_seconds: float, t
     return Bands(bands.rows, rates, lost if moved else 0.0)
 
 
-def band_rows(pending: Spans, band: range, size: int, total: int, grain: int) -> range | None:
+def band_rows(pending: Spans, band: range, size: int, grain: int) -> range | None:
     """The inside first, so that the rows which the edges need from neighbours arrive meanwhile."""
-    inside = band[grain * (band.start > 0) : len(band) - grain * (band.stop < total)]
-    return next((run[:size] for part in (inside, band) for run in pending & Spans.of(part)), None)
+    return next((run[:size] for part in (band[grain:-grain], band) for run in pending & Spans.of(part)), None)
 
 
 def _cut(weights: Mapping[Worker, float], total: int, grain: int) -> dict[Worker, range]:

@@ -11,9 +11,8 @@ from oxteam.kernels.sharing.seats import Job, Seat
 from oxteam.kernels.sharing.supply import Delivery, Supply
 from oxteam.kernels.spans import Spans
 
-DEPTH = 2  # tiles that a seat has at once, so that it never waits for the next
 _MEMORY = 0.7  # of earlier tiles, in a seat's rate
-_TIMED_BYTES = 2**18  # a smaller transfer says little of a link
+_TIMED_BYTES, _TIMED_SECONDS = 2**18, 0.02  # a smaller or a quicker transfer says little of a link
 _PATIENT_SECONDS = 5  # that a tile must be overdue, if it was owed or the one to redo it is no worker
 
 
@@ -53,8 +52,13 @@ class Books:
     def pending(self) -> Spans:
         return self.undone - Spans.of(*(tile.rows for tile in self.out))
 
+    @property
+    def depth(self) -> int:
+        """Tiles that a seat has at once, so that it never waits for the next. A band has an inside and two edges."""
+        return 3 if self.bands else 2
+
     def has_room(self, seat: Seat) -> bool:
-        depth = DEPTH if seat.rate(self._job.call) else 1
+        depth = self.depth if seat.rate(self._job.call) else 1
         return sum(tile.seat is seat for tile in self.out) < depth
 
     def fresh_tile(self, seat: Seat, rivals: Sequence[Seat], is_owed: bool = False) -> Tile | None:
@@ -66,8 +70,11 @@ class Books:
         home = seat.home[1] if seat.home[0] == self._rows else Spans()
         if self.bands and (band := self.bands.rows.get(seat)):
             home, most = Spans.of(band), max(size, int((seat.rate(call) or 0) * tiling.USUAL_SECONDS))
-            if own := bands.band_rows(pending, band, most, self._rows, self._grain):
+            if own := bands.band_rows(pending, band, most, self._grain):
                 return self._priced(seat, own, is_owed=True)  # redoing it would undo a move that was chosen
+        has_owners = self.bands and self.bands.rows.keys() <= set(rivals)
+        if has_owners and not is_owed and self._row_seconds(rivals) * self._likely_rate(seat) > 1:
+            return None  # a row takes longer to move than to compute, and its owner would have to fetch it back
         rows = tiling.next_rows(self._rows, size, pending, home, record.taken)
         others = sum(pace for rival, pace in paces.items() if rival is not seat and pace)
         theirs = sum(len(tile.rows) for tile in self.out if tile.seat is not seat)
@@ -106,7 +113,7 @@ class Books:
         """Note a finished tile. Returns those of its rows that nobody had finished before."""
         seat, record, now = tile.seat, self.records[tile.seat], perf_counter()
         busy, record.free_since = now - max(tile.given, record.free_since), now
-        if tile.moved >= _TIMED_BYTES and busy > 1.5 * computing:
+        if tile.moved >= _TIMED_BYTES and busy > 1.5 * computing + _TIMED_SECONDS:
             seat.link = math.sqrt(seat.link * tile.moved / (busy - computing))
         record.rows = _MEMORY * record.rows + len(tile.rows)
         record.computing = _MEMORY * record.computing + max(computing, 1e-6)
@@ -131,8 +138,10 @@ class Books:
             output.bands = bands.first_bands(won or {working[0]: output.rows}, self._rows, self._grain)
             return
         rates = {seat: self._likely_rate(seat) for seat in working}
-        row_seconds = output.row_bytes / min(seat.link for seat in working)
-        output.bands = bands.next_bands(self.bands, rates, row_seconds, self._rows, self._grain)
+        output.bands = bands.next_bands(self.bands, rates, self._row_seconds(working), self._rows, self._grain)
+
+    def _row_seconds(self, seats: Sequence[Seat]) -> float:
+        return self._job.output.row_bytes / min(seat.link for seat in seats)
 
     def _likely_rate(self, seat: Seat) -> float:
         known = (rate for other in list(self.records) if (rate := other.rate(self._job.call)))

@@ -15,7 +15,7 @@ from oxteam.kernels.call import Stop
 from oxteam.kernels.faults import Declined, Fault, Stopped
 from oxteam.kernels.gpu.engine import objection
 from oxteam.kernels.sharing import tiling
-from oxteam.kernels.sharing.dealing import DEPTH, Books, Tile
+from oxteam.kernels.sharing.dealing import Books, Tile
 from oxteam.kernels.sharing.messages import Computed, Unreachable
 from oxteam.kernels.sharing.outpost import Gone
 from oxteam.kernels.sharing.roster import Roster
@@ -162,7 +162,7 @@ class Run:
             working, standing_by = self._seats()
             seats = working or standing_by
             self._greet(seats)
-            for _ in range(DEPTH):
+            for _ in range(books.depth):
                 for seat in seats:
                     if books.pending and books.has_room(seat):
                         is_owed = self._manner.spread and not books.records[seat].taken

@@ -14,8 +14,9 @@ $(INSTALLED): pyproject.toml
 demo: install
 	$(BIN)/oxteam demo
 
+# Three at once, as many tests wait on timeouts; with bytecode, as they start hundreds of processes.
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest --numprocesses 3 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

@@ -2,7 +2,6 @@
 
 import json
 import runpy
-import sys
 from argparse import Namespace
 from pathlib import Path
 
@@ -50,10 +49,7 @@ def test_phones(tmp_path, capsys, example):
     assert min(*found["accuracy, held-out trials"], *found["accuracy, held-out people"]) > 0.6
 
 
-def test_language(tmp_path, capsys, example, monkeypatch):
-    # transformers imports a package named as one of our benchmarks is.
-    monkeypatch.setattr(sys, "path", [folder for folder in sys.path if Path(folder).name != "benchmarks"])
-    monkeypatch.delitem(sys.modules, "kernels", raising=False)
+def test_language(tmp_path, capsys, example):
     transformers = pytest.importorskip("transformers")
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "play", "rate", "abba", "dune", "now"]
     (tmp_path / "vocab.txt").write_text("\n".join(words))
@@ -66,7 +62,6 @@ def test_language(tmp_path, capsys, example, monkeypatch):
         for file in (f"train_{verb}_full.json", f"validate_{verb}.json"):
             (tmp_path / verb / file).write_text(text)
     language = example("language")
-    sys.modules.pop("kernels", None)
     assert language.spans([[1, 2, 0, 2, 1]], ["O", "B-a", "I-a"]) == {(0, "a", 0, 1), (0, "a", 3, 3), (0, "a", 4, 4)}
     found = results(language, capsys, data=tmp_path, examples=20, encoder=str(tmp_path))
     assert min(*found["intent accuracy"], *found["slot F1"]) > 0.9

@@ -93,8 +93,8 @@ def test_no_port_gives_a_stranger_anything_while_training_goes_on(lab, monkeypat
         for port in fixed:
             assert not any(answer_of(port, context, garbage) for context in strangers)
             assert len(answer_of(port, None, garbage)) <= 7  # at most TLS's alert
-        request = b"GET /0123/work HTTP/1.1\r\nHost: x\r\n\r\n"
-        assert answer_of(for_browsers := lab.port + 30, strangers[0], request).startswith(b"HTTP/1.1 403")
+        for_browsers, request = lab.port + 30, b"GET /0123/work HTTP/1.1\r\nHost: x\r\n\r\n"
+        assert answer_of(for_browsers, strangers[0], request).startswith(b"HTTP/1.1 403")
         assert len(answer_of(for_browsers, None, request)) <= 7
         for port in set(listening(lab)) - {*fixed, for_browsers}:  # Dask's listeners and the status page
             for page in ("", "info/main/logs.html", "metrics", "health"):

@@ -156,6 +156,9 @@ def test_a_local_team_and_a_leader_that_works(team_of):
         found = churn.over((301, 37), team, workers=1, on_progress=reports.append)(SEEDS, 100)
         assert (found == expected).all() and list(reports[-1].cells) == ["solo"]
         assert not roster.roster_of(team).fleet._posts
+    with team_of(2)._just("") as team:
+        launch = churn.over((301, 37), team, spread=True)
+    assert (launch(SEEDS, 100) == expected).all() and team not in roster._rosters
 
 
 def test_only_the_rows_that_are_read_travel_and_only_once(tmp_path):

@@ -8,7 +8,6 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
-from weakref import WeakKeyDictionary
 
 from oxteam.kernels.cpu.engine import CpuEngine
 from oxteam.kernels.gpu import native
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
     from oxteam.team.team import Team
 
 HERE = "this machine"
-_rosters: WeakKeyDictionary["Team", "Roster"] = WeakKeyDictionary()
+_rosters: dict["Team", "Roster"] = {}
 _lock = threading.Lock()
 
 
@@ -40,6 +39,7 @@ def roster_of(team: "Team | None") -> "Roster":
                 return fleet
 
             _rosters[team] = Roster(open_fleet, stands_by=getattr(cluster, "counted_out", True))
+            team._held.callback(lambda: _rosters.pop(team).retire())
         return _rosters[team]
 
 
@@ -73,6 +73,10 @@ class Roster:
         self, on_change: Callable[[], None], with_team: bool, offered: dict[str, memoryview]
     ) -> AbstractContextManager[None]:
         return self._fleet().in_use(on_change, offered) if with_team and self._open_fleet else nullcontext()
+
+    def retire(self) -> None:
+        """The team has closed. Calls that were made ready for it run here."""
+        self.has_team, self._open_fleet = False, None
 
     def open_gpu(self) -> Future[bool]:
         with _lock:

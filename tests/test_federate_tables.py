@@ -75,3 +75,10 @@ def test_libsvm_reads_back_what_scikit_learn_wrote(tmp_path_factory, seed, windo
     table = read_table(path)
     np.testing.assert_allclose(table.sparse.toarray(), x)
     np.testing.assert_array_equal(table.columns["label"].numbers(), y)
+
+
+@pytest.mark.parametrize(("first", "kept"), [("ann", [1, 2]), ("Total", [1, 2, 3])])
+def test_a_spreadsheets_total_is_no_row_unless_it_is_a_category(tmp_path, first, kept):
+    (path := tmp_path / "table.csv").write_text(f"who,income\n{first},1\nbob,2\nTotal,3\n")
+    table = read_table(path)
+    assert (table.rows, table.columns["income"].numbers().tolist()) == (len(kept), kept)

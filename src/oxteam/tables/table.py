@@ -22,6 +22,7 @@ from oxteam.tables.rows import LIBSVM_LABEL, MAX_ROWS, Row, column_key
 
 _MOST_CELLS = 200_000_000
 _HEAD_LINES = 30
+_TOTALS = ("total", "totals", "grand total", "sum")
 
 
 @dataclass(frozen=True)
@@ -133,10 +134,22 @@ def _table(source: str, names: Sequence[str], cells: list[Any], place: Callable[
         raise UserError(f"{source} has two columns named {repeated[0]!r}. Its first row must name each column once.")
     if not cells or not len(cells[0]):
         raise UserError(f"{source} has no rows under its header.")
+    if _ends_with_total(cells[0]):
+        cells = [one[:-1] for one in cells]
     named = zip(names, cells, strict=True)
     columns = {column_key(name): Column(name.strip(), one, place, separator) for name, one in named if name.strip()}
     buffers = (buffer for one in cells for buffer in one.buffers()[1:] if buffer)
     return Table(source, len(cells[0]), columns, _digest(buffers))
+
+
+def _ends_with_total(first: Any) -> bool:
+    """As a spreadsheet may. Where the word occurs above too, it is a category."""
+    last = first[-1].as_py()
+    return (
+        isinstance(last, str)
+        and last.strip(" :").lower() in _TOTALS
+        and first.index(last).as_py() == len(first) - 1 > 0
+    )
 
 
 def _digest(parts: Iterable[Any]) -> str:

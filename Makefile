@@ -16,7 +16,7 @@ demo: install
 
 # Three at once, as many tests wait on timeouts; with bytecode, as they start hundreds of processes.
 test: install
-	env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest --numprocesses 3 --dist loadfile
+	env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 lint: install
 	$(BIN)/ruff check .

@@ -17,6 +17,14 @@ os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # or torch.compile leaves a p
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
+SLOWEST_FIRST = ["faults", "commands", "photographs", "queue", "team", "access", "across_machines", "resume", "page"]
+
+
+def pytest_collection_modifyitems(items):
+    """So that no runner is left alone with a long file at the end."""
+    places = {f"test_{name}": place for place, name in enumerate(SLOWEST_FIRST)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+
 
 @pytest.fixture(scope="session", autouse=True)
 def no_stray_process():

@@ -43,7 +43,6 @@ class Books:
     def __init__(self, job: Job, wanted: Spans, supply: Supply) -> None:
         self.undone, self.out = wanted, list[Tile]()
         self.records = defaultdict[Seat, Record](Record)
-        self.cells = Counter[str]()
         self._job, self._supply, self._rows = job, supply, job.call.shape[0]
         self._grain = tiling.grain_of(job.call.shape)
         self.bands = next((stock.bands for stock in job.inputs if stock.bands and stock.shape[0] == self._rows), None)
@@ -56,6 +55,11 @@ class Books:
     def depth(self) -> int:
         """Tiles that a seat has at once, so that it never waits for the next. A band has an inside and two edges."""
         return 3 if self.bands else 2
+
+    def cells(self) -> Counter[str]:
+        """By each seat's present name: the caller learns its own from the team."""
+        row_cells = self._job.call.row_cells
+        return sum((Counter({seat.name: r.won.size * row_cells}) for seat, r in self.records.items()), Counter())
 
     def has_room(self, seat: Seat) -> bool:
         depth = self.depth if seat.rate(self._job.call) else 1
@@ -123,7 +127,6 @@ class Books:
         self._supply.confirm(seat.place, tile.rows)
         won = Spans.of(tile.rows) & self.undone
         self.undone, record.won = self.undone - won, record.won | won
-        self.cells[seat.name] += won.size * self._job.call.row_cells
         return won
 
     def close(self, working: Sequence[Seat]) -> None:

@@ -59,7 +59,7 @@ class Run:
         self._offered: dict[str, memoryview] = {}
         self._books = Books(job, wanted, Supply(job, self._offered))
         self._declined: dict[Seat, str] = {}
-        self._greeted: set[str] = set()
+        self._greeted: set[Seat] = set()
         self._no_gpu = objection(job.call)
         self._suits_gpu = manner.backend == "auto" and not self._no_gpu
         self._has_remote_input = not all(stock.is_all_here for stock in job.inputs)
@@ -206,7 +206,7 @@ class Run:
             output.here[rows.start : rows.stop] = computed.values[rows.start - tile.rows.start :][: len(rows)]  # type: ignore[index]
         output.add(seat.place if output.is_kept else None, won)
         if won and self._manner.on_progress:
-            cells = {name: number for name, number in books.cells.items() if number}
+            cells = dict(books.cells())
             total = self._wanted.size * self._job.call.row_cells
             self._manner.on_progress(Progress(sum(cells.values()), total, MappingProxyType(cells)))
         self._manner.cancelled.check()
@@ -241,10 +241,10 @@ class Run:
         return UserError(f'No GPU can compute {name}: {"; ".join(reasons)}. Use backend="cpu" or "auto".')
 
     def _greet(self, seats: list[Seat]) -> None:
-        for name in [seat.name for seat in seats if seat.name not in self._greeted]:
-            self._greeted.add(name)
+        for seat in [seat for seat in seats if seat not in self._greeted]:
+            self._greeted.add(seat)
             if self._manner.on_join:
-                self._manner.on_join(name)
+                self._manner.on_join(seat.name)
 
 
 def _report(events: Events, tile: Tile, future: Future[Computed]) -> None:

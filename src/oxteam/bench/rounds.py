@@ -72,7 +72,7 @@ def visit(team: Team, request: Request, say: Callable[[str], None]) -> tuple[lis
         match message:
             case Arrived():
                 sharing = sum(other.machine == worker.machine for other in roll)
-                helper.send(_Order(request, worker, worker.threads or max(1, worker.cores // sharing), every))
+                helper.send(_Order(request, worker, worker.threads_among(sharing), every))
             case dict():
                 measured[worker.name].append({"worker": worker.name, "machine": machine_of(team, worker)} | message)
             case _Omission(text):

@@ -34,6 +34,10 @@ class Entry:
     address: str
     session: str  # changes when it reconnects
 
+    def threads_among(self, workers: int) -> int:
+        """Its own number of threads, or else its share of the cores among that many."""
+        return self.threads or max(1, self.cores // workers)
+
 
 class Head(SchedulerPlugin):
     """Lives on one event loop."""

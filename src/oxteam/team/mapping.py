@@ -80,7 +80,7 @@ class _Mapping:
     def _hear(self, helper: Helper, message: Any) -> None:
         match message:
             case Arrived():
-                threads = helper.worker.threads or max(1, helper.worker.cores // len(self._gang.helpers))
+                threads = helper.worker.threads_among(len(self._gang.helpers))
                 helper.send((self._function, threads))
                 self._idle[helper] = 1
             case Done(answers, seconds):

@@ -3,7 +3,6 @@
 import os
 import re
 import ssl
-import sys
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -16,7 +15,7 @@ from oxteam.federate.coordinator.scoring import Scoring, load_plan, parties_need
 from oxteam.federate.coordinator.training import CHECKPOINT, PLAN, RESULT, Training
 from oxteam.federate.files import VERSION
 from oxteam.federate.job import PROTOCOL, Job
-from oxteam.federate.net import printable
+from oxteam.federate.net import teller
 from oxteam.federate.net.hub import Hub
 
 DEFAULT_PORT = 7400
@@ -72,11 +71,7 @@ def serve(
     **settings: Any,
 ) -> Coordinator:
     """Coordinate the training of `parties` into `out`, or with `predict` and `to`, the scoring of new rows."""
-
-    def say(text: str) -> None:
-        if progress:
-            print(printable(text), file=sys.stderr, flush=True)
-
+    say = teller(progress)
     if (out is None) == (predict is None) or bool(settings.get("to")) != (predict is not None):
         raise UserError("Give either --out RUN, to train, or --predict RUN with --to PARTY, to score new rows.")
     folder = Path(out or predict or ".")

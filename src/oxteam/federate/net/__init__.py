@@ -1,5 +1,8 @@
 """gRPC over TLS between the coordinator and each party, carrying data only."""
 
+import sys
+from collections.abc import Callable
+
 SERVICE = "oxteam.Federation"
 SECRET_HEADER = "oxteam-invite"
 # Pings find a peer that has vanished or frozen within half a minute, even while both ends compute.
@@ -21,3 +24,13 @@ def address(host: str, port: int) -> str:
 def printable(text: str) -> str:
     """Another's words, made safe for a terminal."""
     return "".join(letter if letter.isprintable() or letter == "\n" else "?" for letter in text)
+
+
+def teller(progress: bool) -> Callable[[str], None]:
+    """Prints progress, which may quote another's words, if it is wanted."""
+
+    def say(text: str) -> None:
+        if progress:
+            print(printable(text), file=sys.stderr, flush=True)
+
+    return say

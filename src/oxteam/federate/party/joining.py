@@ -1,7 +1,6 @@
 """`join`: read the job, approve it, and answer requests until the end, dialling again when the line drops."""
 
 import os
-import sys
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -11,7 +10,7 @@ from typing import Any
 from oxteam import tls
 from oxteam.errors import UserError
 from oxteam.federate.job import PROTOCOL, Job
-from oxteam.federate.net import address, printable
+from oxteam.federate.net import address, printable, teller
 from oxteam.federate.net.line import Line, Unreachable, read_invite
 from oxteam.federate.net.wire import Malformed, Message
 from oxteam.federate.party.choices import Party, Refusal, as_party
@@ -56,11 +55,7 @@ def join(
 
     `approve` is the hash from `dry_run`, True for any job, or a function that is shown the statement.
     """
-
-    def say(text: str) -> None:
-        if progress:
-            print(printable(text), file=sys.stderr, flush=True)
-
+    say = teller(progress)
     party, dialler = as_party(data), _Dialler(read_invite(os.fspath(invite)), timeout, say)
     line, terms = dialler.dial()
     path = Path(terms.name + "-federated" if run is None else run)

@@ -174,7 +174,7 @@ class Fleet:
                 self._posts[helper].outpost.hear(message)
             case Arrived():
                 worker, outpost = helper.worker, Outpost(helper)
-                helper.send(m.Setup(worker.threads or max(1, worker.cores // len(self._gang.helpers))))
+                helper.send(m.Setup(worker.threads_among(len(self._gang.helpers))))
                 post = _Post(
                     outpost, HelperSeat(helper.name, outpost, False), HelperSeat(f"{helper.name} (GPU)", outpost, True)
                 )

@@ -8,6 +8,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from time import perf_counter
 from types import MappingProxyType
+from typing import TYPE_CHECKING
 
 from oxteam.errors import UserError, count
 from oxteam.kernels import faults
@@ -22,6 +23,9 @@ from oxteam.kernels.sharing.roster import Roster
 from oxteam.kernels.sharing.seats import Job, OwnSeat, Seat
 from oxteam.kernels.sharing.supply import Delivery, Starved, Supply
 from oxteam.kernels.spans import Spans
+
+if TYPE_CHECKING:
+    from oxteam.kernels.sharing.fleet import Fleet
 
 _LOOK_SECONDS = 0.02  # at tiles that may have become late
 _GPU_SECONDS = 0.5  # of work, which repays looking for a GPU
@@ -71,6 +75,10 @@ class Run:
             is_asked_for or self._has_remote_input or self._books.bands
         )
 
+    @property
+    def _fleet(self) -> "Fleet | None":
+        return self._roster.fleet if self._with_team else None
+
     def finish(self) -> None:
         """Raises `Starved` if an input has lost rows. Those of the output that are done by then stay done."""
         try:
@@ -112,7 +120,7 @@ class Run:
 
     def _gather(self) -> None:
         """Wait for those who must be there from the start."""
-        manner, fleet = self._manner, self._roster.fleet if self._with_team else None
+        manner, fleet = self._manner, self._fleet
         if manner.backend == "webgpu" or (self._suits_gpu and self._roster.may_have_gpu):
             self._roster.open_gpu()
         if fleet and not self._starts_here:
@@ -129,7 +137,7 @@ class Run:
 
     def _is_settled(self) -> bool:
         self._seats()  # which opens the helpers' GPUs
-        fleet, gpu = self._roster.fleet if self._with_team else None, self._roster.gpu_is_hardware
+        fleet, gpu = self._fleet, self._roster.gpu_is_hardware
         return (fleet is None or fleet.is_settled) and (gpu is None or gpu.done())
 
     def _wait(self, condition: Callable[[], bool], seconds: float | None) -> bool:
@@ -142,7 +150,7 @@ class Run:
 
     def _seats(self) -> tuple[list[Seat], list[Seat]]:
         """Those that work, and those of a caller that only stands by."""
-        job, fleet, backend = self._job, self._roster.fleet if self._with_team else None, self._manner.backend
+        job, fleet, backend = self._job, self._fleet, self._manner.backend
         own, others = self._roster.own_seats(backend), fleet.seats(backend) if fleet else []
         is_pipeline = job.output.is_kept or self._has_remote_input
         for seat in (*own, *others):

@@ -78,7 +78,8 @@ class Head(SchedulerPlugin):
 
     async def shut(self) -> None:
         with suppress(TimeoutError):  # it waits for frozen workers
-            await asyncio.wait_for(self._scheduler.close(), 3)
+            async with asyncio.timeout(3):
+                await self._scheduler.close()
 
     def entries(self) -> list[Entry]:
         every = self._scheduler.workers.values() if self._scheduler else ()
@@ -110,6 +111,7 @@ class Head(SchedulerPlugin):
     async def _roll_call(self, known: int) -> dict[str, Any]:
         if known == self._edition:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), ROLL_SECONDS)
+                async with asyncio.timeout(ROLL_SECONDS):
+                    await self._changed.wait()
         workers = [vars(entry) for entry in self.entries()]
         return {"edition": self._edition, "workers": workers, "revoked": list(self._security.guard.revoked)}

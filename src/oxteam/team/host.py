@@ -170,7 +170,8 @@ async def _mind(owner: courtesy.OwnerWatch) -> None:
 
 async def _close(worker: Any) -> None:
     with suppress(Exception):
-        await asyncio.wait_for(worker.close(timeout=1, executor_wait=False), 3)
+        async with asyncio.timeout(3):
+            await worker.close(timeout=1, executor_wait=False)
 
 
 def _say(text: str) -> None:

@@ -66,10 +66,10 @@ class Line:
     async def _try(self, verb: str, body: Any, pieces: Sequence[bytes], seconds: float) -> Message:
         try:
             if self._comm is None:
-                dialling = connect(self._scheduler(), **self._security.get_connection_args("client"))
-                self._comm = await asyncio.wait_for(dialling, DIAL_SECONDS)
-            calling = send_recv(self._comm, op="oxteam", verb=verb, body=json.dumps(body), pieces=pieces)
-            answer = await asyncio.wait_for(calling, seconds)
+                async with asyncio.timeout(DIAL_SECONDS):
+                    self._comm = await connect(self._scheduler(), **self._security.get_connection_args("client"))
+            async with asyncio.timeout(seconds):
+                answer = await send_recv(self._comm, op="oxteam", verb=verb, body=json.dumps(body), pieces=pieces)
         except BaseException:
             self.close()
             raise

@@ -17,7 +17,7 @@ class BackgroundLoop:
             stop = asyncio.Event()
             started.set_result((asyncio.get_running_loop(), stop))
             await stop.wait()
-            # Again and again, as `wait_for` loses a cancellation that comes just as its own wait ends.
+            # Again and again, as libraries can lose a cancellation that comes just as a wait of theirs ends.
             while others := asyncio.all_tasks() - {asyncio.current_task()}:
                 for task in others:
                     task.cancel()

@@ -94,7 +94,8 @@ class Network:
             self._deliver(link, Closed())
 
     async def _connect(self, address: str) -> Comm:
-        comm: Comm = await asyncio.wait_for(connect(address, deserialize=False, **self._dial_args), DIAL_SECONDS)
+        async with asyncio.timeout(DIAL_SECONDS):
+            comm: Comm = await connect(address, deserialize=False, **self._dial_args)
         return comm
 
     async def _write(self, link: Link, comm: Comm) -> None:

@@ -14,7 +14,8 @@ from oxteam.team.security import DIAL_SECONDS, TeamSecurity
 
 @asynccontextmanager
 async def _connected(address: str, security: TeamSecurity) -> AsyncIterator[Comm]:
-    comm = await asyncio.wait_for(connect(address, **security.get_connection_args("client")), DIAL_SECONDS)
+    async with asyncio.timeout(DIAL_SECONDS):
+        comm = await connect(address, **security.get_connection_args("client"))
     try:
         yield comm
     finally:
@@ -31,7 +32,8 @@ async def follow_roll(scheduler: str, security: TeamSecurity) -> AsyncGenerator[
     async with _connected(scheduler, security) as comm:
         edition = -1
         while True:
-            roll = await asyncio.wait_for(send_recv(comm, op="roll_call", known=edition), ROLL_SECONDS + DIAL_SECONDS)
+            async with asyncio.timeout(ROLL_SECONDS + DIAL_SECONDS):
+                roll = await send_recv(comm, op="roll_call", known=edition)
             edition = roll["edition"]
             security.guard.revoke(roll["revoked"])
             yield [Entry(**worker) for worker in roll["workers"]]

@@ -58,7 +58,8 @@ class _Gate:
     async def listing(self, call: Message) -> Message:
         if sorted(self._ready()) == call.body:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), POLL_SECONDS)
+                async with asyncio.timeout(POLL_SECONDS):
+                    await self._changed.wait()
         return Message({name: socket.limits for name, socket in self._ready().items()})
 
     async def note(self, call: Message) -> None:

@@ -1,5 +1,7 @@
 """Compression of what a federation sends, and parties with modules of their own."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -9,33 +11,61 @@ from hypothesis import strategies as st
 from torch.utils.data import TensorDataset
 
 from oxteam import UserError, federate
-from oxteam.codecs import drift
+from oxteam.codecs import drift, worth
 from oxteam.federate.job import Job
 from oxteam.federate.net.streams import Streams
 from oxteam.federate.net.wire import Malformed, Message
 
 
 def chosen_by(rule, values, level, bend=1.0, start=0.0):
-    sender = drift.Sender(len(values), rule, level, "none")
+    sender = drift.Sender(len(values), drift.new_rule(rule, level), "none")
     sender.copy += np.float32(start)
     before = sender.copy.copy()
     sender.encode(np.array(values), np.array(bend))
     return list(np.flatnonzero(sender.copy != before))
 
 
-def test_each_rule_picks_what_it_says():
+def turns_sent(thrift, course):
+    sender = drift.Sender(len(course[0]), worth.LossAware(1, thrift), "none")
+    return [turn for turn, values in enumerate(course) if sender.encode(values) is not None]
+
+
+def test_the_baselines_pick_by_size():
     values, start = [109, 1.5, 0.01, 2.02], [100, 1, 0, 2]  # drifts of 9, 0.5, 0.01 and 0.02
     assert chosen_by("topk", values, 0.5, start=start) == [0, 1]
     assert chosen_by("significance", values, 0.2, start=start) == [1, 2]
-    assert chosen_by("loss-aware", values, 1, bend=[1e-6, 1e-3, 1, 100], start=start) == [3]
 
 
-@given(st.sampled_from(list(drift.RULES)), st.sampled_from(["none", "bf16", "int4"]), st.integers(1, 300))
+def test_loss_aware_sends_small_steep_moves_and_withholds_large_flat_ones():
+    values, bend = np.repeat([0.02, 9], [100, 1900]), np.repeat([100, 1e-6], [100, 1900])
+    assert chosen_by("loss-aware", values, 1, bend) == list(range(100))
+
+
+def test_a_few_restless_rows_do_not_keep_the_others_waiting():
+    random, steady = np.random.default_rng(0), np.linspace(1, 1.1, 1000, dtype=np.float32)
+    sender = drift.Sender(1010, worth.LossAware(1, replace(worth.ROWS, holds=False)), "none")
+    for _ in range(12):
+        sender.encode(np.concatenate([steady, random.normal(0, 100, 10)]))
+    assert (sender.copy[:1000] == steady).all()
+
+
+def test_rows_wait_until_their_drift_passes_a_shrinking_budget_or_for_the_most_holds():
+    ones = np.ones(50)
+    # Costs of 1, then 1 against 3 and 4 against 1.5.
+    assert turns_sent(worth.ROWS, [ones, 2 * ones, 3 * ones]) == [0, 2]
+    # Then a cost of 0.49 against 3, 1.5, 0.75 and 0.375.
+    assert turns_sent(worth.ROWS, [ones] + [1.7 * ones] * 8) == [0, 4]
+    assert turns_sent(worth.ROWS, [ones] + [1.001 * ones] * 8) == [0, worth.MOST_HOLDS + 1]
+    assert turns_sent(worth.RELAYED_ROWS, [ones, 1.001 * ones, 1.002 * ones]) == [0, 1, 2]
+    assert turns_sent(worth.WEIGHTS, [ones, 1.001 * ones, 1.002 * ones]) == [0, 1, 2]
+
+
+@given(st.sampled_from(list(drift.LEVELS)), st.sampled_from(["none", "bf16", "int4"]), st.integers(1, 300))
 def test_both_ends_agree_and_the_remainder_is_carried(rule, codec, length):
     random = np.random.default_rng(length)
     values, bend = random.normal(size=length).astype(np.float32), 10 ** random.uniform(-9, 0, length)
-    sender, copy = drift.Sender(length, rule, drift.LEVELS[rule], codec), np.zeros(length, np.float32)
-    for _ in range(drift.MOST_SKIPS + 1):
+    sender, copy = drift.Sender(length, drift.new_rule(rule), codec), np.zeros(length, np.float32)
+    for _ in range(worth.MOST_SKIPS + 1):
         if (packet := sender.encode(values, bend)) is not None:
             copy = drift.decode(copy, packet, codec)
         assert (copy == sender.copy).all()
@@ -43,11 +73,11 @@ def test_both_ends_agree_and_the_remainder_is_carried(rule, codec, length):
 
 
 def test_an_entry_that_never_matters_is_sent_after_the_most_skips():
-    sender = drift.Sender(2, "loss-aware", 1, "none")
-    for turn in range(drift.MOST_SKIPS + 1):
-        assert sender.copy[1] == 0
-        sender.encode(np.array([turn + 1, 5.0]), np.array([1, 0]))
-    assert sender.copy[1] == 5
+    sender = drift.Sender(200, drift.new_rule("loss-aware"), "none")
+    for turn in range(worth.MOST_SKIPS + 1):
+        assert sender.copy[-1] == 0
+        sender.encode(np.append(np.full(199, turn + 1), 5.0), np.append(np.ones(199), 0))
+    assert sender.copy[-1] == 5
 
 
 def test_a_packet_that_is_cut_short_too_large_or_nan_is_malformed():
@@ -73,7 +103,7 @@ def test_far_fewer_bytes_go_both_ways_for_the_same_quality(tmp_path):
         "bank": {name: table[name] for name in ("x0", "x1", "x2", "y")},
         "shop": {name: table[name] for name in ("x3", "x4")},
     }
-    plain, small = (train(data, tmp_path / rule, compress=rule, rounds=12) for rule in ("none", "loss-aware"))
+    plain, small = (train(data, tmp_path / rule, compress=rule) for rule in ("none", "loss-aware"))
     assert small["figures"][0]["joint"]["auc"] == pytest.approx(plain["figures"][0]["joint"]["auc"], abs=0.002)
     for party, way in ((party, way) for party in data for way in ("sent", "received")):
         assert small["bytes"][party][way] < plain["bytes"][party][way] / 8

@@ -4,6 +4,7 @@ Both ends hold the same copy. The drift is what the copy lacks, so whatever is h
 the next transfer. A packet is a deflated bitmap of the entries that it has, and their quantised drift.
 """
 
+import itertools
 import math
 import struct
 import zlib
@@ -12,58 +13,48 @@ from collections.abc import Callable
 import numpy as np
 
 from oxteam.codecs.quantise import CODECS, Codec, Encoded, Floats
+from oxteam.codecs.worth import WEIGHTS, LossAware, Thrift
 
-MOST_SKIPS = 30
 _HEAD = struct.Struct("<I")  # the bitmap's deflated length
 _EXACT = Codec(4, lambda values: values.view(np.uint8), lambda encoded, length: encoded.view(np.float32))
 
 
-# From the drift, the values, the loss's curvature, the transfer's number and the rule's level, to the entries to send.
-Rule = Callable[[Floats, Floats, Floats | float, int, float], Floats]
-
-
-def _everything(drift: Floats, values: Floats, bend: Floats | float, turn: int, level: float) -> Floats:
-    return np.ones(len(drift), bool)
-
-
-def _significance(drift: Floats, values: Floats, bend: Floats | float, turn: int, level: float) -> Floats:
-    """Gaia (Hsieh et al., NSDI 2017): a change relative to the value, over a threshold that falls as 1/sqrt(turn)."""
-    return np.greater(np.abs(drift), np.abs(values) * (level / math.sqrt(turn)))
-
-
-def _topk(drift: Floats, values: Floats, bend: Floats | float, turn: int, level: float) -> Floats:
-    chosen, count = np.zeros(len(drift), bool), math.ceil(min(level, 1) * len(drift))
-    chosen[np.argpartition(np.abs(drift), -count)[-count:]] = True
-    return chosen
-
-
-def _loss_aware(drift: Floats, values: Floats, bend: Floats | float, turn: int, level: float) -> Floats:
-    """What costs more loss than a budget. That is a falling multiple of the mean cost, which falls too."""
-    cost = bend * np.square(drift)
-    budget = level * (1 + 2 * 0.7 ** (turn - 1)) * cost.mean()
-    return np.asarray(cost >= min(budget, cost.max()))
-
-
-RULES: dict[str, Rule] = {"none": _everything, "significance": _significance, "topk": _topk, "loss-aware": _loss_aware}
+# From the drift, the values and the loss's curvature, to the entries to send. It serves one array, and may remember.
+Rule = Callable[[Floats, Floats, Floats | float], Floats]
 LEVELS = {"none": 0, "significance": 1.0, "topk": 0.2, "loss-aware": 1.0}
 
 
+def new_rule(name: str, level: float | None = None, thrift: Thrift = WEIGHTS) -> Rule:
+    level, turns = level or LEVELS[name], itertools.count(1)
+
+    def everything(drift: Floats, values: Floats, bend: Floats | float) -> Floats:
+        return np.ones(len(drift), bool)
+
+    def significance(drift: Floats, values: Floats, bend: Floats | float) -> Floats:
+        """Gaia (Hsieh et al., NSDI 2017): a change relative to the value, over a threshold that falls."""
+        return np.greater(np.abs(drift), np.abs(values) * (level / math.sqrt(next(turns))))
+
+    def topk(drift: Floats, values: Floats, bend: Floats | float) -> Floats:
+        chosen, count = np.zeros(len(drift), bool), math.ceil(min(level, 1) * len(drift))
+        chosen[np.argpartition(np.abs(drift), -count)[-count:]] = True
+        return chosen
+
+    if name == "loss-aware":
+        return LossAware(level, thrift)
+    return {"none": everything, "significance": significance, "topk": topk}[name]
+
+
 class Sender:
-    def __init__(self, length: int, rule: str, level: float, codec: str) -> None:
+    def __init__(self, length: int, rule: Rule, codec: str) -> None:
         self.copy = np.zeros(length, np.float32)
-        self._rule, self._level, self._codec, self._turn = rule, level, codec, 0
-        self._skips = np.zeros(length, np.uint8)
+        self._rule, self._codec = rule, codec
 
     def encode(self, values: Floats, bend: Floats | float = 1.0, whole: bool = False) -> Encoded | None:
         """None if nothing is worth sending. `bend` is the loss's curvature along each entry, up to a factor."""
         drift = values.astype(np.float32) - self.copy
         if not (moved := drift != 0).any():
             return None
-        self._turn += 1
-        chosen = RULES["none" if whole else self._rule](drift, values, bend, self._turn, self._level)
-        if self._rule == "loss-aware":
-            chosen |= self._skips >= MOST_SKIPS
-            self._skips = (self._skips + 1) * (moved & ~chosen)
+        chosen = self._rule(drift, values, bend) | whole  # the rule must see a whole transfer too
         if not (chosen := chosen & moved).any():
             return None
         codec = CODECS.get(self._codec, _EXACT)

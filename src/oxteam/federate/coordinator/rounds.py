@@ -19,7 +19,7 @@ from oxteam.federate.coordinator.plan import Plan
 from oxteam.federate.coordinator.summing import SecureSum
 from oxteam.federate.job import Job
 from oxteam.federate.net.hub import Hub, Link, Lost, blaming
-from oxteam.federate.net.streams import Streams, unpack_hint
+from oxteam.federate.net.streams import Streams, residual_bend, unpack_hint
 from oxteam.federate.net.wire import LARGEST_VALUE, Array, Arrays, Message
 from oxteam.federate.routes import TRAIN
 
@@ -116,7 +116,8 @@ class Rounds:
     def _seat(self, name: str) -> Seat:
         link = self._hub.links[name]
         if name not in self._seats or self._seats[name].link is not link:
-            self._seats[name] = Seat(link, Streams(self._job), name not in self._plan.linked, self.steps.copy())
+            streams = Streams(self._job, relays=True)
+            self._seats[name] = Seat(link, streams, name not in self._plan.linked, self.steps.copy())
         return self._seats[name]
 
     def _is_busy(self, name: str) -> bool:
@@ -180,9 +181,8 @@ class Rounds:
         for route, channel in self._channels.items():
             if name in channel.helpers:
                 slots = self._plan.slots[f"{route}/{name}"]
-                arrays |= seat.streams.pack(
-                    route, self._signals[route][slots], 1 / self._bend(route, seat, slots), whole
-                )
+                bend = residual_bend(self._bend(route, seat, slots))
+                arrays |= seat.streams.pack(route, self._signals[route][slots], bend, whole)
         # A party that has stepped twice since this one last began has done what it can, and no longer competes with it.
         rivals = sum(self.steps[one] - seat.last_saw[one] < 2 for one in self._plan.linked if one != name)
         seat.busy, seat.begun, seat.last_saw = True, seat.begun + 1, self.steps.copy()

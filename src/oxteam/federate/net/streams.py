@@ -5,13 +5,14 @@ import numpy as np
 from oxteam.federate.job import Job
 from oxteam.federate.net.wire import Array, Arrays, Malformed, Message
 
-_WEIGHTS_BUDGET = 5  # times that of rows' values: weights, which travel flat, can make up for each other
+_STEP_CURVATURE = 0.04  # about what a party's step adds to a row's own, so that no row counts as wholly flat
 _HINT_SPAN = 64  # weights that share one byte of curvature
 
 
 class Streams:
-    def __init__(self, job: Job) -> None:
-        self._job, self._plain = job, job.compress == job.codec == "none"
+    def __init__(self, job: Job, relays: bool = False) -> None:
+        """`relays`: this is the coordinator's end."""
+        self._job, self._plain, self._relays = job, job.compress == job.codec == "none", relays
         self.weighs = job.compress == "loss-aware"  # whether `pack` has a use for curvature
         self._sent: Arrays = {}
         self._received: Arrays = {}
@@ -20,7 +21,8 @@ class Streams:
     def pack(self, name: str, values: Array, bend: Array = 1.0, whole: bool = False) -> Arrays:
         """What to put in a message. Nothing, if the other end has all that matters.
 
-        `bend` is the loss's curvature along each value. `whole` holds nothing back, for an end that has just come.
+        Weights travel flat, and rows' values as a matrix. `bend` is the loss's curvature along each value.
+        `whole` holds nothing back, for an end that has just come.
         """
         if self._plain:
             values = values.astype(np.float32)
@@ -28,12 +30,12 @@ class Streams:
                 return {}
             self._sent[name] = values
             return {name: values}
-        from oxteam.codecs import drift  # Numba takes a moment to import
+        from oxteam.codecs import drift, worth  # Numba takes a moment to import
 
         if name not in self._senders:
-            level = self._job.compress_level or drift.LEVELS[self._job.compress]
-            level *= _WEIGHTS_BUDGET if self.weighs and values.ndim == 1 else 1
-            self._senders[name] = drift.Sender(values.size, self._job.compress, level, self._job.codec)
+            thrift = worth.WEIGHTS if values.ndim == 1 else worth.RELAYED_ROWS if self._relays else worth.ROWS
+            rule = drift.new_rule(self._job.compress, self._job.compress_level, thrift)
+            self._senders[name] = drift.Sender(values.size, rule, self._job.codec)
         packet = self._senders[name].encode(values.ravel(), np.ravel(bend), whole)
         self._sent[name] = self._senders[name].copy.reshape(values.shape)
         return {} if packet is None else {name: packet}
@@ -59,6 +61,11 @@ class Streams:
             return drift.decode(self.last(name, shape).ravel(), packet, self._job.codec).reshape(shape)
         except ValueError as error:
             raise Malformed(f"its {name} cannot be decoded: {error}") from error
+
+
+def residual_bend(curvature: Array) -> Array:
+    """An error e in a residual moves the others' outputs by e / curvature, and so costs e^2 / 2 curvature."""
+    return 1 / (curvature + _STEP_CURVATURE)
 
 
 def pack_hint(piece: str, bend: Array) -> Arrays:

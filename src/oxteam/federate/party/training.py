@@ -10,7 +10,7 @@ from oxteam.federate.keys import derive
 from oxteam.federate.layout import TEXT, Block, piece_name
 from oxteam.federate.learn.linear import Linear
 from oxteam.federate.learn.problem import Course, Exact, Loss
-from oxteam.federate.net.streams import Streams
+from oxteam.federate.net.streams import Streams, residual_bend
 from oxteam.federate.net.wire import Array, Arrays, Malformed, Message, pack_bits
 from oxteam.federate.party.choices import Party, Refusal, require_sound
 from oxteam.federate.party.features import Survey
@@ -121,8 +121,7 @@ class TableTrainer(Site):
             self._signals[at] = self._referees[at].judge(joint)
             if request.get("share", bool):
                 signal = self._signals[at][work.helped]
-                # An error e in a residual moves the others' outputs by e / curvature, and so costs e^2 / 2 curvature.
-                bend = 1 / task.curvature_bound(signal) if streams.weighs else 1.0
+                bend = residual_bend(task.curvature_bound(signal)) if streams.weighs else 1.0
                 packed |= streams.pack(route, signal, bend=bend, whole=request.get("whole", bool))
         return Message("judge", {"loss": total}, packed)
 

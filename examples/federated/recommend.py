@@ -3,20 +3,21 @@
 python examples/federated/recommend.py DATA/ml-latest-small
 """
 
+import math
 import tempfile
 
 import numpy as np
 import pandas as pd
 import torch
-from comparing import arguments, batches, compare, fit, grid
+from comparing import arguments, compare, fit, grid
 from torch import nn
 from torch.utils.data import TensorDataset
 
 from oxteam import federate
 
-FEW, BATCH, STEPS_A_ROUND = 10, 1024, 4  # FEW: training ratings of comedies
-LENIENCY_DECAY = 15
-TASTE, HABIT = 8, 16  # a user is a bias, factors for ratings, and factors for what they watch at all
+FEW = 10  # training ratings of comedies
+RATE, MOMENTUM, BIAS_DECAY, LENIENCY_DECAY, UNWATCHED = 0.001, 0.9, 4, 15, 0.2
+TASTE, HABIT = 8, 16  # a user or a film is a bias, factors for ratings, and factors for watching at all
 
 
 class Service:
@@ -34,54 +35,40 @@ class Service:
 
 
 class Factors(nn.Module):
-    def __init__(self, service, decay, services, users=None, rows=None):
-        """Pooled, both services' modules have one table of `users`, in which their own are at `rows`."""
+    def __init__(self, service, everyone, services, taste_decay, habit_decay):
+        """`everyone` is all users' first factors. Pooled, it is one parameter of both services' modules."""
         super().__init__()
-        self.users = table(len(service.users), 0) if users is None else users
-        self.films = table(len(service.films), 1)
+        pooled, rows = isinstance(everyone, nn.Parameter), torch.tensor(service.users)
+        self.users, self.rows = (everyone, rows) if pooled else (nn.Parameter(everyone[rows]), slice(None))
+        self.films = nn.Parameter(first_factors(len(service.films)))
         self.leniency = nn.Parameter(torch.zeros(len(service.users)))  # towards this catalogue
-        self.rows = torch.arange(len(service.users)) if rows is None else torch.tensor(rows)
-        self.mean, self.decay, self.user_share = service.mean, torch.tensor([4.0] + [decay] * TASTE), 1 / services
-        self.times = [torch.bincount(one) for one in service.train.tensors[:2]]
+        self.mean, self.user_share = service.mean, 1 / services
+        self.decay = torch.tensor([BIAS_DECAY] + [taste_decay] * TASTE + [habit_decay] * HABIT)
 
-    def rating(self, who, users, films):
-        return (
-            self.mean
-            + self.leniency[who]
-            + users[:, 0]
-            + films[:, 0]
-            + (users[:, 1 : 1 + TASTE] * films[:, 1 : 1 + TASTE]).sum(1)
-        )
+    def predict(self, user, film):
+        """The ratings, and how likely the films are to be watched."""
+        users, films = self.users[self.rows].index_select(0, user), self.films.index_select(0, film)
+        tastes, habits = (users * films)[:, 1:].split([TASTE, HABIT], 1)
+        return self.mean + self.leniency[user] + users[:, 0] + films[:, 0] + tastes.sum(1), habits.sum(1)
 
     def forward(self, batch):
-        """Squared error, plus BPR's loss for ranking a watched film over a random one."""
-        users, films = self.users.index_select(0, self.rows[batch[0]]), self.films.index_select(0, batch[1])
-        others = self.films.index_select(0, torch.randint(len(self.films), (len(films),)))[:, -HABIT - 1 :]
-        lead = films[:, -HABIT - 1 :] - others
-        ranking = -nn.functional.logsigmoid((users[:, -HABIT:] * lead[:, 1:]).sum(1) + lead[:, 0]).sum()
-        # Each user and film is penalised once a pass, however many ratings it has.
-        sizes = [
-            (one[:, : 1 + TASTE].square() @ self.decay) / times[at]
-            for one, times, at in zip((users, films), self.times, batch, strict=False)
-        ]
-        penalty = (
-            self.user_share * sizes[0].sum()
-            + sizes[1].sum()
-            + 0.1 * (users[:, -HABIT:].square().sum() + films[:, -HABIT:].square().sum())
-        )
-        penalty += (LENIENCY_DECAY * self.leniency[batch[0]].square() / self.times[0][batch[0]]).sum()
-        return ((self.rating(batch[0], users, films) - batch[2]).square().sum() + penalty) / 2 + 4 * ranking
+        """Squared errors: of the ratings, of watching against 1, and of every user and film against 0 (as in iALS)."""
+        users, (ratings, watching) = self.users[self.rows], self.predict(*batch[:2])
+        every_pair = math.prod(one[:, -HABIT:].T @ one[:, -HABIT:] for one in (users, self.films)).sum()
+        errors = (ratings - batch[2]).square().sum() + (watching - 1).square().sum() + UNWATCHED * every_pair
+        sizes = self.user_share * users.square().sum(0) + self.films.square().sum(0)
+        return (errors + sizes @ self.decay + LENIENCY_DECAY * self.leniency.square().sum()) / 2
 
 
-def table(rows, extra):
-    return nn.Parameter(0.05 * torch.randn(rows, 1 + TASTE + extra + HABIT))
+def first_factors(rows):
+    return 0.05 * torch.randn(rows, 1 + TASTE + HABIT)
 
 
 @torch.no_grad()
 def figures(module, service, held_out):
     users, (user, film, rating) = module.users[module.rows], held_out.tensors
-    errors = (module.rating(user, users[user], module.films[film]).clamp(0.5, 5) - rating).square()
-    scores = users[:, -HABIT:] @ module.films[:, -HABIT:].T + module.films[:, -HABIT - 1]
+    errors = (module.predict(user, film)[0].clamp(0.5, 5) - rating).square()
+    scores = users[:, -HABIT:] @ module.films[:, -HABIT:].T
     scores[service.train.tensors[:2]] = -torch.inf
     watched = torch.zeros_like(scores).index_put_((user, film), torch.tensor(1.0))
     discounts, wanted = 1 / torch.log2(torch.arange(2, 12)), watched.sum(1).long()
@@ -95,60 +82,54 @@ def figures(module, service, held_out):
 def main(options):
     ratings = pd.read_csv(options.data / "ratings.csv").merge(pd.read_csv(options.data / "movies.csv"))
     comedy, drama = (ratings.genres.str.contains(genre) for genre in ("Comedy", "Drama"))
-    rounds = 3 if options.quick else 200
+    rounds = 60 if options.quick else 400
 
     def method(train):
-        def run(seed, lr, decay):
+        def run(seed, **decays):
             torch.manual_seed(seed)
-            target, source = (
-                Service(ratings[comedy & ~drama], seed, [0.6, 0.15, 0.25]),
-                Service(ratings[drama & ~comedy], seed, [1, 0, 0]),
-            )
-            module = train({"comedies": target, "dramas": source}, seed, lr, decay)
+            target = Service(ratings[comedy & ~drama], seed, [0.6, 0.15, 0.25])
+            source = Service(ratings[drama & ~comedy], seed, [1, 0, 0])
+            module = train({"comedies": target, "dramas": source}, first_factors(ratings.userId.max() + 1), decays)
             return figures(module, target, target.validation), figures(module, target, target.test)
 
         return run
 
-    def centrally(services, seed, lr, decay):
-        everyone = pd.Index(np.unique(np.concatenate([one.users for one in services.values()])))
-        users = table(len(everyone), 0)
-        modules = nn.ModuleList(
-            Factors(one, decay, len(services), users, everyone.get_indexer(one.users)) for one in services.values()
-        )
-        sources = [batches(one.train, BATCH) for one in services.values()]
+    def centrally(services, everyone, decays):
+        users = nn.Parameter(everyone)
+        modules = nn.ModuleList(Factors(one, users, len(services), **decays) for one in services.values())
 
         def loss():
-            return sum(module(next(source)) for module, source in zip(modules, sources, strict=True))
+            return sum(module(one.train.tensors) for module, one in zip(modules, services.values(), strict=True))
 
-        return fit(modules, torch.optim.SGD(modules.parameters(), lr), loss, rounds * STEPS_A_ROUND)[0]
+        return fit(modules, torch.optim.SGD(modules.parameters(), RATE, MOMENTUM), loss, rounds)[0]
 
     def alone(services, *settings):
         return centrally({"comedies": services["comedies"]}, *settings)
 
-    def joint(services, seed, lr, decay):
+    def joint(services, everyone, decays):
         parties = {}
         for name, service in services.items():
-            module = Factors(service, decay, len(services))
+            module = Factors(service, everyone, len(services), **decays)
             # Moves are averaged by each service's share of the ratings, where pooling adds them, so users move faster.
             share = len(service.train) / sum(len(one.train) for one in services.values())
-            groups = [{"params": module.users, "lr": lr / share}, {"params": [module.films, module.leniency]}]
+            groups = [{"params": module.users, "lr": RATE / share}, {"params": [module.films, module.leniency]}]
             parties[name] = federate.OwnModel(
                 module,
                 service.train,
                 step=lambda module, batch: module(batch),
-                optimizer=torch.optim.SGD(groups, lr),
+                optimizer=torch.optim.SGD(groups, RATE, MOMENTUM),
                 personal=["films", "leniency"],
                 ids=service.users,
                 by_id="users",
-                batch_size=BATCH,
-                steps=STEPS_A_ROUND,
+                batch_size=len(service.train),
             )
         with tempfile.TemporaryDirectory() as out:
-            federate.run(parties, out=out, rounds=rounds, seed=seed, progress=False)
+            federate.run(parties, out=out, rounds=rounds, proximal=0, progress=False)
         return parties["comedies"].module
 
     methods = {"alone": method(alone), "joint": method(joint), "pooled": method(centrally)}
-    settings = grid(lr=[0.01], decay=[10.0]) if options.quick else grid(lr=[0.007, 0.014], decay=[8.0, 14.0])
+    settings = grid(taste_decay=[8.0, 12.0, 18.0], habit_decay=[2.0, 4.0, 8.0])
+    settings = settings[:1] if options.quick else settings
     compare(methods, settings, lambda found: found["NDCG@10, all users"] - found["RMSE, all users"], options.seeds)
 
 

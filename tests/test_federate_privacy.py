@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -285,6 +286,18 @@ def test_a_dry_run_sends_nothing_and_its_hash_approves_that_job_only(tmp_path, m
         coordinator.join("shop", data["shop"])
         least = central_objective(standardised(table), table["y"])[0]
         assert coordinator.outcome.result()["objective"] == pytest.approx(least, abs=1e-4)
+
+
+def test_a_dry_run_of_scoring_gives_the_hash_that_approves_it(tmp_path):
+    data = by_features(people())
+    train(data, tmp_path, rounds=2)
+    with ThreadPoolExecutor() as pool, federate.serve(predict=tmp_path, to="bank", timeout=20, **HERE) as coordinator:
+        scoring, joined = pool.submit(coordinator.wait), {}
+        for name, invite in coordinator.invites.items():
+            choices = {"approve": federate.dry_run(invite, data[name])["hash"], "run": tmp_path / "parties" / name}
+            joined[name] = pool.submit(federate.join, invite, data[name], progress=False, **choices)
+        assert joined["bank"].result()["rows"]["bank"]["complete"] == len(data["bank"]["y"])
+        scoring.result()
 
 
 def test_an_invite_works_only_with_its_secret_and_its_coordinator(tmp_path):

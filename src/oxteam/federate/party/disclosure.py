@@ -45,16 +45,9 @@ def disclose(terms: Terms, offer: Offer, coordinator: str, parameters: list[str]
         "",
         "Never sent: a cell of a feature column, or a readable id. All traffic goes through the coordinator, by TLS.",
     ]
-    own = [
-        terms.federation,
-        terms.name,
-        columns,
-        parameters,
-        offer.labels,
-        offer.model,
-        offer.label_epsilon,
-        offer.has_ids,
-    ]
+    # In scoring, the trained model has settled these, and a dry run does not open it.
+    choices = [] if job.to else [columns, parameters, offer.labels, offer.model, offer.label_epsilon]
+    own = [terms.federation, terms.name, offer.has_ids, choices]
     digest = hashlib.sha256(json.dumps([own, asdict(job), lines], sort_keys=True).encode()).hexdigest()[:32]
     return "\n".join([*lines, "", f"Hash: {digest}"]), digest
 

@@ -37,4 +37,4 @@ with oxteam.Team.local(2) as team:
     )
 
 print("samples by worker:", result.samples)
-print("validation accuracy:", max(epoch["val_accuracy"] for epoch in result.history))
+print("validation accuracy:", round(max(epoch["val_accuracy"] for epoch in result.history), 4))

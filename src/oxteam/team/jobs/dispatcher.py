@@ -161,7 +161,8 @@ class Dispatcher:
     async def _written(self, call: Message) -> Message:
         job = self.ledger.job(call.body)
         if job.id in self.ledger.unfinished:
-            raise UserError(f"Job {job.id} is {job.state}, and its files come when it ends. `oxteam logs -f` waits.")
+            waiting = f"`oxteam logs {job.id} --follow` waits for that"
+            raise UserError(f"Job {job.id} is {job.state}, and its files come when it ends. {waiting}.")
         return Message([part.written or [] for part in job.parts])
 
     async def _lacking(self, call: Message) -> Message:

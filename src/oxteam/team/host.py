@@ -12,8 +12,8 @@ import shutil
 import signal
 import sys
 import tempfile
-from collections.abc import Sequence
-from contextlib import aclosing, suppress
+from collections.abc import Awaitable, Iterator, Sequence
+from contextlib import aclosing, contextmanager, suppress
 from typing import Any, NoReturn
 
 import dask
@@ -43,31 +43,42 @@ class Host:
         self._helpers = Helpers()
         self._workers: list[Worker] = []
         self._agent: Agent | None = None
+        self._duties: list[asyncio.Task[None]] = []
         self._ports: Sequence[int] = addresses.ANY_PORT
 
     async def run(self) -> NoReturn:
-        status = 0
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                while line := await asyncio.to_thread(sys.stdin.readline):
-                    order = json.loads(line)
-                    if "preload" in order:
-                        self._helpers.preload(order["preload"])
-                    elif "membership" in order:
-                        seats = [Seat(**seat) for seat in order["seats"]]
-                        self._work(Membership.from_json(order["membership"]), seats, Offer(**order["offer"]), tasks)
-                    else:
-                        security = TeamSecurity(tls.Identity(**order["identity"]))
-                        await self._seat(Seat(**order["seat"]), "this machine", order["scheduler"], LOOPBACK, security)
-                self._exit(status)
-        except* UserError:
-            status = REFUSED  # the owner asks the leader why
-        except* Exception as errors:
-            _say(f"oxteam: a worker could not start: {errors.exceptions[0]!r}")
-            status = 1
-        self._exit(status)
+        with self._ending_on_error():
+            while line := await asyncio.to_thread(sys.stdin.readline):
+                order = json.loads(line)
+                if "preload" in order:
+                    self._helpers.preload(order["preload"])
+                elif "membership" in order:
+                    seats = [Seat(**seat) for seat in order["seats"]]
+                    self._work(Membership.from_json(order["membership"]), seats, Offer(**order["offer"]))
+                else:
+                    security = TeamSecurity(tls.Identity(**order["identity"]))
+                    await self._seat(Seat(**order["seat"]), "this machine", order["scheduler"], LOOPBACK, security)
+        self._exit(0)
 
-    def _work(self, membership: Membership, seats: list[Seat], offer: Offer, tasks: asyncio.TaskGroup) -> None:
+    @contextmanager
+    def _ending_on_error(self) -> Iterator[None]:
+        """At once: a task group would wait for the other tasks, for ever if one missed its cancellation."""
+        try:
+            yield
+        except UserError:
+            self._exit(REFUSED)  # the owner asks the leader why
+        except Exception as error:
+            _say(f"oxteam: a worker could not start: {error!r}")
+            self._exit(1)
+
+    def _begin(self, duty: Awaitable[None]) -> None:
+        async def watched() -> None:
+            with self._ending_on_error():
+                await duty
+
+        self._duties.append(asyncio.create_task(watched()))
+
+    def _work(self, membership: Membership, seats: list[Seat], offer: Offer) -> None:
         cores = sum(seat.threads or 0 for seat in seats)
         owner = courtesy.OwnerWatch(cores, psutil.cpu_count(logical=False) or cores)
         if offer.cores:
@@ -78,10 +89,10 @@ class Host:
         security, self._ports = TeamSecurity(membership.identity), addresses.ports_after(membership.port)
         room = Room(cores, machine.memory(), tuple(seat.gpu for seat in seats if seat.gpu))
         self._agent = agent = Agent(membership, security, room, lambda: owner.needed)
-        tasks.create_task(self._stay_joined(membership, seats, security, agent))
-        tasks.create_task(agent.run())
+        self._begin(self._stay_joined(membership, seats, security, agent))
+        self._begin(agent.run())
         if not offer.dedicated:
-            tasks.create_task(_mind(owner))
+            self._begin(_mind(owner))
 
     async def _stay_joined(
         self, membership: Membership, seats: list[Seat], security: TeamSecurity, agent: Agent

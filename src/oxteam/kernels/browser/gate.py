@@ -64,16 +64,21 @@ class _Gate:
 
     async def note(self, call: Message) -> None:
         with suppress(KeyError, WebSocketClosedError):
-            self._ready()[call.body["name"]].write_message({"note": call.body["text"]})
+            self._named(call).write_message({"note": call.body["text"]})
 
     async def run(self, call: Message) -> Message:
         try:
-            return await self._ready()[call.body["name"]].run(call)
+            return await self._named(call).run(call)
         except (KeyError, WebSocketClosedError):
             raise UserError("has left") from None
 
-    def _ready(self) -> dict[str, "_Socket"]:
-        for socket in [socket for socket in self.sockets if not socket.is_admitted()]:  # after a revocation
+    def _named(self, call: Message) -> "_Socket":
+        return self._ready(only=call.body["name"])[call.body["name"]]
+
+    def _ready(self, only: str | None = None) -> dict[str, "_Socket"]:
+        """Checking a token reads the registry, so a tile has `only` its own browser's checked."""
+        checked = [socket for socket in self.sockets if only in (None, socket.name)]
+        for socket in [socket for socket in checked if not socket.is_admitted()]:  # after a revocation
             socket.dismiss()
         return {socket.name: socket for socket in sorted(self.sockets, key=lambda s: s.name) if socket.limits}
 

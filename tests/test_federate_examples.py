@@ -54,7 +54,7 @@ def test_language(tmp_path, capsys, example):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "play", "rate", "abba", "dune", "now"]
     (tmp_path / "vocab.txt").write_text("\n".join(words))
     torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
+    sizes = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 32}
     transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained(tmp_path)
     for verb, name, slot in (("play", "abba", "artist"), ("rate", "dune", "book")):
         (tmp_path / verb).mkdir()

@@ -3,7 +3,9 @@
     pip install transformers
     python examples/federated/language.py DATA/snips [--examples 70]
 
-The encoder is pretrained. Its top layer learns, and what the layers below make of each utterance is computed once.
+The encoder is pretrained, and is run once on each utterance. A copy of its third layer learns: the upper ones of a
+sentence encoder blur which word is which. It reads each word as the second layer left it, plus the whole utterance's
+vector.
 """
 
 import copy
@@ -20,6 +22,7 @@ from transformers import AutoModel, AutoTokenizer
 from oxteam import federate
 
 LONGEST, BATCH, STEPS_A_ROUND, IGNORED = 32, 16, 5, -100
+FROZEN = 2  # layers below the one that learns
 
 
 def read(folder, pattern):
@@ -37,8 +40,8 @@ def read(folder, pattern):
 
 
 @torch.no_grad()
-def encode(utterances, tokenizer, lower, intents, tags):
-    """The lower layers' output, which tokens are real, the intent, and a tag for each word's first token."""
+def encode(utterances, tokenizer, pretrained, intents, tags):
+    """The learning layer's input, which tokens are real, the intent, and a tag for each word's first token."""
     options = {"padding": "max_length", "truncation": True, "max_length": LONGEST, "return_tensors": "pt"}
     tokens = tokenizer([words for _, words, _ in utterances], is_split_into_words=True, **options)
     mask, slots = tokens.attention_mask, torch.full(tokens.input_ids.shape, IGNORED)
@@ -46,11 +49,17 @@ def encode(utterances, tokenizer, lower, intents, tags):
         words = tokens.word_ids(row)
         for word in set(words) - {None}:
             slots[row, words.index(word)] = tags.index(own[word])
-    hidden = torch.zeros(*mask.shape, lower.config.hidden_size)
+    hidden = torch.zeros(*mask.shape, pretrained.config.hidden_size)
     for rows in mask.sum(1).argsort().split(64):
         length = mask[rows].sum(1).max()
-        hidden[rows, :length] = lower(tokens.input_ids[rows, :length], mask[rows, :length]).last_hidden_state
+        real = mask[rows, :length]
+        layers = pretrained(tokens.input_ids[rows, :length], real, output_hidden_states=True).hidden_states
+        hidden[rows, :length] = layers[FROZEN] + mean_over(layers[-1], real[:, :, None])[:, None]
     return TensorDataset(hidden, mask, torch.tensor([intents.index(one[0]) for one in utterances]), slots)
+
+
+def mean_over(hidden, mask):
+    return (hidden * mask).sum(1) / mask.sum(1)
 
 
 class Understander(nn.Module):
@@ -66,7 +75,7 @@ class Understander(nn.Module):
         hidden = self.encoder(batch[0][:, :length], -1e9 * (1 - mask.mT[:, None]))
         hidden = hidden[0] if isinstance(hidden, tuple) else hidden
         if self.task == "intents":
-            return self.head((hidden * mask).sum(1) / mask.sum(1)), batch[2]
+            return self.head(mean_over(hidden, mask)), batch[2]
         return self.head(hidden).mT, batch[3][:, :length]
 
 
@@ -109,15 +118,15 @@ def figures(modules, dataset, tags):
 def main(options):
     pool, test = read(options.data, "train_*_full.json"), read(options.data, "validate_*.json")
     intents, tags = sorted({one[0] for one in pool}), sorted({tag for one in pool + test for tag in one[2]})
-    tokenizer, lower = AutoTokenizer.from_pretrained(options.encoder), AutoModel.from_pretrained(options.encoder).eval()
-    top = lower.encoder.layer.pop(-1)
+    tokenizer, pretrained = (kind.from_pretrained(options.encoder) for kind in (AutoTokenizer, AutoModel))
+    top = pretrained.encoder.layer[FROZEN]
     random.Random(0).shuffle(pool)
     held = 40 if options.quick else 700
     validation, test, pool = (
-        encode(one, tokenizer, lower, intents, tags)
+        encode(one, tokenizer, pretrained, intents, tags)
         for one in (pool[:held], test[:held], pool[held:][: max(2 * options.examples, held)])
     )
-    rounds = 6 if options.quick else 12 if options.examples < 200 else 36
+    rounds = 6 if options.quick else 16 if options.examples < 200 else 80
 
     def alone(modules, datasets, seed, lr):
         for module, dataset in zip(modules, datasets, strict=True):
@@ -154,7 +163,10 @@ def main(options):
 
     methods = {"alone": method(alone), "joint": method(joint), "pooled": method(centrally)}
     compare(
-        methods, grid(lr=[1e-3] if options.quick else [5e-4, 2e-3]), lambda found: sum(found.values()), options.seeds
+        methods,
+        grid(lr=[1e-3] if options.quick else [3e-4, 1e-3, 3e-3]),
+        lambda found: sum(found.values()),
+        options.seeds,
     )
 
 

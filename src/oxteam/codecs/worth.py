@@ -13,6 +13,7 @@ from oxteam.codecs.quantise import Floats
 MOST_HOLDS = 5  # fewer than the calm rounds that end a run, so that waiting is not taken for convergence
 MOST_SKIPS = 30
 _RAISE, _SHRINK = 3, 0.5  # a transfer's budget: of the last one's cost, and at each hold
+_FALL = 0.9  # of what an entry's budget has yet to fall, at each transfer
 _FEWEST_ENTRIES = 64  # they take less room than a packet's header
 
 
@@ -20,20 +21,21 @@ _FEWEST_ENTRIES = 64  # they take less room than a packet's header
 class Thrift:
     """How sparing to be with one kind of array."""
 
-    multiple: float  # an entry's budget, in mean costs
+    first_multiple: float  # an entry's budget, in mean costs
+    last_multiple: float  # towards which that falls
     least_share: float  # of the entries; else a few restless ones would keep all the others waiting
     holds: bool  # whether whole transfers wait
     relays: bool = False  # the values have waited elsewhere, so new ones do not wait again
 
 
-ROWS = Thrift(2, 0.1, holds=True)
-RELAYED_ROWS = Thrift(1, 0.1, holds=True, relays=True)
-WEIGHTS = Thrift(10, 0.01, holds=False)  # they can make up for each other, but nobody progresses without them
+ROWS = Thrift(2, 2, 0.1, holds=True)
+RELAYED_ROWS = Thrift(1, 1, 0.1, holds=True, relays=True)
+WEIGHTS = Thrift(12, 3, 0.01, holds=False)  # they can make up for each other, but nobody progresses without them
 
 
 class LossAware:
     def __init__(self, level: float, thrift: Thrift = WEIGHTS) -> None:
-        self._multiple, self._thrift = level * thrift.multiple, thrift
+        self._level, self._thrift, self._multiple = level, thrift, thrift.first_multiple
         self._budget, self._holds = 0.0, 0
         self._skips: Floats = np.zeros(1, np.uint8)
         self._last_values: Floats = np.zeros(0)
@@ -43,7 +45,8 @@ class LossAware:
         if self._thrift.holds and self._waits(float(cost.sum()), values):
             return np.zeros(len(drift), bool)
         fewest = min(len(cost), max(math.ceil(self._thrift.least_share * len(cost)), _FEWEST_ENTRIES))
-        budget = min(self._multiple * cost.mean(), np.partition(cost, -fewest)[-fewest])
+        budget = min(self._level * self._multiple * cost.mean(), np.partition(cost, -fewest)[-fewest])
+        self._multiple -= (1 - _FALL) * (self._multiple - self._thrift.last_multiple)
         chosen: Floats = (cost >= budget) | (self._skips >= MOST_SKIPS)
         self._skips = (self._skips + 1) * ((drift != 0) & ~chosen)
         return chosen

@@ -63,5 +63,8 @@ def _gap_closed(figure, alone, joint, pooled):
     if not alone:
         return ""
     gap = mean(pooled) - mean(alone)
-    helps = gap < 0 if "RMSE" in figure else gap > 0
-    return f" {(mean(joint) - mean(alone)) / gap:.0%}" if helps else " pooling does not help"
+    if not (gap < 0 if "RMSE" in figure else gap > 0):
+        return " pooling does not help"
+    gaps = [with_all - own for with_all, own in zip(pooled, alone, strict=True)]  # a seed gives both the same data
+    is_noise = len(gaps) > 1 and abs(gap) < 2 * stdev(gaps) / math.sqrt(len(gaps))
+    return f" {(mean(joint) - mean(alone)) / gap:.0%}" + (", of a gap within the noise" if is_noise else "")

@@ -52,7 +52,8 @@ def test_the_page_follows_machines_jobs_and_a_training(browser, tmp_path, monkey
         def look(run):
             if run.step == 150:
                 expect(page.locator("#runs h3")).to_contain_text("running · epoch 75 of 80, step 150 of 160")
-                expect(page.locator("#runs table")).to_contain_text(next(iter(run.result.samples)))
+                # Either may have been left out by now, as so small a model hardly repays a second worker.
+                expect(page.locator("#runs table td").first).to_have_text(re.compile("|".join(run.result.samples)))
                 assert len(page.locator("#runs polyline").get_attribute("points").split()) == 150
                 page.screenshot(path=tmp_path / "page.png", full_page=True)
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from statistics import median
 from time import perf_counter
 
-from oxteam.team import malloc
+from oxteam.team.system import malloc
 
 CONTENDERS = ("oxteam", "recomputing", "tuned=False", "pytorch", "pyg", "compile")
 

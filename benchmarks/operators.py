@@ -10,7 +10,7 @@ import sys
 from statistics import median
 from time import perf_counter
 
-from oxteam.team import malloc
+from oxteam.team.system import malloc
 
 if not malloc.ENVIRONMENT.items() <= os.environ.items():
     os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | malloc.ENVIRONMENT)

@@ -13,9 +13,9 @@ import numpy as np
 from contenders import weeds
 from PIL import Image
 
-from oxteam.vision import images
-from oxteam.vision.catalog import read_catalog
-from oxteam.vision.collection import Sources
+from oxteam.vision.data import images
+from oxteam.vision.data.sources import Sources
+from oxteam.vision.data.splits import read_catalog
 
 
 def peak_megabytes():

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from oxteam import federate, graphs, ops
     from oxteam.errors import UserError
     from oxteam.kernels.kernel import kernel
-    from oxteam.team.hosting import join
+    from oxteam.team.node.supervisor import join
     from oxteam.team.team import Team
     from oxteam.train.callbacks import Callback, EarlyStopping
     from oxteam.train.fit import fit
@@ -35,7 +35,7 @@ _HOMES = {
     "Team": "oxteam.team.team",
     "UserError": "oxteam.errors",
     "fit": "oxteam.train.fit",
-    "join": "oxteam.team.hosting",
+    "join": "oxteam.team.node.supervisor",
     "kernel": "oxteam.kernels.kernel",
 }
 

@@ -21,8 +21,8 @@ from oxteam.bench.request import TITLES, Request, Size
 from oxteam.bench.roofline import Roof
 from oxteam.bench.timing import spread, timed
 from oxteam.errors import is_out_of_memory, missing_extra, size_in_words
-from oxteam.team import machine
-from oxteam.train import devices
+from oxteam.team.system import resources
+from oxteam.train.worker import devices
 
 _ROUNDS = 5  # of timed steps and a profiled one, in turn, so that a change in the machine's speed moves both
 _EMULATED = 0.5  # half precision below this share of the float32 peak has no hardware behind it
@@ -40,7 +40,7 @@ class Device:
 
 def find(wish: str | None, slot: int, every: bool, request: Request, note: Callable[[str], None]) -> Iterator[Device]:
     """The device that a worker would train on, or `every` one of this machine. JAX adds a TPU to a CPU."""
-    chosen = [devices.choose(name, slot, False) for name in (["cpu", *machine.gpus()] if every else [wish])]
+    chosen = [devices.choose(name, slot, False) for name in (["cpu", *resources.gpus()] if every else [wish])]
     if (with_jax := "jax" in request.frameworks) and not find_spec("jax"):
         with_jax = False
         note(f"JAX was not measured: it {missing_extra('jax')}")
@@ -69,7 +69,7 @@ def find(wish: str | None, slot: int, every: bool, request: Request, note: Calla
 
 def use_threads(threads: int, request: Request) -> None:
     torch.set_num_threads(threads)
-    if "jax" in request.frameworks and hasattr(os, "sched_setaffinity") and threads < machine.cores():
+    if "jax" in request.frameworks and hasattr(os, "sched_setaffinity") and threads < resources.cores():
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])  # XLA takes every core that it may
 
 

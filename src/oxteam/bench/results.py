@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from oxteam import storage
-from oxteam.bench.accounts import Tariff
+from oxteam.bench.cost import Tariff
 from oxteam.bench.request import TITLES, Request
 from oxteam.errors import UserError
 
@@ -20,19 +20,19 @@ _COMPARED = ("graph", "cnn")
 
 
 def gather(team: "Team", request: Request, tariff: Tariff, say: Callable[[str], None]) -> dict[str, Any]:
-    from oxteam.bench import rounds
+    from oxteam.bench import collect
 
-    machines = {worker.name: rounds.machine_of(team, worker) for worker in team._cluster.workers()}
+    machines = {worker.name: collect.machine_of(team, worker) for worker in team._cluster.workers()}
     for given in (tariff.prices, tariff.watts):
         given.check(set(machines.values()))
     together = []
     with team._cluster.claiming(say):
-        devices, notes = rounds.visit(team, request, say)
+        devices, notes = collect.visit(team, request, say)
         if not any(device["workloads"] for device in devices):
             raise UserError(" ".join(["Nothing could be measured.", *notes]))
         able = len({device["worker"] for device in devices}) > 1 and "torch" in request.frameworks
         for name in (name for name in _COMPARED if able and name in request.workloads):
-            from oxteam.bench.together import measure
+            from oxteam.bench.team_scaling import measure
 
             say(f"Measuring the team together: {TITLES[name]}")
             try:

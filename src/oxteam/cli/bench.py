@@ -42,7 +42,7 @@ def bench(
     if context.invoked_subcommand:
         return
     from oxteam.bench import results, tables
-    from oxteam.bench.accounts import ByMachine, Tariff
+    from oxteam.bench.cost import ByMachine, Tariff
 
     request = Request(
         SIZES[size],

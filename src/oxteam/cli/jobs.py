@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 from oxteam.cli.options import TeamName, print_table, say
 from oxteam.errors import UserError, count
-from oxteam.team.offer import parse_duration, parse_size
+from oxteam.team.system.limits import parse_duration, parse_size
 
 app = typer.Typer()
 

@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from oxteam.cli.options import AsJson, TeamName, print_table, say, stop_on_sigterm
 from oxteam.errors import UserError, count, size_in_words
-from oxteam.team.offer import parse_duration, parse_size
+from oxteam.team.system.limits import parse_duration, parse_size
 
 app = typer.Typer()
 
@@ -25,10 +25,10 @@ class BatchSystem(StrEnum):
 @app.command()
 def doctor(team: TeamName = None, as_json: AsJson = False) -> None:
     """Check this machine and its team, and name the cure for each problem."""
-    from oxteam.team.doctor import rounds
+    from oxteam.team.doctor import collect
 
     say("Trying each machine's devices and links.")
-    found = rounds.diagnose(team)
+    found = collect.diagnose(team)
     if as_json:
         print(json.dumps(found))
         return
@@ -63,22 +63,24 @@ def hire(
     only_print: Annotated[bool, Option("--print", help="Print the batch script, and submit nothing.")] = False,
 ) -> None:
     """Add workers from a batch system, until stopped. Prints the batch jobs' ids."""
-    from oxteam.team import hiring
-    from oxteam.team.registry import Registry
+    from oxteam.team.auth.authority import Registry
+    from oxteam.team.node import batch_systems
     from oxteam.tls import Invite
 
     size, seconds = parse_size(memory) or 0, parse_duration(limit) or 0
-    order = hiring.Order(system, cores, size, seconds, gpus, queue, account, resources, directive or (), setup or ())
+    order = batch_systems.Order(
+        system, cores, size, seconds, gpus, queue, account, resources, directive or (), setup or ()
+    )
     invite = Invite.find(team) if team else Registry().invite(_HIRING_HOURS) if Registry().exists() else None
     if invite is None:
         raise UserError("Hired workers need an invite. Run `oxteam invite` on the leader, and give it as --team.")
     if only_print:
-        print(hiring.batch_job(order, invite.token()).job_script())
+        print(batch_systems.batch_job(order, invite.token()).job_script())
         return
     say(f"Asking for {count(workers, 'worker')}. Each joins when its batch job starts; Ctrl-C cancels them.")
     stop_on_sigterm()
     with suppress(KeyboardInterrupt):
-        hiring.hire(order, invite.token(), workers, lambda job: print(job, flush=True))
+        batch_systems.hire(order, invite.token(), workers, lambda job: print(job, flush=True))
 
 
 def _row(machine: dict[str, Any]) -> list[object]:

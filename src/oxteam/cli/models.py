@@ -36,7 +36,7 @@ def evaluate(
     device: Device = None,
 ) -> None:
     """Score a trained model on labelled photographs."""
-    from oxteam.vision.collection import Part, for_scoring
+    from oxteam.vision.data.sources import Part, for_scoring
 
     collection = for_scoring(images, labels, bool(skip_bad))
     found = collection.parts[Part.test]
@@ -70,12 +70,12 @@ def predict(
 ) -> None:
     """Label photographs. Gives CSV: file,label,confidence."""
     from oxteam.tables import csv_text
-    from oxteam.vision import collection, faults
+    from oxteam.vision.data import problems, sources
 
     _refuse_a_folder(out, "predictions.csv")
-    files, skipped = collection.for_predicting(paths, bool(skip_bad))
+    files, skipped = sources.for_predicting(paths, bool(skip_bad))
     if skipped:
-        say(faults.skipping(skipped))
+        say(problems.skipping(skipped))
     with _team_for(len(files), team, processes, device) as chosen:
         from oxteam.vision import prediction
 

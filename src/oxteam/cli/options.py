@@ -12,7 +12,7 @@ from oxteam.errors import UserError
 
 if TYPE_CHECKING:
     from oxteam.team.team import Team
-    from oxteam.train.syncing import Syncing
+    from oxteam.train.core.sync_config import Syncing
 
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Processes = Annotated[int | None, Option(min=1, metavar="N", help="Stay on this machine, with N workers.")]
@@ -23,7 +23,7 @@ Compress = Annotated[str | None, Option(metavar="bf16|int4", help="For slow link
 
 
 def parse_syncing(every: str | None, compress: str | None, transport: str | None) -> "Syncing":
-    from oxteam.train.syncing import Syncing
+    from oxteam.train.core.sync_config import Syncing
 
     if every is not None and every != "auto" and not every.isdecimal():
         raise UserError(f"--sync-every must be a whole number or auto, not {every!r}.")
@@ -33,15 +33,15 @@ def parse_syncing(every: str | None, compress: str | None, transport: str | None
 
 def open_team(team: str | None, processes: int | None, device: str | None) -> "Team":
     """The team that was named; else the one that this machine is in; else this machine."""
-    from oxteam.team import membership
+    from oxteam.team.auth import credentials
     from oxteam.team.team import Team
 
     if team and (processes or device):
         raise UserError("--processes and --device are for this machine alone. Leave them out with --team.")
-    if team or (not processes and not device and membership.is_known()):
+    if team or (not processes and not device and credentials.is_known()):
         try:
             return Team.connect(team)
-        except membership.Unreachable as error:
+        except credentials.Unreachable as error:
             if team or os.environ.get("OXTEAM_TEAM"):
                 raise
             say(f"{error}\nUsing this machine alone.")
@@ -50,13 +50,13 @@ def open_team(team: str | None, processes: int | None, device: str | None) -> "T
 
 def local_team(processes: int | None, device: str | None) -> "Team":
     """Call this before importing torch: the workers then import it at the same time."""
-    from oxteam.team.cluster import LocalCluster
+    from oxteam.team.cluster.client import LocalCluster
     from oxteam.team.team import Team
     from oxteam.train import TRAINER_IMPORTS
 
     team = Team.local(processes, device=device)
     assert isinstance(team._cluster, LocalCluster)
-    team._cluster.preload([*TRAINER_IMPORTS, "oxteam.vision.head", "oxteam.vision.dataset"])
+    team._cluster.preload([*TRAINER_IMPORTS, "oxteam.vision.linear_probe", "oxteam.vision.data.dataset"])
     return team
 
 

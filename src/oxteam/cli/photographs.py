@@ -84,7 +84,7 @@ def train(
         raise UserError(f"--lr must be a number above 0, not {lr}.")
     choices = {field.name: value for field in fields(Recipe) if (value := context.params[field.name]) is not None}
 
-    from oxteam.vision.collection import Sources
+    from oxteam.vision.data.sources import Sources
     from oxteam.vision.request import Request, prepare
 
     request = Request(out, resume, overwrite, max_steps, cache_mb, parse_syncing(sync_every, compress, transport))
@@ -103,7 +103,7 @@ def mask(
     limit: Annotated[int, Option(min=1, metavar="N", help="Of more photographs, show N spread evenly.")] = 24,
 ) -> None:
     """Write before-and-after pictures of a vegetation mask, to judge it before training with it."""
-    from oxteam.vision.folders import expand
+    from oxteam.vision.data.folders import expand
 
     files = expand(paths)
     if len(files) > limit:
@@ -125,7 +125,8 @@ def demo(
     names = itertools.chain(["demo"], (f"demo-{number}" for number in itertools.count(2)))
     out = out or next(Path("runs", name) for name in names if not Path("runs", name).exists())
     with local_team(2, None) as team:
-        from oxteam.vision import digits, training
+        from oxteam.vision import training
+        from oxteam.vision.data import digits
 
         sources = digits.write_digits(out / "digits")
         _print_outcome(training.train(prepare(sources, digits.CHOICES, Request(out)), team), out)

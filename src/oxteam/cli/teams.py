@@ -101,14 +101,15 @@ def join(
     service: Annotated[bool, Option("--service", help="Enrol, and print a file that joins at boot.")] = False,
 ) -> None:
     """Work for a team until stopped. Its members can run code on this machine."""
-    from oxteam.team import hosting, membership
-    from oxteam.team.offer import Offer, parse_size
-    from oxteam.team.service import service_file
+    from oxteam.team.auth import credentials
+    from oxteam.team.node import supervisor
+    from oxteam.team.node.autostart import service_file
+    from oxteam.team.system.limits import Offer, parse_size
 
     if service:
         offer = Offer(threads, device, cores, parse_size(memory), dedicated)
         with ExitStack() as held:
-            standing = membership.for_working(invite, name, held)
+            standing = credentials.for_working(invite, name, held)
         flags = [f"--{flag}" if value is True else f"--{flag}={value}" for flag, value in vars(offer).items() if value]
         command = [sys.executable, "-m", "oxteam", "join", standing.team, f"--name={standing.name}", *flags]
         text, advice = service_file(sys.platform, command)
@@ -117,13 +118,15 @@ def join(
         return
     stop_on_sigterm()
     with suppress(KeyboardInterrupt):
-        hosting.join(invite, name=name, threads=threads, device=device, cores=cores, memory=memory, dedicated=dedicated)
+        supervisor.join(
+            invite, name=name, threads=threads, device=device, cores=cores, memory=memory, dedicated=dedicated
+        )
 
 
 @app.command()
 def invite(hours: Annotated[float, Option(metavar="H", help="How long it lasts.")] = INVITE_HOURS) -> None:
     """Print a new invite. Run it on the leader."""
-    from oxteam.team.registry import Registry
+    from oxteam.team.auth.authority import Registry
 
     token = Registry().invite(hours).token()
     say(f"{_TRUST}\nFor {hours:g} hours, any machine can run `oxteam join` with:")
@@ -133,9 +136,9 @@ def invite(hours: Annotated[float, Option(metavar="H", help="How long it lasts."
 @app.command()
 def revoke(name: Annotated[str, Argument(metavar="NAME", help="A machine, as `oxteam status` names it.")]) -> None:
     """Cut a machine off, and void the invite that it used. Run it on the leader."""
-    from oxteam.team import leadership
+    from oxteam.team import leader
 
-    leadership.revoke(name)
+    leader.revoke(name)
     print(f"{name} is revoked, and so is the invite that it joined with. `oxteam invite` makes a new one.")
 
 
@@ -174,9 +177,9 @@ def plan(
     syncing = parse_syncing(sync_every, compress, None)
     recipe = Recipe(model, pretrained=False, image_size=image_size, batch_size=batch_size, slice_size=slice_size)
     with open_team(team, None, None) as chosen:
-        from oxteam.vision import trial
+        from oxteam.vision.plan import plan_training
 
-        outline = trial.plan(recipe, syncing, chosen)
+        outline = plan_training(recipe, syncing, chosen)
     if as_json:
         print(json.dumps(outline))
     else:

@@ -99,7 +99,7 @@ def _as_trained(parties: dict[str, Party], plan: Plan, run: Path) -> dict[str, P
     for name, party in parties.items():
         if name in plan.briefings:
             continue
-        from oxteam.federate.party.holding import open_table
+        from oxteam.federate.party.dataset import open_table
 
         table = open_table(party.data)
         held = {

@@ -72,7 +72,7 @@ class InteractionNetwork(nn.Module):
             return self.recompute
         if (kept := costs.kept_numbers(len(nodes), edges) * nodes.element_size()) < _ALWAYS_KEPT_BYTES:
             return False
-        from oxteam.train.devices import free_memory  # it imports Dask
+        from oxteam.train.worker.devices import free_memory
 
         free = free_memory(nodes.device)
         if nodes.is_cuda:

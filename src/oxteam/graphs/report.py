@@ -11,7 +11,7 @@ from oxteam.graphs.detector import Floats
 from oxteam.graphs.request import Plan
 from oxteam.report import plots
 from oxteam.report.page import data_uri, write_page
-from oxteam.train.progress import clock
+from oxteam.report.progress import clock
 
 
 def write(path: Path, summary: Mapping[str, Any], plan: Plan, scores: Sequence[Floats]) -> None:

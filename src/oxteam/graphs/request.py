@@ -11,8 +11,8 @@ from oxteam.errors import UserError, count, some
 from oxteam.graphs import sources
 from oxteam.graphs.events import Event, Graph
 from oxteam.graphs.recipe import Recipe
-from oxteam.train import run_folder
-from oxteam.train.run_folder import CHECKPOINT, MODEL, REPORT, RESULT, STEPS
+from oxteam.train.checkpoint import run_folder
+from oxteam.train.checkpoint.run_folder import CHECKPOINT, MODEL, REPORT, RESULT, STEPS
 
 _RECIPE, _RECIPE_VERSION = "tracks.json", 1
 _WORTH_KEEPING = (CHECKPOINT, STEPS, MODEL, RESULT, REPORT)

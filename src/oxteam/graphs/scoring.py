@@ -14,10 +14,10 @@ from oxteam.graphs.detector import Floats
 from oxteam.graphs.events import Event, Graph
 from oxteam.graphs.model_file import Model
 from oxteam.graphs.network import InteractionNetwork
+from oxteam.report.progress import Progress
 from oxteam.tables import csv_text
 from oxteam.team.team import Team
 from oxteam.train.inference import infer, infer_here
-from oxteam.train.progress import Progress
 
 _KINDS = {True: "TrackML hits", False: "HEP.TrkX graphs"}
 

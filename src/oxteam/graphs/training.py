@@ -17,14 +17,14 @@ from oxteam.graphs.model_file import Model
 from oxteam.graphs.network import InteractionNetwork
 from oxteam.graphs.request import Plan
 from oxteam.graphs.scoring import score_graphs
+from oxteam.report.progress import Progress
 from oxteam.team.team import Team
-from oxteam.train import run_folder
-from oxteam.train.batches import derive_seed, generators_kept, seed_generators
+from oxteam.train.checkpoint import run_folder
+from oxteam.train.checkpoint.run_folder import REPORT, RESULT, RESULT_VERSION
+from oxteam.train.core.batches import derive_seed, generators_kept, seed_generators
 from oxteam.train.fit import fit
-from oxteam.train.progress import Progress
+from oxteam.train.lr_schedule import one_cycle
 from oxteam.train.result import Result, describe_workers
-from oxteam.train.run_folder import REPORT, RESULT, RESULT_VERSION
-from oxteam.train.schedule import one_cycle
 
 _CLIP = 1.0
 

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from oxteam.errors import UserError
 from oxteam.kernels import faults, ir
+from oxteam.kernels.bounds import rows_read
 from oxteam.kernels.faults import Fault
 from oxteam.kernels.ir import Program
-from oxteam.kernels.reach import rows_read
 from oxteam.kernels.spans import Spans
 
 

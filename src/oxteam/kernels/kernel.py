@@ -18,16 +18,16 @@ from numpy.typing import DTypeLike
 from oxteam.errors import UserError, require_positive, size_in_words
 from oxteam.kernels import ir
 from oxteam.kernels.call import Call, Stop
+from oxteam.kernels.distributed import lineage
+from oxteam.kernels.distributed.array import Recipe, Stock
+from oxteam.kernels.distributed.buffer_pool import Spares
+from oxteam.kernels.distributed.devices import roster_of
+from oxteam.kernels.distributed.run import Manner, Progress
 from oxteam.kernels.gpu.engine import objection
-from oxteam.kernels.held import Held
 from oxteam.kernels.language.inputs import form_of, gather, tidied
 from oxteam.kernels.language.source import source_of
 from oxteam.kernels.language.translation import Translation, Wishes, translate
-from oxteam.kernels.sharing import lineage
-from oxteam.kernels.sharing.roster import roster_of
-from oxteam.kernels.sharing.run import Manner, Progress
-from oxteam.kernels.sharing.spares import Spares
-from oxteam.kernels.sharing.stock import Recipe, Stock
+from oxteam.kernels.remote_array import Held
 
 if TYPE_CHECKING:
     from oxteam.team.team import Team

@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from oxteam.errors import UserError, count, require_positive
-from oxteam.team import INVITE_HOURS, hosting, leadership, mapping, membership
-from oxteam.team.cluster import Cluster, LocalCluster
-from oxteam.team.membership import Membership
-from oxteam.team.offer import Offer
-from oxteam.team.registry import Registry
+from oxteam.team import INVITE_HOURS, leader
+from oxteam.team.auth import credentials
+from oxteam.team.auth.authority import Registry
+from oxteam.team.auth.credentials import Membership
+from oxteam.team.cluster.client import Cluster, LocalCluster
+from oxteam.team.map import map_over
+from oxteam.team.node import supervisor
+from oxteam.team.system.limits import Offer
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
@@ -44,7 +47,7 @@ class Team:
     @classmethod
     def connect(cls, invite: str | os.PathLike[str] | None = None) -> Self:
         """Use a running team: that of `invite` (a token, a file or a team's name), or the one this machine is in."""
-        standing = membership.for_calling(None if invite is None else os.fspath(invite))
+        standing = credentials.for_calling(None if invite is None else os.fspath(invite))
         with ExitStack() as held:
             return cls(_cluster_of(standing, held), standing, held.pop_all())
 
@@ -65,12 +68,12 @@ class Team:
     ) -> Self:
         """Lead a team from this process until it is closed, as `oxteam lead` does."""
         offer = Offer(threads, device, dedicated=True)
-        pages = leadership.Pages(share_page, browsers, *(Path(file) if file else None for file in (certificate, key)))
+        pages = leader.Pages(share_page, browsers, *(Path(file) if file else None for file in (certificate, key)))
         with ExitStack() as held:
-            standing, links = leadership.lead(host, port, name, pages, held)
+            standing, links = leader.lead(host, port, name, pages, held)
             cluster = _cluster_of(standing, held)
             if work:
-                hosting.Supervisor(standing, offer, held)
+                supervisor.Supervisor(standing, offer, held)
                 cluster.wait_until(lambda roll: any(e.machine == standing.name for e in roll), _OWN_WORKER_SECONDS)
             team = cls(cluster, standing, held.pop_all())
             team._links = links
@@ -114,11 +117,11 @@ class Team:
     def revoke(self, name: str) -> None:
         """Cut the machine `name` off, and void the invite that it joined with. On the leader's machine only."""
         self._require_leading()
-        leadership.revoke(name)
+        leader.revoke(name)
 
     def map(self, function: Callable[[Item], Answer], items: Iterable[Item]) -> list[Answer]:
         """`[function(item) for item in items]`, across the workers. An item whose worker is lost runs again."""
-        return mapping.map_over(self._cluster, function, list(items))
+        return map_over(self._cluster, function, list(items))
 
     def close(self) -> None:
         """End every process that this object started. A team that was only connected to goes on."""

@@ -2,4 +2,4 @@
 
 # What a trainer imports, named here so that it can be loading before the caller has imported torch.
 # Optimizers import torch._dynamo on first use, which takes seconds.
-TRAINER_IMPORTS = ("oxteam.train.trainer", "torch._dynamo")
+TRAINER_IMPORTS = ("oxteam.train.worker.main", "torch._dynamo")

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from oxteam.errors import UserError, require_positive, some
-from oxteam.train.job import Job
+from oxteam.train.core.spec import Job
 from oxteam.train.result import Result
 
 

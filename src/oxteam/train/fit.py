@@ -11,20 +11,20 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from oxteam.errors import UserError, require_positive
+from oxteam.report.progress import Progress
 from oxteam.team.team import Team
-from oxteam.train import run_folder, tensor_files
-from oxteam.train.batches import Batches, relative_costs
-from oxteam.train.buffers import has_batch_norm
 from oxteam.train.callbacks import Callback, EachStep, Run
-from oxteam.train.course import Course
-from oxteam.train.crew import Crew
-from oxteam.train.job import TRAINING, Job
-from oxteam.train.journal import Journal
-from oxteam.train.leader import VALIDATION, Leader
-from oxteam.train.progress import Progress
+from oxteam.train.checkpoint import run_folder, state_dict
+from oxteam.train.checkpoint.checkpointer import Journal
+from oxteam.train.core.batches import Batches, relative_costs
+from oxteam.train.core.batchnorm_sync import has_batch_norm
+from oxteam.train.core.spec import TRAINING, Job
+from oxteam.train.core.sync_config import Syncing
+from oxteam.train.driver.loop import VALIDATION, Leader
+from oxteam.train.driver.replica_group import Crew
+from oxteam.train.driver.scaling import team_or_this_machine
+from oxteam.train.driver.state import Course
 from oxteam.train.result import Result
-from oxteam.train.staffing import team_or_this_machine
-from oxteam.train.syncing import Syncing
 
 
 def fit(
@@ -143,6 +143,6 @@ def _open_run(out: Path, course: Course, resume: bool, progress: Progress) -> Jo
         progress.status(f"Resuming after step {course.step}.")
     elif resume:
         progress.status(f"{out} has no checkpoint yet, so the run starts at step 1.")
-    tensor_files.flatten(course.checkpoint(), {})  # state that cannot be saved is refused now, not after an epoch
+    state_dict.flatten(course.checkpoint(), {})  # state that cannot be saved is refused now, not after an epoch
     journal.rewind_log(course.step)
     return journal

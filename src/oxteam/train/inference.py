@@ -10,18 +10,19 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from oxteam.team.gang import Lost
+from oxteam.report.progress import Progress
+from oxteam.team.executors.pool import Lost
 from oxteam.team.team import Team
-from oxteam.train import devices, feeding
-from oxteam.train import messages as m
-from oxteam.train.batches import Slice, cut, generators_kept
-from oxteam.train.crew import Crew
-from oxteam.train.job import Job
-from oxteam.train.packing import unpack
-from oxteam.train.progress import Progress
-from oxteam.train.replica import Replica
-from oxteam.train.sizing import Workload
-from oxteam.train.staffing import staffing_for
+from oxteam.train import protocol as m
+from oxteam.train.core import data
+from oxteam.train.core.batches import Slice, cut, generators_kept
+from oxteam.train.core.serialization import unpack
+from oxteam.train.core.spec import Job
+from oxteam.train.driver.replica_group import Crew
+from oxteam.train.driver.scaling import staffing_for
+from oxteam.train.planner.local_sizing import Workload
+from oxteam.train.worker import devices
+from oxteam.train.worker.replica import Replica
 
 _QUEUED = 2  # slices a worker: one is decoded while the other is computed
 _INPUT = "input"
@@ -80,13 +81,11 @@ def infer_here(
     """The same in this process, for work that would be over before workers had started."""
     slices = cut(range(len(dataset)), slice_size)
     job = Job(model, {_INPUT: dataset})
-    replica = Replica(job, devices.choose(device, 0, needs_float64=False), partial(feeding.load_batch, job))
+    replica = Replica(job, devices.choose(device, 0, needs_float64=False), partial(data.load_batch, job))
 
     def results() -> Iterator[m.SliceResult]:
         for piece in slices:
-            feeding.prefetch(
-                dataset, [row for ahead in slices[piece.index : piece.index + _QUEUED] for row in ahead.rows]
-            )
+            data.prefetch(dataset, [row for ahead in slices[piece.index : piece.index + _QUEUED] for row in ahead.rows])
             yield replica.infer(_INPUT, piece, keep_outputs=True)
 
     with generators_kept():

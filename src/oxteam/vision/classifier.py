@@ -14,10 +14,10 @@ from torch import nn
 from oxteam import storage
 from oxteam.errors import UserError, some
 from oxteam.ops import to_normalized, vegetation_mask
-from oxteam.train import tensor_files
-from oxteam.train.batches import derive_seed, generators_kept, seed_generators
-from oxteam.train.run_folder import MODEL
-from oxteam.vision.catalog import Classes
+from oxteam.train.checkpoint import state_dict
+from oxteam.train.checkpoint.run_folder import MODEL
+from oxteam.train.core.batches import derive_seed, generators_kept, seed_generators
+from oxteam.vision.data.splits import Classes
 from oxteam.vision.recipe import Recipe
 from oxteam.vision.request import TIMM_CONFIG
 
@@ -82,7 +82,7 @@ class Classifier(nn.Module):
 
     def save(self, run: Path) -> None:
         card = self.card
-        tensor_files.write(run / MODEL, self.network.state_dict(), {"version": MODEL_VERSION, **asdict(card)})
+        state_dict.write(run / MODEL, self.network.state_dict(), {"version": MODEL_VERSION, **asdict(card)})
         preprocessing = {
             "input_size": [3, card.image_size, card.image_size],
             "interpolation": "bilinear",
@@ -106,7 +106,7 @@ class Classifier(nn.Module):
         if not (run / MODEL).is_file():
             problem = f"has no {MODEL}" if run.is_dir() else "is not a folder"
             raise UserError(f"The run {run} {problem}. Give the --out of `oxteam train`; if that stopped, --resume it.")
-        weights, header = tensor_files.read(run / MODEL, MODEL_VERSION)
+        weights, header = state_dict.read(run / MODEL, MODEL_VERSION)
         if "kind" in header:
             raise UserError(f"The run {run} holds a model of another kind ({header['kind']}), not of photographs.")
         try:

@@ -12,18 +12,18 @@ from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 
 from oxteam import storage
 from oxteam.errors import NoWorkerLeft, UserError
+from oxteam.report.progress import Progress
 from oxteam.tables import csv_text
-from oxteam.team import machine
-from oxteam.team.cluster import LocalCluster
+from oxteam.team.cluster.client import LocalCluster
+from oxteam.team.system import resources
 from oxteam.team.team import Team
-from oxteam.train import tensor_files
 from oxteam.train.callbacks import Run
-from oxteam.train.progress import Progress
-from oxteam.train.run_folder import REPORT, RESULT, RESULT_VERSION
-from oxteam.vision import report, scores
-from oxteam.vision.catalog import Catalog
+from oxteam.train.checkpoint import state_dict
+from oxteam.train.checkpoint.run_folder import REPORT, RESULT, RESULT_VERSION
+from oxteam.vision import metrics, report
 from oxteam.vision.classifier import Classifier
-from oxteam.vision.learning import Learner
+from oxteam.vision.data.splits import Catalog
+from oxteam.vision.finetune import Learner
 from oxteam.vision.request import PREDICTIONS, Plan, fold_file
 
 FOLD_VERSION = 1
@@ -61,14 +61,14 @@ class CrossValidation:
         self._done: dict[int, tuple[torch.Tensor, str]] = {}
         for fold in range(len(self._rows)):
             if fold_file(out, fold).exists():
-                tensors, header = tensor_files.read(fold_file(out, fold), FOLD_VERSION)
+                tensors, header = state_dict.read(fold_file(out, fold), FOLD_VERSION)
                 self._done[fold] = tensors["logits"], header["worker"]
         self._lock, self._ending = threading.Lock(), threading.Event()
 
     def run(self) -> dict[str, Any]:
         cluster = self._team._cluster
         if isinstance(cluster, LocalCluster) and not cluster.counted_out:
-            cluster.grow_to(1 if machine.may_have_gpu() else min(len(self._rows), max(1, machine.cores() // 4)))
+            cluster.grow_to(1 if resources.may_have_gpu() else min(len(self._rows), max(1, resources.cores() // 4)))
         while len(self._done) < len(self._rows):
             workers, before = [worker.name for worker in cluster.granted()], len(self._done)
             with ThreadPoolExecutor(max(1, len(workers))) as threads:
@@ -127,7 +127,7 @@ class CrossValidation:
         with self._lock:
             if fold not in self._done:
                 header = {"version": FOLD_VERSION, "worker": worker}
-                tensor_files.write(fold_file(self._plan.request.out, fold), {"logits": logits}, header)
+                state_dict.write(fold_file(self._plan.request.out, fold), {"logits": logits}, header)
                 self._done[fold] = logits, worker
                 self._progress.status(f"fold {fold + 1} is done, on {worker}")
 
@@ -139,7 +139,7 @@ class CrossValidation:
         for fold, rows in enumerate(self._rows):
             logits[rows], worker = self._done[fold]
             fold_of |= dict.fromkeys(rows, fold + 1)
-            scored = scores.summarise(logits[rows], every.select(rows).targets, names)
+            scored = metrics.summarise(logits[rows], every.select(rows).targets, names)
             figures.append(
                 {"fold": fold + 1, "worker": worker} | {k: scored[k] for k in ("images", "accuracy", "macro_f1")}
             )
@@ -153,7 +153,7 @@ class CrossValidation:
                 key: {"mean": fmean(values := [fold[key] for fold in figures]), "std": stdev(values)}
                 for key in ("accuracy", "macro_f1")
             },
-            "out_of_fold": scores.summarise(logits, every.targets, names),
+            "out_of_fold": metrics.summarise(logits, every.targets, names),
         }
         confidences, answers = (values.tolist() for values in logits.softmax(1).max(1))
         lines = (

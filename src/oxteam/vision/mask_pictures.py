@@ -8,7 +8,7 @@ from PIL import Image
 
 from oxteam import storage
 from oxteam.ops import vegetation_mask
-from oxteam.vision import images
+from oxteam.vision.data import images
 from oxteam.vision.recipe import Mask
 
 _SIDE = 512

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 
-from oxteam.train.buffers import has_batch_norm
-from oxteam.train.schedule import one_cycle
+from oxteam.train.core.batchnorm_sync import has_batch_norm
+from oxteam.train.lr_schedule import one_cycle
 from oxteam.vision.recipe import ClassWeights, Recipe, Tune
 
 _LABEL_SMOOTHING = 0.1

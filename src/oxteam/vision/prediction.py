@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
+from oxteam.report.progress import Progress
 from oxteam.team.team import Team
 from oxteam.train.inference import infer, infer_here
-from oxteam.train.progress import Progress
-from oxteam.vision import scores
+from oxteam.vision import metrics
 from oxteam.vision.classifier import Classifier
-from oxteam.vision.dataset import Photographs
-from oxteam.vision.image_store import ImageStore
-from oxteam.vision.labels import Labelled
+from oxteam.vision.data.cache import ImageStore
+from oxteam.vision.data.dataset import Photographs
+from oxteam.vision.data.labels import Labelled
 
 _PIXELS_A_SLICE = 32 * 224 * 224
 
@@ -28,7 +28,7 @@ def predict(run: Path, paths: Sequence[Path], team: Team | None, device: str | N
 def evaluate(run: Path, found: Labelled, team: Team | None, device: str | None) -> dict[str, Any]:
     classifier = Classifier.load(run)
     split = classifier.card.classes.encode(found)
-    return scores.summarise(_logits(classifier, split.paths, team, device), split.targets, classifier.card.names)
+    return metrics.summarise(_logits(classifier, split.paths, team, device), split.targets, classifier.card.names)
 
 
 def _logits(classifier: Classifier, paths: Sequence[Path], team: Team | None, device: str | None) -> torch.Tensor:

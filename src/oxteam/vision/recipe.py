@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from oxteam import storage
-from oxteam.train import run_folder
+from oxteam.train.checkpoint import run_folder
 
 RECIPE = "oxteam.json"
 RECIPE_VERSION = 1

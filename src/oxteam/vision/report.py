@@ -11,10 +11,10 @@ from PIL import Image
 
 from oxteam.report import plots
 from oxteam.report.page import data_uri, write_page
-from oxteam.train.progress import clock
-from oxteam.vision import images
-from oxteam.vision.catalog import Catalog, Split
-from oxteam.vision.learning import Learnt
+from oxteam.report.progress import clock
+from oxteam.vision.data import images
+from oxteam.vision.data.splits import Catalog, Split
+from oxteam.vision.finetune import Learnt
 
 _MISTAKES = 18
 _THUMBNAIL_PIXELS = 192

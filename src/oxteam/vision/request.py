@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from oxteam.errors import UserError
-from oxteam.train import run_folder
-from oxteam.train.run_folder import CHECKPOINT, MODEL, REPORT, RESULT, STEPS
-from oxteam.train.syncing import Syncing
-from oxteam.vision.catalog import Catalog, read_catalog, read_unsplit
-from oxteam.vision.collection import Sources
+from oxteam.train.checkpoint import run_folder
+from oxteam.train.checkpoint.run_folder import CHECKPOINT, MODEL, REPORT, RESULT, STEPS
+from oxteam.train.core.sync_config import Syncing
+from oxteam.vision.data.sources import Sources
+from oxteam.vision.data.splits import Catalog, read_catalog, read_unsplit
 from oxteam.vision.recipe import CACHE_MB, RECIPE, Recipe
 
 TIMM_CONFIG = "config.json"

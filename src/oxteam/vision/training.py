@@ -6,15 +6,16 @@ from typing import Any
 
 from oxteam import storage
 from oxteam.errors import count
+from oxteam.report.progress import Progress
 from oxteam.team.team import Team
-from oxteam.train import run_folder
-from oxteam.train.progress import Progress
+from oxteam.train.checkpoint import run_folder
+from oxteam.train.checkpoint.run_folder import CHECKPOINT, REPORT, RESULT, RESULT_VERSION
 from oxteam.train.result import describe_workers
-from oxteam.train.run_folder import CHECKPOINT, REPORT, RESULT, RESULT_VERSION
-from oxteam.vision import faults, optimization, report, scores
-from oxteam.vision.catalog import Catalog
+from oxteam.vision import metrics, optimization, report
 from oxteam.vision.classifier import Classifier
-from oxteam.vision.learning import Learner, Learnt
+from oxteam.vision.data import problems
+from oxteam.vision.data.splits import Catalog
+from oxteam.vision.finetune import Learner, Learnt
 from oxteam.vision.recipe import Recipe, Tune
 from oxteam.vision.request import SKIPPED, Plan, claim_folder
 
@@ -62,7 +63,7 @@ def _tell_of_faults(catalog: Catalog, out: Path) -> None:
     for note in catalog.notes:
         Progress().note(note)
     if catalog.skipped:
-        faults.write(out / SKIPPED, catalog.skipped)
+        problems.write(out / SKIPPED, catalog.skipped)
     else:
         with storage.writing(out):
             (out / SKIPPED).unlink(missing_ok=True)
@@ -70,7 +71,7 @@ def _tell_of_faults(catalog: Catalog, out: Path) -> None:
 
 def _summarise(recipe: Recipe, catalog: Catalog, learnt: Learnt) -> dict[str, Any]:
     result, names = learnt.result, catalog.classes.names
-    test = None if learnt.test_logits is None else scores.summarise(learnt.test_logits, catalog.test.targets, names)
+    test = None if learnt.test_logits is None else metrics.summarise(learnt.test_logits, catalog.test.targets, names)
     return {
         "version": RESULT_VERSION,
         "recipe": asdict(recipe),
@@ -84,6 +85,6 @@ def _summarise(recipe: Recipe, catalog: Catalog, learnt: Learnt) -> dict[str, An
         "seconds": result.elapsed,
         "workers": describe_workers(result),
         "history": result.history,
-        "val": scores.summarise(learnt.val_logits, catalog.val.targets, names),
+        "val": metrics.summarise(learnt.val_logits, catalog.val.targets, names),
         "test": test,
     }

@@ -6,7 +6,7 @@ import numpy as np
 
 from oxteam.errors import UserError
 from oxteam.federate.coordinator.plan import Piece
-from oxteam.federate.net.hub import Hub, Lost, blaming
+from oxteam.federate.net.server import Hub, Lost, blaming
 from oxteam.federate.net.wire import MAX_MESSAGE, Arrays, Malformed, Message
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from oxteam.federate.keys import POINT_BYTES, TAG_BYTES
 from oxteam.federate.layout import Offer
-from oxteam.federate.net.hub import Hub, blaming
+from oxteam.federate.net.server import Hub, blaming
 from oxteam.federate.net.wire import Array, Arrays, Message, pack_bits
 from oxteam.federate.routes import Matches, Route, match_tags
 

@@ -13,7 +13,7 @@ from oxteam.federate.coordinator.describing import describe_matches, describe_me
 from oxteam.federate.coordinator.plan import Plan
 from oxteam.federate.job import Job
 from oxteam.federate.layout import MODULE, Block, Offer, choose_method
-from oxteam.federate.net.hub import Hub
+from oxteam.federate.net.server import Hub
 from oxteam.federate.net.wire import Arrays, Message
 
 

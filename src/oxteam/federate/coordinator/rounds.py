@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 
 from oxteam.errors import UserError, some
-from oxteam.federate import masking
-from oxteam.federate.coordinator.commons import Commons
+from oxteam.federate import secure_aggregation
+from oxteam.federate.coordinator.aggregation import SecureSum
+from oxteam.federate.coordinator.global_params import Commons
 from oxteam.federate.coordinator.plan import Plan
-from oxteam.federate.coordinator.summing import SecureSum
 from oxteam.federate.job import Job
-from oxteam.federate.net.hub import Hub, Link, Lost, blaming
-from oxteam.federate.net.streams import Streams, residual_bend, unpack_hint
+from oxteam.federate.net.delta_streams import Streams, residual_bend, unpack_hint
+from oxteam.federate.net.server import Hub, Link, Lost, blaming
 from oxteam.federate.net.wire import LARGEST_VALUE, Array, Arrays, Message
 from oxteam.federate.routes import TRAIN
 
@@ -90,7 +90,7 @@ class Rounds:
             while missing := self.missing():
                 self._hub.next(missing)
             sizes = {name: piece.size for name, piece in self._plan.pieces.items()}
-            self._secure = SecureSum(self._hub, self._holders, sizes, masking.PARAMETER_UNITS)
+            self._secure = SecureSum(self._hub, self._holders, sizes, secure_aggregation.PARAMETER_UNITS)
         while owing := self._owing():
             blocked = [name for name in self.missing() if not self._secure or name in self._plan.linked]
             if not blocked:

@@ -15,7 +15,7 @@ from oxteam.federate.coordinator.describing import describe_matches
 from oxteam.federate.coordinator.plan import Plan
 from oxteam.federate.coordinator.training import PLAN, RESULT
 from oxteam.federate.job import Job
-from oxteam.federate.net.hub import Hub, Lost, blaming
+from oxteam.federate.net.server import Hub, Lost, blaming
 from oxteam.federate.net.wire import Message
 from oxteam.federate.routes import HELD_OUT, STATUSES, Route, find_route, route_name
 

@@ -16,7 +16,7 @@ from oxteam.federate.coordinator.training import CHECKPOINT, PLAN, RESULT, Train
 from oxteam.federate.files import VERSION
 from oxteam.federate.job import PROTOCOL, Job
 from oxteam.federate.net import teller
-from oxteam.federate.net.hub import Hub
+from oxteam.federate.net.server import Hub
 
 DEFAULT_PORT = 7400
 IDENTITY = "federation.json"
@@ -158,6 +158,6 @@ def _host_and_port(given: str, port: int) -> tuple[str, int]:
 
 
 def _likeliest_address() -> str:
-    from oxteam.team.addresses import own_addresses
+    from oxteam.team.net.addresses import own_addresses
 
     return own_addresses()[0]

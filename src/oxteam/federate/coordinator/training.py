@@ -10,15 +10,15 @@ from typing import Any
 from oxteam import storage
 from oxteam.errors import UserError
 from oxteam.federate import files
-from oxteam.federate.coordinator.closing import conclude
-from oxteam.federate.coordinator.commons import Commons
+from oxteam.federate.coordinator.evaluation import conclude
+from oxteam.federate.coordinator.global_params import Commons
 from oxteam.federate.coordinator.matching import read_offers
 from oxteam.federate.coordinator.own_models import set_up_modules
 from oxteam.federate.coordinator.plan import Plan
 from oxteam.federate.coordinator.rounds import Rounds
 from oxteam.federate.coordinator.setup import Setup
 from oxteam.federate.job import Job
-from oxteam.federate.net.hub import Hub, Link, Lost
+from oxteam.federate.net.server import Hub, Link, Lost
 from oxteam.federate.net.wire import Message
 
 PLAN, CHECKPOINT, RESULT, JOURNAL = "plan.safetensors", "checkpoint.safetensors", "result.json", "rounds.jsonl"

@@ -14,7 +14,7 @@ from oxteam.federate.keys import derive
 from oxteam.federate.layout import MAX_CATEGORIES, NUMBERS, TEXT, Block
 from oxteam.federate.learn.problem import Matrix
 from oxteam.federate.net.wire import Array
-from oxteam.federate.party.holding import Holding
+from oxteam.federate.party.dataset import Holding
 
 _BUCKETS = 64  # for a column's categories under differential privacy, where no list of them may leave
 

@@ -11,7 +11,7 @@ from oxteam import tls
 from oxteam.errors import UserError
 from oxteam.federate.job import PROTOCOL, Job
 from oxteam.federate.net import address, printable, teller
-from oxteam.federate.net.line import Line, Unreachable, read_invite
+from oxteam.federate.net.client import Line, Unreachable, read_invite
 from oxteam.federate.net.wire import Malformed, Message
 from oxteam.federate.party.choices import Party, Refusal, as_party
 from oxteam.federate.party.disclosure import disclose

@@ -9,11 +9,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from oxteam import storage
-from oxteam.federate import files, masking
+from oxteam.federate import files, secure_aggregation
 from oxteam.federate.keys import KeyPair
 from oxteam.federate.layout import Offer
 from oxteam.federate.learn.problem import Learner, Loss
-from oxteam.federate.net.streams import Streams, pack_hint
+from oxteam.federate.net.delta_streams import Streams, pack_hint
 from oxteam.federate.net.wire import Arrays, Malformed, Message
 from oxteam.federate.party.choices import require_sound
 from oxteam.federate.party.folder import MODEL, REPORT, RESULT, Folder
@@ -62,7 +62,7 @@ class Member:
         """At the start of each connection."""
         self._streams, self._moved = Streams(self._terms.job), dict[str, Any]()
         self._steps = 0  # on this connection
-        self._masker: masking.Masker | None = None
+        self._masker: secure_aggregation.Masker | None = None
         handlers: Handlers = {
             "layout": self._layout,
             "statistics": lambda request: self._summand(request, self._trainer.statistics()),
@@ -127,24 +127,26 @@ class Member:
         self._started = True
 
     def _deal(self, request: Message) -> Message:
-        self._masker = masking.Masker(
+        self._masker = secure_aggregation.Masker(
             self._terms.name, self._trainer.channel, self._publics, request.get("members", list)
         )
         return self._masker.deal()
 
-    def _dealt(self) -> masking.Masker:
+    def _dealt(self) -> secure_aggregation.Masker:
         if self._masker is None:
             raise Malformed("it skipped a step of secure aggregation")
         return self._masker
 
     def _masked(self, request: Message, values: Arrays, units: tuple[float, ...]) -> Arrays:
-        words = {name: masking.to_words(one, units) for name, one in values.items()}
+        words = {name: secure_aggregation.to_words(one, units) for name, one in values.items()}
         holders = {name: self._holders[name.partition("/")[0]] for name in values}
         return self._dealt().mask(words, holders, request.get("dealt", dict)) if values else {}
 
     def _summand(self, request: Message, values: Arrays) -> Message:
         secure = self._terms.job.secure_aggregation
-        return Message(request.kind, {}, self._masked(request, values, masking.STATISTIC_UNITS) if secure else values)
+        return Message(
+            request.kind, {}, self._masked(request, values, secure_aggregation.STATISTIC_UNITS) if secure else values
+        )
 
     def _step(self, request: Message) -> Message:
         learner, streams = self._trainer.learner, self._streams
@@ -161,7 +163,9 @@ class Member:
         shares = self._plan.get("course", dict)["shares"]
         if self._terms.job.secure_aggregation:
             weighted = {piece: shares[piece] * values for piece, values in contributions.items()}
-            return Message("step", standing, arrays | self._masked(request, weighted, masking.PARAMETER_UNITS))
+            return Message(
+                "step", standing, arrays | self._masked(request, weighted, secure_aggregation.PARAMETER_UNITS)
+            )
         return Message("step", standing, arrays | self._packed(contributions))
 
     def _packed(self, contributions: Arrays) -> Arrays:

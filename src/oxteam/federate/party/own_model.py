@@ -9,10 +9,10 @@ from oxteam.errors import UserError
 from oxteam.federate.keys import KeyPair, derive
 from oxteam.federate.layout import Offer
 from oxteam.federate.learn.problem import Loss
-from oxteam.federate.net.streams import Streams
+from oxteam.federate.net.delta_streams import Streams
 from oxteam.federate.net.wire import Arrays, Malformed, Message
 from oxteam.federate.party.choices import OwnModel
-from oxteam.federate.party.matcher import Matcher
+from oxteam.federate.party.psi import Matcher
 from oxteam.federate.party.site import Handlers, Terms
 
 

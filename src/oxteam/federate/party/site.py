@@ -18,8 +18,8 @@ from oxteam.federate.learn.network import Network
 from oxteam.federate.learn.problem import Course, Examples, Matrix
 from oxteam.federate.net.wire import Array, Message
 from oxteam.federate.party.choices import Party
-from oxteam.federate.party.holding import Holding
-from oxteam.federate.party.matcher import Matcher
+from oxteam.federate.party.dataset import Holding
+from oxteam.federate.party.psi import Matcher
 from oxteam.federate.privacy import Budget
 from oxteam.federate.routes import route_name
 

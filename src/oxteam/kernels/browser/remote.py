@@ -10,16 +10,16 @@ from numpy.typing import NDArray
 
 from oxteam.errors import UserError
 from oxteam.kernels.call import Stop
+from oxteam.kernels.distributed import blocks
+from oxteam.kernels.distributed.device import OwnSeat, Seat
+from oxteam.kernels.distributed.worker_proxy import Gone
 from oxteam.kernels.faults import Declined
 from oxteam.kernels.gpu.device import Dispatch
 from oxteam.kernels.gpu.engine import GpuEngine
-from oxteam.kernels.sharing import blocks
-from oxteam.kernels.sharing.outpost import Gone
-from oxteam.kernels.sharing.seats import OwnSeat, Seat
-from oxteam.team.blobs import digest_of
-from oxteam.team.cluster import Cluster
-from oxteam.team.line import Message
-from oxteam.team.loop import BackgroundLoop
+from oxteam.team.cluster.client import Cluster
+from oxteam.team.net.event_loop import BackgroundLoop
+from oxteam.team.net.rpc import Message
+from oxteam.team.transfer.blob_store import digest_of
 
 _RETRY_SECONDS = 2
 _LOOK_SECONDS = 0.1

@@ -6,7 +6,7 @@ Nothing is fused or reordered: a float sum has the bits that Python's has.
 
 from oxteam.kernels import ir
 from oxteam.kernels.cpu.builder import Builder, Operand, literal
-from oxteam.kernels.cpu.series import Series
+from oxteam.kernels.cpu.vector_math import Series
 
 _FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _FLOAT_TESTS = {"lt": "olt", "le": "ole", "gt": "ogt", "ge": "oge", "eq": "oeq", "ne": "une"}

@@ -11,7 +11,7 @@ from oxteam.kernels.cpu import arithmetic
 from oxteam.kernels.cpu.builder import Operand
 from oxteam.kernels.cpu.lanes import Lanes, Mask, Wide
 from oxteam.kernels.cpu.memory import Load
-from oxteam.kernels.cpu.spread import Along
+from oxteam.kernels.cpu.uniformity import Along
 from oxteam.kernels.faults import code_of
 from oxteam.kernels.ir import Assign, Block, Check, Exit, If, Statement
 

@@ -13,7 +13,7 @@ from oxteam.kernels.cpu.control import Control
 from oxteam.kernels.cpu.lanes import Lanes, Wide
 from oxteam.kernels.cpu.memory import element_of, store_results
 from oxteam.kernels.cpu.plan import Layout
-from oxteam.kernels.cpu.spread import Along
+from oxteam.kernels.cpu.uniformity import Along
 from oxteam.kernels.ir import Program
 
 NAME = "run"

@@ -6,7 +6,7 @@ from functools import partial, reduce
 
 from oxteam.kernels.cpu.builder import Builder, Operand, counting, literal
 from oxteam.kernels.cpu.plan import Layout
-from oxteam.kernels.cpu.spread import Along, Spread, Spreads
+from oxteam.kernels.cpu.uniformity import Along, Spread, Spreads
 from oxteam.kernels.ir import Atom, Const, Program, Var
 
 Mask = list[Operand]  # a vector for each row

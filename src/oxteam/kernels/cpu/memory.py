@@ -8,7 +8,7 @@ import numpy as np
 from oxteam.kernels import faults
 from oxteam.kernels.cpu.builder import Operand, counting, literal
 from oxteam.kernels.cpu.lanes import Lanes, Wide
-from oxteam.kernels.cpu.spread import Along
+from oxteam.kernels.cpu.uniformity import Along
 from oxteam.kernels.faults import code_of
 from oxteam.kernels.ir import Assign, Const
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oxteam.kernels import ir
-from oxteam.kernels.cpu.spread import Spreads
+from oxteam.kernels.cpu.uniformity import Spreads
 from oxteam.kernels.ir import Program
 
 _BOXES_A_THREAD = 32

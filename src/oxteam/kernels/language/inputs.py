@@ -8,10 +8,10 @@ import numpy as np
 
 from oxteam.errors import UserError
 from oxteam.kernels.faults import MOST_AXES
-from oxteam.kernels.held import Held
 from oxteam.kernels.ir import Array, Var
 from oxteam.kernels.language.emitter import Emitter
 from oxteam.kernels.language.values import Thing, Value, View, constant
+from oxteam.kernels.remote_array import Held
 
 _LONGEST_TUPLE = 64  # a longer constant is an array
 

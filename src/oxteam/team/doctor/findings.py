@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from oxteam.errors import size_in_words, some
-from oxteam.team import versions
-from oxteam.team.doctor.checkup import Facts
+from oxteam.team.auth import versions
+from oxteam.team.doctor.facts import Facts
 
 _LEAST_MEMORY, _LEAST_DISK = 2_000_000_000, 5_000_000_000
 _SLOW_MEGABITS = 300

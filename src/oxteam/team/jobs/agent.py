@@ -13,11 +13,11 @@ from typing import Any
 
 from oxteam import storage
 from oxteam.errors import UserError
+from oxteam.team.auth.credentials import Membership
 from oxteam.team.jobs.records import Room
 from oxteam.team.jobs.task import Site, Task
-from oxteam.team.line import POLL_SECONDS, Line
-from oxteam.team.membership import Membership
-from oxteam.team.security import TeamSecurity
+from oxteam.team.net.dask_tls import TeamSecurity
+from oxteam.team.net.rpc import POLL_SECONDS, Line
 
 
 class Agent:

@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 
 from oxteam import storage
 from oxteam.errors import UserError, some
-from oxteam.team import membership
-from oxteam.team.jobs import bundles, luggage
+from oxteam.team.auth import credentials
+from oxteam.team.jobs import file_transfer, working_dir
 from oxteam.team.jobs.records import Launch, Spec, State
-from oxteam.team.line import Line
-from oxteam.team.loop import BackgroundLoop
-from oxteam.team.security import TeamSecurity, quieten_dask
+from oxteam.team.net.dask_tls import TeamSecurity, quieten_dask
+from oxteam.team.net.event_loop import BackgroundLoop
+from oxteam.team.net.rpc import Line
 
 T = TypeVar("T")
 
@@ -27,19 +27,19 @@ _CANCEL_CALLS = 15
 class Queue:
     def __init__(self, team: str | None) -> None:
         quieten_dask()
-        self._standing = membership.for_calling(team)
+        self._standing = credentials.for_calling(team)
         self._scheduler = self._standing.greet()[0]
 
     def submit(self, spec: Spec, data: Sequence[Path], requirements: Path | None) -> dict[str, Any]:
         """`spec` needs no files yet: those of the working folder go with it."""
         if requirements and requirements.is_dir():
             raise UserError(f"--requirements {requirements} is a folder. Give a file, as for `pip install -r`.")
-        tree, places, command = luggage.pack(Path.cwd(), [*data, *filter(None, [requirements])], spec.command)
+        tree, places, command = working_dir.pack(Path.cwd(), [*data, *filter(None, [requirements])], spec.command)
         needs = places[-1] if requirements else None
         spec = replace(spec, command=command, requirements=needs, submitter=self._standing.name)
 
         async def work(line: Line) -> Any:
-            return (await line.call("submit", asdict(replace(spec, files=await bundles.upload(line, tree))))).body
+            return (await line.call("submit", asdict(replace(spec, files=await file_transfer.upload(line, tree))))).body
 
         shown: dict[str, Any] = self._with_line(work)
         return shown
@@ -76,7 +76,7 @@ class Queue:
         async def work(line: Line) -> list[Path]:
             files: dict[str, Any] = {}
             for node, bundle in enumerate((await line.call("written", job)).body):
-                for name, file in (await bundles.read_listing(line, bundle))["files"].items():
+                for name, file in (await file_transfer.read_listing(line, bundle))["files"].items():
                     files[name if files.get(name, file) == file else f"node-{node}/{name}"] = file
             new = {name: file for name, file in files.items() if not _holds(folder / name, file["pieces"])}
             if not overwrite and (taken := [name for name in new if os.path.lexists(folder / name)]):
@@ -85,7 +85,7 @@ class Queue:
                 folder.mkdir(parents=True, exist_ok=True)
                 scratch = tempfile.TemporaryDirectory(prefix=".oxteam-", dir=folder)
             with scratch as drafts:
-                await bundles.download(line, new, Path(drafts))
+                await file_transfer.download(line, new, Path(drafts))
                 for name in new:
                     with storage.writing(folder / name):
                         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -119,4 +119,4 @@ def launch_of(command: Sequence[str], nodes: int | None) -> Launch:
 
 
 def _holds(path: Path, pieces: list[str]) -> bool:
-    return path.is_file() and bundles.pieces_of(path) == pieces
+    return path.is_file() and file_transfer.pieces_of(path) == pieces

@@ -12,13 +12,13 @@ from typing import Any
 from distributed.comm import Comm
 
 from oxteam.errors import UserError
-from oxteam.team.head import Entry
+from oxteam.team.cluster.scheduler import Entry
 from oxteam.team.jobs import placement
-from oxteam.team.jobs.guests import Guests
-from oxteam.team.jobs.ledger import Ledger
+from oxteam.team.jobs.leases import Guests
+from oxteam.team.jobs.lifecycle import Ledger
 from oxteam.team.jobs.records import Bundle, Job, Room, Spec
 from oxteam.team.jobs.store import JobStore, PieceStore
-from oxteam.team.line import POLL_SECONDS, Message, Service
+from oxteam.team.net.rpc import POLL_SECONDS, Message, Service
 
 SILENT_SECONDS = 20  # after which a machine counts as lost
 KEPT_DAYS = 30  # files, after their last use

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from oxteam import storage
 from oxteam.errors import UserError
-from oxteam.team.blobs import digest_of, is_digest
 from oxteam.team.jobs.records import Job
+from oxteam.team.transfer.blob_store import digest_of, is_digest
 
 QUEUE_VERSION = 1
 _TABLES = f"""

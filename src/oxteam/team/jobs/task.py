@@ -18,10 +18,10 @@ from typing import Any
 
 from oxteam import storage
 from oxteam.errors import UserError
-from oxteam.team.blobs import BlobCache
-from oxteam.team.jobs import bundles, environment, luggage
+from oxteam.team.jobs import env_vars, file_transfer, working_dir
 from oxteam.team.jobs.records import Launch, Room, Spec
-from oxteam.team.line import Line
+from oxteam.team.net.rpc import Line
+from oxteam.team.transfer.blob_store import BlobCache
 
 _SEND_SECONDS = 0.2
 _OUTPUT_AT_ONCE = 1 << 20
@@ -74,12 +74,12 @@ class Task:
 
     async def _prepare(self) -> dict[Path, tuple[int, int]]:
         """Returns the files as they stand before the job. The keeper is started last, with no pause after it."""
-        listing = await bundles.read_listing(self._line, self._spec.files)
+        listing = await file_transfer.read_listing(self._line, self._spec.files)
         with storage.writing(self._work):
             for name in ("", *listing["folders"]):
                 (self._work / name).mkdir(parents=True, exist_ok=True)
-        await bundles.download(self._line, listing["files"], self._work, BlobCache())
-        before, meeting = await asyncio.to_thread(luggage.stamps, self._work), None
+        await file_transfer.download(self._line, listing["files"], self._work, BlobCache())
+        before, meeting = await asyncio.to_thread(working_dir.stamps, self._work), None
         if self._spec.launch is Launch.ranks:
             with socket.create_server((self._site.host, 0)) as held:  # until every machine has its files
                 await self._line.call("report", self._which | {"meeting": held.getsockname()})
@@ -89,8 +89,8 @@ class Task:
 
     def _start_keeper(self, meeting: list[Any] | None, files: Mapping[str, Any]) -> None:
         site, spec = self._site, self._spec
-        shared = environment.for_job(self._which["job"], site.team, self._room)
-        ranks = environment.for_ranks(self._which, spec.ask, self._room, site.host, meeting) if meeting else [{}]
+        shared = env_vars.for_job(self._which["job"], site.team, self._room)
+        ranks = env_vars.for_ranks(self._which, spec.ask, self._room, site.host, meeting) if meeting else [{}]
         orders = {
             "command": spec.command,
             "environments": [shared | rank for rank in ranks],
@@ -103,7 +103,7 @@ class Task:
         }
         (self._folder / "orders.json").write_text(json.dumps(orders))
         self._keeper = subprocess.Popen(
-            [sys.executable, "-P", "-m", "oxteam.team.jobs.keeper", self._folder / "orders.json"],
+            [sys.executable, "-P", "-m", "oxteam.team.jobs.runner", self._folder / "orders.json"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             cwd=self._work,
@@ -120,8 +120,8 @@ class Task:
                     before = self._preparing.result()
                     await self._relay_output()
                     await self._report(self._outcome())
-                    tree = await asyncio.to_thread(luggage.written_since, self._work, before)
-                    last["written"] = await bundles.upload(self._line, tree) if tree.files else []
+                    tree = await asyncio.to_thread(working_dir.written_since, self._work, before)
+                    last["written"] = await file_transfer.upload(self._line, tree) if tree.files else []
             except Exception as error:
                 self.stop()
                 last["problem"] = f"on {self._site.machine}: {error if isinstance(error, UserError) else repr(error)}"

@@ -11,7 +11,7 @@ from tornado.httpserver import HTTPServer
 from tornado.netutil import bind_sockets
 from tornado.web import Application, RequestHandler
 
-from oxteam.team.addresses import on_first_free
+from oxteam.team.net.addresses import on_first_free
 
 _FILES = {
     "": ("index.html", "text/html"),

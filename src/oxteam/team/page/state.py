@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from oxteam.errors import UserError
+from oxteam.team.auth.authority import Registry
 from oxteam.team.jobs import placement
 from oxteam.team.jobs.dispatcher import Dispatcher
-from oxteam.team.jobs.guests import Guest
-from oxteam.team.registry import Registry
+from oxteam.team.jobs.leases import Guest
 from oxteam.tls import Invite
 
 _FINISHED_SHOWN, _QUEUED_SHOWN = 10, 50

@@ -1,0 +1,155 @@
+"""The leader's door for browsers. It passes callers' shaders and arrays out, and results back.
+
+A browser is no member. Its token opens this page and this socket alone, and nothing that it sends is run or unpickled.
+"""
+
+import asyncio
+import itertools
+import json
+import struct
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from tornado.websocket import WebSocketClosedError, WebSocketHandler
+
+from oxteam.errors import UserError
+from oxteam.kernels.gpu.device import MOST_RESULT_BYTES
+from oxteam.team.net.rpc import POLL_SECONDS, Message
+from oxteam.team.page.plugin import Annex
+from oxteam.team.page.server import has_token
+
+MOST_BROWSERS = 64
+_MOST_TEXT = 2**20
+_PING_SECONDS = 30  # long, as a ping queues behind arrays on a phone's link
+_TICKET = struct.Struct("<I")
+
+
+def open_gate() -> Annex:
+    gate = _Gate()
+    return Annex(
+        package=str(__package__),
+        services={"browsers": gate.listing, "browser_run": gate.run, "browser_note": gate.note},
+        handlers={"work": (_Socket, {"gate": gate})},
+        settings={
+            "websocket_max_message_size": MOST_RESULT_BYTES + 1024,
+            "websocket_ping_interval": _PING_SECONDS,
+            "websocket_ping_timeout": _PING_SECONDS,
+        },
+        guests=gate.shown,
+    )
+
+
+class _Gate:
+    """Lives on the leader's event loop."""
+
+    def __init__(self) -> None:
+        self.sockets: set[_Socket] = set()
+        self.numbers = itertools.count(1)
+        self._changed = asyncio.Event()
+
+    def announce(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def shown(self) -> list[dict[str, Any]]:
+        return [{"name": name, "address": s.request.remote_ip, "tiles": s.tiles} for name, s in self._ready().items()]
+
+    async def listing(self, call: Message) -> Message:
+        if sorted(self._ready()) == call.body:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(POLL_SECONDS):
+                    await self._changed.wait()
+        return Message({name: socket.limits for name, socket in self._ready().items()})
+
+    async def note(self, call: Message) -> None:
+        with suppress(KeyError, WebSocketClosedError):
+            self._named(call).write_message({"note": call.body["text"]})
+
+    async def run(self, call: Message) -> Message:
+        try:
+            return await self._named(call).run(call)
+        except (KeyError, WebSocketClosedError):
+            raise UserError("has left") from None
+
+    def _named(self, call: Message) -> "_Socket":
+        return self._ready(only=call.body["name"])[call.body["name"]]
+
+    def _ready(self, only: str | None = None) -> dict[str, "_Socket"]:
+        """Checking a token reads the registry, so a tile has `only` its own browser's checked."""
+        checked = [socket for socket in self.sockets if only in (None, socket.name)]
+        for socket in [socket for socket in checked if not socket.is_admitted()]:  # after a revocation
+            socket.dismiss()
+        return {socket.name: socket for socket in sorted(self.sockets, key=lambda s: s.name) if socket.limits}
+
+
+class _Socket(WebSocketHandler):
+    def initialize(self, gate: _Gate) -> None:
+        self.limits: dict[str, int] | None = None
+        self.name, self.tiles = "", 0
+        self.is_admitted: Callable[[], bool] = lambda: has_token(self)
+        self._gate, self._tickets = gate, itertools.count()
+        self._awaited: dict[int, asyncio.Future[Message | None]] = {}
+
+    def prepare(self) -> None:
+        if not self.is_admitted():
+            self.send_error(403)
+        elif len(self._gate.sockets) >= MOST_BROWSERS:
+            self.send_error(503)
+
+    def open(self, *_: str, **__: str) -> None:
+        self.set_nodelay(True)
+        self.name = f"browser-{next(self._gate.numbers)}"
+        self._gate.sockets.add(self)
+
+    async def run(self, call: Message) -> Message:
+        answer = self._awaited[ticket := next(self._tickets)] = asyncio.Future[Message | None]()
+        try:
+            for piece in call.pieces:
+                self.write_message(bytes(piece), binary=True)
+            self.write_message(call.body | {"ticket": ticket})
+            while not (await asyncio.wait([answer], timeout=0.5))[0]:
+                if call.comm and call.comm.closed():
+                    self.write_message({"stop": ticket})
+                    raise WebSocketClosedError
+        finally:
+            del self._awaited[ticket]
+        if (message := answer.result()) is None:
+            raise WebSocketClosedError
+        self.tiles += bool(message.pieces)
+        return message
+
+    def on_message(self, message: str | bytes) -> None:
+        try:
+            if isinstance(message, bytes):
+                self._answer(_TICKET.unpack_from(message)[0], Message({}, [message[_TICKET.size :]]))
+            else:
+                self._hear(json.loads(message[:_MOST_TEXT]))
+        except (ValueError, TypeError, KeyError, struct.error, RecursionError, OverflowError):
+            self.dismiss()
+
+    def on_close(self) -> None:
+        self._gate.sockets.discard(self)
+        for ticket in self._awaited:
+            self._answer(ticket, None)
+        self._gate.announce()
+
+    def dismiss(self) -> None:
+        self.close(1008)
+        self.on_close()
+
+    def _hear(self, said: Any) -> None:
+        if "limits" in said:
+            bounds = {"buffer_bytes": 2**31 - 4, "storage_buffers": 64}
+            self.limits = {name: min(max(int(said["limits"][name]), 1), most) for name, most in bounds.items()}
+            self.write_message({"name": self.name})
+            self._gate.announce()
+        elif "lacking" in said:
+            self._answer(said["ticket"], Message({"lacking": [str(digest)[:64] for digest in said["lacking"]]}))
+        else:
+            printable = "".join(letter for letter in str(said["error"])[:300] if letter.isprintable())
+            self._answer(said["ticket"], Message({"error": printable}))
+
+    def _answer(self, ticket: int, message: Message | None) -> None:
+        if (answer := self._awaited.get(ticket)) and not answer.done():
+            answer.set_result(message)

@@ -1,0 +1,1 @@
+"""Who belongs to a team: the certificate authority, invites, and each machine's credentials."""

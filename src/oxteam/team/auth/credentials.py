@@ -1,0 +1,188 @@
+"""This machine's place in a team: getting it with an invite, keeping it, and finding the leader with it."""
+
+import itertools
+import json
+import os
+import re
+import socket
+import ssl
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from filelock import FileLock, Timeout
+
+from oxteam import storage, tls
+from oxteam.errors import UserError, some
+from oxteam.team.auth import versions
+from oxteam.team.auth.authority import check_name
+from oxteam.team.auth.enrol_server import LINE_BYTES, NameTaken
+from oxteam.team.net import addresses
+
+MEMBERSHIP_VERSION = 1
+_VISIT_SECONDS = 5
+
+
+class Unreachable(UserError):
+    pass
+
+
+@dataclass(frozen=True)
+class Membership:
+    team: str
+    name: str
+    host: str
+    port: int
+    pin: str
+    identity: tls.Identity
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        known = {key: value for key, value in stored.items() if key != "version"}
+        known["identity"] = tls.Identity(**stored["identity"])
+        return cls(**known)
+
+    def save(self) -> None:
+        content = {"version": MEMBERSHIP_VERSION, **asdict(self)}
+        storage.write_json(_file(self.pin, self.name), content, private=True)
+
+    def greet(self, to_work: bool = False) -> tuple[str, str]:
+        """Ask the leader's desk for its scheduler. Returns its address, and this machine's own on that network."""
+        request = {"name": self.name, "to_work": to_work}
+        answer, own_host = _visit(self.host, self.port, self.pin, self.identity.context(server=False), request)
+        return answer["scheduler"], own_host
+
+
+def machine_name() -> str:
+    return re.sub(r"[^\w-]", "-", socket.gethostname().partition(".")[0]).strip("-")[:50] or "machine"
+
+
+def stored() -> list[Membership]:
+    """The most recently used first."""
+    files = sorted(storage.state_folder().glob("teams/*/*.json"), key=lambda file: -file.stat().st_mtime)
+    return [Membership.from_json(storage.read_json(file, MEMBERSHIP_VERSION)) for file in files]
+
+
+def is_known() -> bool:
+    return bool(os.environ.get("OXTEAM_TEAM") or stored())
+
+
+def for_calling(team: str | None) -> Membership:
+    """A standing in `team` that the leader accepts: one that this machine has, or else a new one."""
+    invite, known = _resolve(team or os.environ.get("OXTEAM_TEAM"))
+    for membership in known:
+        try:
+            membership.greet()
+            return membership
+        except UserError as error:
+            if isinstance(error, Unreachable) or (invite is None and membership is known[-1]):
+                raise
+    assert invite is not None
+    for name in _names(None):
+        with suppress(NameTaken):
+            return _enrol(invite, name)
+    raise AssertionError
+
+
+def for_working(team: str, wanted_name: str | None, held: ExitStack) -> Membership:
+    """The same under a name that no other worker has. `held` keeps other processes here from taking it."""
+    invite, known = _resolve(team)
+    if wanted_name is None and invite is None:
+        wanted_name = known[0].name
+    for name in _names(wanted_name):
+        with ExitStack() as attempt:
+            try:
+                claim(invite.pin.hex() if invite else known[0].pin, name, attempt)
+                membership = _return_or_enrol(name, known, invite)
+            except NameTaken:
+                if wanted_name:
+                    raise
+                continue
+            held.push(attempt.pop_all())
+            return membership
+    raise AssertionError
+
+
+def claim(pin: str, name: str, held: ExitStack) -> None:
+    lock = FileLock(storage.private_folder(_file(pin, name).parent) / f"{name}.lock", mode=0o600, thread_local=False)
+    try:
+        held.enter_context(lock.acquire(blocking=False))
+    except Timeout:
+        raise NameTaken(f"{name} is already at work on this machine. Stop it, or choose another --name.") from None
+
+
+def _return_or_enrol(name: str, known: list[Membership], invite: tls.Invite | None) -> Membership:
+    if membership := next((membership for membership in known if membership.name == name), None):
+        try:
+            membership.greet(to_work=True)
+            membership.save()
+            return membership
+        except UserError as error:
+            if isinstance(error, Unreachable | NameTaken) or invite is None:
+                raise
+    if invite is None:
+        raise UserError(f"This machine has not joined as {name}. Give an invite: run `oxteam invite` on the leader.")
+    return _enrol(invite, name)
+
+
+def _resolve(team: str | None) -> tuple[tls.Invite | None, list[Membership]]:
+    """The invite, if `team` is one, and this machine's memberships of that team."""
+    every = stored()
+    if team and (invite := tls.Invite.find(team)):
+        same_team = (membership for membership in every if membership.pin == invite.pin.hex())
+        return invite, [replace(membership, host=invite.host, port=invite.port) for membership in same_team]
+    chosen = [membership for membership in every if team in (None, "", membership.team)]
+    names = sorted({membership.team for membership in every})
+    if not chosen:
+        known = f"This machine is in: {some(names)}." if names else "This machine has joined no team."
+        problem = f"{team!r} is not an invite, a file that holds one, or a known team. " if team else ""
+        raise UserError(f"{problem}{known} Start one with `oxteam lead`, or give an invite from its leader.")
+    if len({membership.pin for membership in chosen}) > 1:
+        raise UserError(f"This machine is in several teams ({some(names)}). Give --team with a name or an invite.")
+    return None, chosen
+
+
+def _names(wanted: str | None) -> Iterator[str]:
+    base = check_name(wanted or machine_name())
+    return itertools.chain([base], (f"{base}-{number}" for number in itertools.count(2)))
+
+
+def _enrol(invite: tls.Invite, name: str) -> Membership:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE  # the pin is checked instead
+    key = tls.new_key()
+    request = {"name": name, "secret": invite.secret.hex(), "public_key": tls.public_part(key)}
+    answer, _ = _visit(invite.host, invite.port, invite.pin.hex(), context, request)
+    identity = tls.Identity(answer["authority"], answer["certificate"], key)
+    membership = Membership(answer["team"], name, invite.host, invite.port, invite.pin.hex(), identity)
+    membership.save()
+    return membership
+
+
+def _visit(host: str, port: int, pin: str, context: ssl.SSLContext, request: dict[str, Any]) -> tuple[Any, str]:
+    impostor = f"The machine at {host}:{port} is not the leader that gave this invite. Ask the leader for a new one."
+    try:
+        with context.wrap_socket(socket.create_connection((host, port), _VISIT_SECONDS)) as connection:
+            if tls.pin_of(connection.getpeercert(binary_form=True) or b"").hex() != pin:
+                raise UserError(impostor)
+            connection.sendall(json.dumps(request | {"versions": versions.installed()}).encode() + b"\n")
+            with connection.makefile("rb") as answers:
+                answer, own_host = json.loads(answers.readline(LINE_BYTES)), connection.getsockname()[0]
+    except ssl.SSLCertVerificationError as error:
+        raise UserError(impostor) from error
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or "no answer"
+        raise Unreachable(
+            f"Cannot reach the leader at {host}:{port} ({reason}). Check that `oxteam lead` is running there, that "
+            f"both machines are on one network, and that firewalls admit TCP ports {port} to "
+            f"{addresses.ports_after(port)[-1]}. If the leader has several addresses, give it --host."
+        ) from error
+    if "refusal" in answer:
+        raise (NameTaken if answer["name_taken"] else UserError)(answer["refusal"])
+    return answer, own_host
+
+
+def _file(pin: str, name: str) -> Path:
+    return storage.state_folder() / "teams" / pin[:16] / f"{name}.json"

@@ -1,0 +1,77 @@
+"""The leader's front desk: the one port that a machine with no certificate may talk to.
+
+A visit is one line of JSON each way. Nothing that arrives here is unpickled.
+"""
+
+import asyncio
+import json
+import ssl
+from contextlib import suppress
+from typing import Any
+
+from oxteam import tls
+from oxteam.errors import UserError
+from oxteam.team.auth import versions
+from oxteam.team.auth.authority import Registry
+from oxteam.team.cluster.scheduler import Head
+
+LINE_BYTES = 16_384
+_VISIT_SECONDS = 5
+
+
+class NameTaken(UserError):
+    pass
+
+
+class Desk:
+    def __init__(self, registry: Registry, identity: tls.Identity, head: Head) -> None:
+        self._registry, self._identity, self._head = registry, identity, head
+        self._versions = versions.installed()
+        self.scheduler: str | None = None
+
+    async def open(self, host: str, port: int) -> asyncio.Server:
+        context = self._identity.context(server=True)
+        context.verify_mode = ssl.CERT_OPTIONAL
+        return await asyncio.start_server(
+            self._receive, host, port, ssl=context, ssl_handshake_timeout=_VISIT_SECONDS, limit=LINE_BYTES
+        )
+
+    async def _receive(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with suppress(Exception):  # garbage gets no answer
+            async with asyncio.timeout(_VISIT_SECONDS):
+                request = json.loads(await reader.readline())
+                try:
+                    answer = await self._answer(request, tls.peer_serial(writer.get_extra_info("ssl_object")))
+                except UserError as refusal:
+                    answer = {"refusal": str(refusal), "name_taken": isinstance(refusal, NameTaken)}
+                writer.write(json.dumps(answer).encode() + b"\n")
+                await writer.drain()
+        writer.close()
+
+    async def _answer(self, request: dict[str, Any], serial: str | None) -> dict[str, Any]:
+        name = request["name"]
+        if serial is None:
+            self._registry.check_invite(secret := bytes.fromhex(request["secret"]))
+        else:
+            self._head.revoke(revoked := self._registry.revoked())
+            if serial in revoked:
+                raise UserError(f"{name} was revoked from the team. It needs a new invite from the leader.")
+        if problem := versions.mismatch(name, request["versions"], self._versions):
+            raise UserError(problem)
+        if self.scheduler is None:
+            raise ConnectionError  # still starting
+
+        namesakes = [entry for entry in self._head.entries() if entry.machine == name]
+        if (serial is None or request["to_work"]) and any(entry.serial != serial for entry in namesakes):
+            raise NameTaken(f"A machine named {name} is already in the team. Choose another with --name.")
+        if serial is None:
+            certificate = self._registry.enrol(secret, name, request["public_key"])
+            return {
+                "team": self._registry.read()["team"],
+                "authority": self._identity.authority,
+                "certificate": certificate,
+            }
+        if request["to_work"]:
+            for stale in namesakes:  # Dask would refuse the returning worker until they timed out
+                await self._head.evict(stale)
+        return {"scheduler": self.scheduler}

@@ -1,0 +1,181 @@
+"""A team as one of its callers sees it: who is on the roll, and starting helpers on them."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, aclosing, contextmanager, suppress
+from dataclasses import asdict, replace
+from typing import Any
+
+from oxteam import tls
+from oxteam.errors import UserError
+from oxteam.team.cluster import watch
+from oxteam.team.cluster.lease import Claim
+from oxteam.team.cluster.scheduler import Entry, Head
+from oxteam.team.net import addresses
+from oxteam.team.net.dask_tls import DIAL_SECONDS, LOOPBACK, TeamSecurity, quieten_dask
+from oxteam.team.net.event_loop import BackgroundLoop
+from oxteam.team.net.rpc import Line
+from oxteam.team.node.supervisor import HostProcess
+from oxteam.team.system.resources import Seat
+
+_START_SECONDS = 300  # importing torch from a cold network disk takes minutes
+_RETRY_SECONDS = 1
+_PATIENT_SECONDS = 3
+
+
+class Cluster:
+    """Follows the roll in the background, until `held` closes. If the leader is lost, the last roll stands."""
+
+    def __init__(
+        self, identity: tls.Identity, find_scheduler: Callable[[], str], held: ExitStack, caller: str = ""
+    ) -> None:
+        quieten_dask()
+        self._caller, self._scheduler = caller, ""
+        self._claim: tuple[Claim, Future[None]] | None = None
+        self._claimants = 0
+        self.security = TeamSecurity(identity)
+        self._entries: list[Entry] | None = None
+        self._changed = threading.Condition()
+        self._loop = BackgroundLoop("oxteam-roll")
+        held.callback(self._loop.close)
+        self._loop.submit(self._follow(find_scheduler))
+
+    def workers(self) -> list[Entry]:
+        return self.wait_until(lambda entries: True, 2 * DIAL_SECONDS)
+
+    def wait_until(self, condition: Callable[[list[Entry]], bool], seconds: float | None) -> list[Entry]:
+        """Returns the roll once it meets `condition`, or the time is up."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._entries is not None and condition(self._entries), seconds)
+            if self._entries is None:
+                raise UserError(
+                    "The leader answers, but its scheduler does not. Check that its firewall admits the "
+                    f"{addresses.PORTS - 1} TCP ports after the leader's own."
+                )
+            return self._entries
+
+    @contextmanager
+    def claiming(self, notify: Callable[[str], None] | None) -> Iterator[None]:
+        """Hold workers; with `notify`, having waited until one is free. Nested and concurrent uses share one claim."""
+        self.workers()
+        with self._changed:
+            if self._claim is None:
+                claim = Claim(self.line(), self._caller, self._announce)
+                self._claim = claim, self._loop.submit(claim.keep())
+            claim, self._claimants = self._claim[0], self._claimants + 1
+
+        def is_served(entries: list[Entry]) -> bool:
+            return claim.answered and (not notify or not entries or bool(self.granted()))
+
+        try:
+            if not is_served(self.wait_until(is_served, _PATIENT_SECONDS)) and notify:
+                notify("Every machine is busy, with jobs, another training or its owner's work. Waiting for one.")
+                self.wait_until(is_served, None)
+            yield
+        finally:
+            with self._changed:
+                self._claimants -= 1
+                last, self._claim = (None, self._claim) if self._claimants else (self._claim, None)
+            if last:
+                self._loop.call(claim.release)
+                wait([last[1]], _RETRY_SECONDS)
+                last[1].cancel()
+
+    def line(self) -> Line:
+        """To the leader's services."""
+        return Line(lambda: self._scheduler, self.security)
+
+    def granted(self) -> list[Entry]:
+        """The workers that a training may use now, each with the threads and the device that it may."""
+        workers, claim = self.workers(), self._claim
+        if claim is None or (seats := claim[0].seats) is None:
+            return workers
+        return [
+            replace(w, threads=seats[w.name]["threads"], device=seats[w.name]["device"])
+            for w in workers
+            if w.name in seats
+        ]
+
+    def tell(self, step: Mapping[str, Any]) -> None:
+        """Show a training's step on the status page."""
+        if claim := self._claim:
+            claim[0].tell(step)
+
+    def _announce(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+    def start_helper(self, worker: Entry, entry: str, imports: Sequence[str]) -> Future[tuple[int, str]]:
+        """Run `entry` in a new process of `worker`. The future gives its process id and address."""
+        return self._loop.submit(self._call(worker, _START_SECONDS, "start_helper", entry=entry, imports=list(imports)))
+
+    def stop_helper(self, worker: Entry, pid: int) -> Future[None]:
+        return self._loop.submit(self._call(worker, DIAL_SECONDS, "stop_helper", pid=pid))
+
+    async def _call(self, worker: Entry, seconds: int, op: str, **arguments: Any) -> Any:
+        calling = asyncio.ensure_future(watch.call(worker.address, self.security, op, **arguments))
+        try:
+            for _ in range(seconds):
+                if (await asyncio.wait([calling], timeout=1))[0]:
+                    return calling.result()
+                if all(entry.session != worker.session for entry in self._entries or []):
+                    break
+        finally:
+            calling.cancel()
+        raise TimeoutError
+
+    async def _follow(self, find_scheduler: Callable[[], str]) -> None:
+        while True:
+            with suppress(OSError, UserError):
+                self._scheduler = await asyncio.to_thread(find_scheduler)
+                async with aclosing(watch.follow_roll(self._scheduler, self.security)) as rolls:
+                    async for entries in rolls:
+                        with self._changed:
+                            self._entries = sorted(entries, key=lambda entry: (entry.machine, entry.slot))
+                            self._changed.notify_all()
+            await asyncio.sleep(_RETRY_SECONDS)
+
+
+class LocalCluster(Cluster):
+    """A team of this machine alone. It listens on loopback, and admits only a key that is made for it."""
+
+    def __init__(self, workers: int | None, threads: int | None, device: str | None, held: ExitStack) -> None:
+        self.counted_out, self.threads, self.device = workers is not None, threads, device
+        self._size = 0
+        # In a session of its own, it can tidy up even after the caller's whole group is killed.
+        self._host = HostProcess(own_session=True)
+        held.callback(self._host.stop)
+        quieten_dask()
+        identity = tls.Authority.create().new_identity()
+        head, loop = Head(TeamSecurity(identity)), BackgroundLoop("oxteam-scheduler")
+        held.callback(loop.close)
+        # A paused caller (Ctrl-Z, a closed lid) must not lose its workers.
+        self._address = loop.submit(head.open(LOOPBACK, addresses.ANY_PORT, evict_silent=False)).result()
+        held.callback(lambda: loop.submit(head.shut()).result())
+        held.callback(self._host.stop)
+        super().__init__(identity, lambda: self._address, held)
+        self.grow_to(workers or 1)
+
+    @contextmanager
+    def claiming(self, notify: Callable[[str], None] | None) -> Iterator[None]:
+        yield  # nobody else can use it
+
+    def preload(self, imports: Sequence[str]) -> None:
+        self._host.order(preload=list(imports))
+
+    def grow_to(self, size: int) -> None:
+        """Add workers until there are `size`."""
+        while self._size < size:
+            self._size += 1
+            seat = Seat(f"worker-{self._size}", self.device, self.threads)
+            self._host.order(scheduler=self._address, identity=asdict(self.security.identity), seat=vars(seat))
+
+    def workers(self) -> list[Entry]:
+        entries = super().workers()
+        while len(entries) < self._size:
+            if self._host.process.poll() is not None:
+                raise UserError("The process that holds this team's workers has ended. Start a new team.")
+            entries = self.wait_until(lambda entries: len(entries) >= self._size, 0.5)
+        return entries

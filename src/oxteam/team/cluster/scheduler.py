@@ -1,0 +1,117 @@
+"""A team's Dask scheduler, and the roll that it keeps: who works, and who is revoked."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import dask
+from distributed import Scheduler, SchedulerPlugin
+
+from oxteam.team.net.addresses import on_first_free
+from oxteam.team.net.dask_tls import DASK_SETTINGS, UNUSED_HTTP_PORT, TeamSecurity
+from oxteam.team.net.rpc import Service, handler_for
+
+ROLL_SECONDS = 2  # an unchanged roll is sent this often, which tells members that the leader lives
+_WORKER_SILENT_SECONDS = 15  # safe, as no work runs in a Dask worker's own process
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A worker, as it describes itself."""
+
+    name: str
+    machine: str
+    device: str | None  # None: the best that a job finds there
+    threads: int | None  # None: a job shares the cores out
+    gpu: str | None
+    slot: int  # which of its machine's workers it is
+    cores: int
+    memory: int
+    system: str
+    serial: str
+    address: str
+    session: str  # changes when it reconnects
+
+    def threads_among(self, workers: int) -> int:
+        """Its own number of threads, or else its share of the cores among that many."""
+        return self.threads or max(1, self.cores // workers)
+
+
+class Head(SchedulerPlugin):
+    """Lives on one event loop."""
+
+    def __init__(self, security: TeamSecurity) -> None:
+        self._security = security
+        self._scheduler: Any = None
+        self._edition = 0
+        self.services: dict[str, Service] = {}
+        self.on_change: Callable[[], None] = lambda: None
+        self._changed = asyncio.Event()
+
+    async def open(self, host: str, ports: Sequence[int], evict_silent: bool) -> str:
+        """Returns the scheduler's address."""
+
+        async def start(port: int) -> Scheduler:
+            with dask.config.set(DASK_SETTINGS):
+                scheduler = Scheduler(
+                    host=host,
+                    port=port,
+                    protocol="tls",
+                    security=self._security,
+                    dashboard=False,
+                    dashboard_address=UNUSED_HTTP_PORT,
+                    worker_ttl=_WORKER_SILENT_SECONDS if evict_silent else 1e8,
+                    plugins=[self],
+                )
+            scheduler.handlers["roll_call"] = self._roll_call
+            scheduler.handlers["oxteam"] = handler_for(self.services)
+            try:
+                await scheduler.start()
+            except RuntimeError as error:
+                raise error.__cause__ or error from None
+            return scheduler
+
+        self._scheduler = await on_first_free(ports, start)
+        return str(self._scheduler.address)
+
+    async def shut(self) -> None:
+        with suppress(TimeoutError):  # it waits for frozen workers
+            async with asyncio.timeout(3):
+                await self._scheduler.close()
+
+    def entries(self) -> list[Entry]:
+        every = self._scheduler.workers.values() if self._scheduler else ()
+        described = (worker for worker in every if "oxteam" in worker.extra)
+        return [
+            Entry(**worker.extra["oxteam"], address=worker.address, session=worker.server_id) for worker in described
+        ]
+
+    async def evict(self, entry: Entry) -> None:
+        await self._scheduler.remove_worker(entry.address, stimulus_id="oxteam-evict", close=False)
+
+    def revoke(self, serials: Sequence[str]) -> None:
+        if not self._security.guard.revoked.issuperset(serials):
+            self._security.guard.revoke(serials)
+            self._announce()
+
+    def add_worker(self, scheduler: Scheduler, worker: str) -> None:
+        self._announce()
+
+    def remove_worker(self, scheduler: Scheduler, worker: str, **_: Any) -> None:
+        self._announce()
+
+    def _announce(self) -> None:
+        self._edition += 1
+        self._changed.set()
+        self._changed = asyncio.Event()
+        self.on_change()
+
+    async def _roll_call(self, known: int) -> dict[str, Any]:
+        if known == self._edition:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(ROLL_SECONDS):
+                    await self._changed.wait()
+        workers = [vars(entry) for entry in self.entries()]
+        return {"edition": self._edition, "workers": workers, "revoked": list(self._security.guard.revoked)}

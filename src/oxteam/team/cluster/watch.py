@@ -1,0 +1,39 @@
+"""A member's calls to the scheduler and to workers."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from distributed.comm import Comm, connect
+from distributed.core import send_recv
+
+from oxteam.team.cluster.scheduler import ROLL_SECONDS, Entry
+from oxteam.team.net.dask_tls import DIAL_SECONDS, TeamSecurity
+
+
+@asynccontextmanager
+async def _connected(address: str, security: TeamSecurity) -> AsyncIterator[Comm]:
+    async with asyncio.timeout(DIAL_SECONDS):
+        comm = await connect(address, **security.get_connection_args("client"))
+    try:
+        yield comm
+    finally:
+        comm.abort()
+
+
+async def call(address: str, security: TeamSecurity, op: str, **arguments: Any) -> Any:
+    async with _connected(address, security) as comm:
+        return await send_recv(comm, op=op, **arguments)
+
+
+async def follow_roll(scheduler: str, security: TeamSecurity) -> AsyncGenerator[list[Entry], None]:
+    """Yield the workers at each change and every few seconds, applying revocations. OSError: the leader is lost."""
+    async with _connected(scheduler, security) as comm:
+        edition = -1
+        while True:
+            async with asyncio.timeout(ROLL_SECONDS + DIAL_SECONDS):
+                roll = await send_recv(comm, op="roll_call", known=edition)
+            edition = roll["edition"]
+            security.guard.revoke(roll["revoked"])
+            yield [Entry(**worker) for worker in roll["workers"]]

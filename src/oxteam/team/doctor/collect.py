@@ -1,0 +1,83 @@
+"""Visiting each machine of a team, and timing the link between each pair."""
+
+import itertools
+from contextlib import closing
+from dataclasses import asdict
+from typing import Any
+
+from oxteam.errors import UserError
+from oxteam.team.auth import credentials, versions
+from oxteam.team.doctor import findings
+from oxteam.team.doctor.facts import Facts, examine
+from oxteam.team.doctor.findings import Finding
+from oxteam.team.executors.pool import Arrived, Gang, Lost
+from oxteam.team.executors.runtime import Attendant, Failed
+from oxteam.team.net import addresses
+from oxteam.team.team import Team
+
+_HERE = "this machine"
+
+
+def serve(attendant: Attendant) -> None:
+    attendant.send(examine())
+    while True:
+        attendant.send(attendant.measure_link(attendant.inbox.get()))
+
+
+def diagnose(team: str | None) -> dict[str, Any]:
+    """What `oxteam doctor --json` prints. With no team, or no leader, it is of this machine alone."""
+    facts: dict[str, Facts] = {}
+    links: dict[tuple[str, str], float] = {}
+    found: list[Finding] = []
+    here = _HERE
+    if team or credentials.is_known():
+        try:
+            with Team.connect(team) as connected:
+                assert connected._standing is not None
+                here = connected._standing.name
+                found += _visit(connected, facts, links)
+        except UserError as error:
+            found.append(Finding(here, "It cannot use its team.", str(error)))
+    if here not in facts:
+        facts[here] = examine()
+    found += (
+        finding for name, each in facts.items() for finding in findings.of_machine(name, each, versions.installed())
+    )
+    return {
+        "machines": [{"name": name, **asdict(each)} for name, each in facts.items()],
+        "links": [{"from": source, "to": target, "megabits": speed} for (source, target), speed in links.items()],
+        "findings": [asdict(finding) for finding in found],
+    }
+
+
+def _visit(team: Team, facts: dict[str, Facts], links: dict[tuple[str, str], float]) -> list[Finding]:
+    assert team._standing is not None
+    workers = {worker.machine: worker for worker in team._cluster.workers()}
+    ports, found = [team._standing.port, *addresses.ports_after(team._standing.port)], []
+    with closing(Gang(team._cluster, f"{__name__}:serve", (), lambda text: None)) as gang:
+
+        def hear() -> tuple[str, Any]:
+            while not (event := gang.receive()) or isinstance(event[1], Arrived):
+                pass
+            helper, message = event
+            name = helper.worker.machine
+            if isinstance(message, Lost):
+                found.append(findings.unreachable(name, _HERE, helper.worker.system, ports))
+            elif isinstance(message, Failed):
+                gang.dismiss(helper)
+                found.append(Finding(name, f"It could not be examined: {message.text}", "Install oxteam there again."))
+            return name, message
+
+        gang.hire(workers.values())
+        while any(helper.worker.machine not in facts for helper in gang.helpers.values()):
+            name, message = hear()
+            if isinstance(message, Facts):
+                facts[name] = message
+        for pair in itertools.permutations(list(gang.helpers.values()), 2):  # one at a time, on a quiet network
+            source, target = (helper.worker.machine for helper in pair)
+            if all(helper.name in gang.helpers for helper in pair):
+                pair[0].send(pair[1].address)
+                while pair[0].name in gang.helpers and (source, target) not in links:
+                    if isinstance(speed := hear()[1], float):
+                        links[source, target] = 8 * speed / 1e6
+    return [*found, *findings.of_links(links, {name: each.system for name, each in facts.items()}, ports)]

@@ -1,0 +1,1 @@
+"""Executors: the child processes in which workers do a driver's work."""

@@ -1,0 +1,196 @@
+"""A helper's end of a job: its link to the caller, its pulse, and what every kind of helper says and hears."""
+
+import asyncio
+import itertools
+import os
+import sys
+import threading
+import traceback
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from queue import SimpleQueue
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from oxteam.errors import UserError, is_out_of_memory
+from oxteam.team.net.dask_tls import DIAL_SECONDS, TeamSecurity
+from oxteam.team.net.links import Closed, Link, Network
+from oxteam.team.transfer.fetch import Courier, Parcel, SharedFiles
+from oxteam.team.transfer.remote_import import CallersModules
+
+PULSE_SECONDS = 1.0
+_UNCLAIMED_SECONDS = 60  # after which a helper whose caller never dialled ends
+_PROBE_SECONDS = 0.2
+_SHARD_BYTES, _COLD_BYTES = 2**21, 2**25  # like gradients, a probe comes from memory and not from the cache
+
+
+@dataclass(frozen=True)
+class SameMachine:
+    """The caller's first word, which lets its modules and relative paths work as they do for it."""
+
+    folder: str
+    import_path: list[str]
+    own_modules: frozenset[str]  # some may have been loaded from outside that path
+
+
+@dataclass(frozen=True)
+class OtherMachine:
+    own_modules: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """Has a link of its own, so that it never queues behind a model."""
+
+
+@dataclass(frozen=True)
+class Request:
+    ticket: int
+    service: str
+    arguments: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Reply:
+    ticket: int
+    value: Any = None
+    error: Exception | None = None
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Bytes to time a link with. One that carries None is answered."""
+
+    ballast: Any
+
+
+@dataclass(frozen=True)
+class Probed:
+    pass
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str
+
+
+@dataclass(frozen=True)
+class Failed:
+    text: str
+    traceback: str
+    out_of_memory: bool
+    missing_module: str | None
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failed":
+        text = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+        missing = next((e.name for e in (error, error.__cause__) if isinstance(e, ModuleNotFoundError)), None)
+        return cls(text, "".join(traceback.format_exception(error)), is_out_of_memory(error), missing)
+
+
+class Attendant:
+    """The job's own messages go to `inbox`, unless `intercept` deals with them on the network's thread."""
+
+    def __init__(self, security: TeamSecurity, host: str, ports: Sequence[int], scratch: str) -> None:
+        self.inbox: SimpleQueue[Any] = SimpleQueue()
+        self.intercept: Callable[[Link, Any], bool] = lambda link, message: False
+        self.courier: Courier | None = None
+        self.host = host
+        self._scratch = scratch
+        self._caller: Link | None = None
+        self._greeted: Future[SameMachine | OtherMachine] = Future()
+        self._tickets = itertools.count()
+        self._awaited: dict[int | Link, Future[Any]] = {}
+        self.network = Network(security, self._deliver)
+        self.address = self.network.listen(host, ports)
+
+    def run(self, work: Callable[["Attendant"], None]) -> None:
+        try:
+            greeting = self._greeted.result(_UNCLAIMED_SECONDS)
+        except TimeoutError:
+            os._exit(0)
+        try:
+            self._settle(greeting)
+            work(self)
+        except BaseException as error:
+            self.send(Failed.of(error))
+        threading.Event().wait()  # until the caller hangs up
+
+    def send(self, message: object) -> None:
+        assert self._caller is not None
+        self._caller.send(message)
+
+    def ask(self, service: str, *arguments: Any) -> Future[Any]:
+        answer = self._awaited[ticket := next(self._tickets)] = Future()
+        self.send(Request(ticket, service, arguments))
+        return answer
+
+    def unwrap(self, parcel: Parcel) -> Any:
+        return self.courier.unwrap(parcel) if self.courier else parcel[0]
+
+    def measure_link(self, address: str) -> float:
+        """Bytes a second to the helper at `address`; 0 if it cannot be reached."""
+        link, size = self.network.dial(address), 0
+        with closing(link), suppress(OSError):
+            while True:
+                answer = self._awaited[link] = Future()
+                ballast = np.ones(min(size, _COLD_BYTES), dtype=np.uint8)
+                started = perf_counter()
+                for sent in range(0, size, _SHARD_BYTES):
+                    link.send(Probe(ballast[sent % _COLD_BYTES :][:_SHARD_BYTES]))
+                link.send(Probe(None))
+                answer.result(2 * DIAL_SECONDS)
+                if size and ((seconds := perf_counter() - started) > _PROBE_SECONDS or size >= 2**27):
+                    return size / seconds
+                size = 2 * size or 2**17
+        return 0.0
+
+    def _settle(self, greeting: SameMachine | OtherMachine) -> None:
+        warnings.showwarning = lambda message, *_, **__: self.send(Notice(str(message)))
+        if isinstance(greeting, SameMachine):
+            if sys.platform == "linux":
+                os.setsid()  # Linux shares cores out by session: on a busy machine, all helpers would split one share
+            os.chdir(greeting.folder)
+            sys.path[:] = greeting.import_path
+            sys.meta_path.append(CallersModules(greeting.own_modules, Courier(self.ask).module))
+            return
+        # An empty folder, so that a relative path cannot find some other file of that name.
+        (empty := Path(self._scratch, "work")).mkdir(exist_ok=True)
+        os.chdir(empty)
+        SharedFiles.courier = self.courier = Courier(self.ask)
+        sys.meta_path.insert(0, CallersModules(greeting.own_modules, self.courier.module))
+
+    def _deliver(self, link: Link, message: Any) -> None:
+        match message:
+            case SameMachine() | OtherMachine():
+                self._caller = link
+                self._greeted.set_result(message)
+            case Closed() if link is self._caller:
+                os._exit(0)
+            case Pulse():
+                self.network.loop.submit(_beat(link))
+            case Reply(ticket, value, None):
+                self._awaited.pop(ticket).set_result(value)
+            case Reply(ticket, _, error):
+                self._awaited.pop(ticket).set_exception(error)
+            case Probe(ballast):
+                if ballast is None:
+                    link.send(Probed())
+            case Probed():
+                self._awaited.pop(link).set_result(None)
+            case Closed() if link in self._awaited:
+                self._awaited.pop(link).set_exception(ConnectionError())
+            case _ if not self.intercept(link, message) and not isinstance(message, Closed):
+                self.inbox.put(message)
+
+
+async def _beat(link: Link) -> None:
+    while True:
+        link.send(Pulse())
+        await asyncio.sleep(PULSE_SECONDS)

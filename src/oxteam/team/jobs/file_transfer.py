@@ -1,0 +1,151 @@
+"""Moving folders to and from the leader, in pieces named by their hash, so that each travels once."""
+
+import asyncio
+import itertools
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
+from typing import Any, TypeVar
+
+from oxteam import storage
+from oxteam.errors import UserError
+from oxteam.team.jobs.records import Bundle
+from oxteam.team.net.rpc import Line
+from oxteam.team.transfer.blob_store import BlobCache, digest_of
+
+T = TypeVar("T")
+
+LISTING_VERSION = 1
+_PIECE = 4 << 20
+_PIECES_AT_ONCE = 1000
+
+
+@dataclass
+class Tree:
+    """By path within the job's folder, with forward slashes."""
+
+    files: dict[str, Path] = field(default_factory=dict)
+    folders: list[str] = field(default_factory=list)  # empty ones matter too
+
+
+@dataclass(frozen=True)
+class _Piece:
+    path: Path
+    start: int
+    size: int
+    digest: str
+
+
+async def upload(line: Line, tree: Tree) -> Bundle:
+    files, pieces = await asyncio.to_thread(_describe, tree)
+    for batch in _batches(pieces.values(), lambda piece: 0):
+        lacking = (await line.call("lacking", [piece.digest for piece in batch], bulky=True)).body
+        for some in _batches([pieces[digest] for digest in lacking], lambda piece: piece.size):
+            await line.call("put", pieces=await asyncio.to_thread(_read, some))
+    listing = json.dumps({"version": LISTING_VERSION, "files": files, "folders": tree.folders}).encode()
+    parts = [listing[start : start + _PIECE] for start in range(0, len(listing), _PIECE)]
+    for part in parts:
+        await line.call("put", pieces=[part])
+    return [digest_of(part) for part in parts]
+
+
+async def read_listing(line: Line, bundle: Bundle) -> dict[str, Any]:
+    """`files`, by path, each with its `size`, `pieces` and whether it is `executable`; and `folders`."""
+    if not bundle:
+        return {"files": {}, "folders": []}
+    listing: dict[str, Any] = json.loads(b"".join((await line.call("get", bundle, bulky=True)).pieces))
+    storage.check_version(Path("a job's list of files"), listing["version"], LISTING_VERSION)
+    for name in (*listing["files"], *listing["folders"]):
+        here = PurePath(name)
+        if here.anchor or ".." in here.parts:
+            raise UserError(f"The job's file {name!r} would lie outside its folder.")
+    return listing
+
+
+async def download(line: Line, files: Mapping[str, Any], folder: Path, cache: BlobCache | None = None) -> None:
+    wanted = [
+        _Piece(folder / name, at * _PIECE, min(_PIECE, file["size"] - at * _PIECE), digest)
+        for name, file in files.items()
+        for at, digest in enumerate(file["pieces"])
+    ]
+    await asyncio.to_thread(_create, files, folder)
+    for batch in _batches(wanted, lambda piece: piece.size):
+        held = await asyncio.to_thread(_cached, batch, cache)
+        lacking = [*{piece.digest: None for piece in batch if piece.digest not in held}]
+        fetched = (await line.call("get", lacking, bulky=True)).pieces if lacking else []
+        await asyncio.to_thread(_write, batch, held, dict(zip(lacking, fetched, strict=True)), cache)
+
+
+def pieces_of(path: Path) -> list[str]:
+    return [piece.digest for piece in _pieces(path)]
+
+
+def _pieces(path: Path) -> list[_Piece]:
+    """Of what it holds now: a log may be growing."""
+    pieces: list[_Piece] = []
+    with path.open("rb") as file:
+        while (not pieces or pieces[-1].size == _PIECE) and (content := file.read(_PIECE)):
+            pieces.append(_Piece(path, len(pieces) * _PIECE, len(content), digest_of(content)))
+    return pieces
+
+
+def _describe(tree: Tree) -> tuple[dict[str, Any], dict[str, _Piece]]:
+    files: dict[str, Any] = {}
+    pieces: dict[str, _Piece] = {}
+    for name, path in tree.files.items():
+        try:
+            mode, own = path.stat().st_mode, _pieces(path)
+        except OSError as error:
+            raise UserError(f"Cannot read {path}: {error.strerror}. Mend that, or name it in .gitignore.") from error
+        size, digests = sum(piece.size for piece in own), [piece.digest for piece in own]
+        files[name] = {"size": size, "pieces": digests, "executable": bool(mode & 0o100)}
+        pieces |= zip(digests, own, strict=True)
+    return files, pieces
+
+
+def _read(pieces: Sequence[_Piece]) -> list[bytes]:
+    contents = []
+    for piece in pieces:
+        try:
+            with piece.path.open("rb") as file:
+                file.seek(piece.start)
+                contents.append(file.read(piece.size))
+        except OSError:
+            contents.append(b"")
+        if digest_of(contents[-1]) != piece.digest:
+            raise UserError(f"{piece.path} changed while it was being sent. Try again, or name it in .gitignore.")
+    return contents
+
+
+def _create(files: Mapping[str, Any], folder: Path) -> None:
+    for name, file in files.items():
+        with storage.writing(folder / name):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).touch(0o777 if file["executable"] else 0o666)
+
+
+def _cached(pieces: Sequence[_Piece], cache: BlobCache | None) -> dict[str, bytes]:
+    return {piece.digest: held for piece in pieces if cache and (held := cache.get(piece.digest)) is not None}
+
+
+def _write(pieces: Sequence[_Piece], held: dict[str, bytes], new: dict[str, bytes], cache: BlobCache | None) -> None:
+    for path, its_pieces in itertools.groupby(pieces, lambda piece: piece.path):
+        with storage.writing(path), path.open("ab") as file:
+            file.writelines(held.get(piece.digest) or new[piece.digest] for piece in its_pieces)
+    if cache:
+        for digest, content in new.items():
+            cache.put(digest, content)
+
+
+def _batches(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+    batch: list[T] = []
+    size = 0
+    for item in items:
+        batch.append(item)
+        size += size_of(item)
+        if size >= _PIECE or len(batch) == _PIECES_AT_ONCE:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

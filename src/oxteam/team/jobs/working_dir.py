@@ -1,0 +1,142 @@
+"""Which files travel with a job, and where they lie in its folder."""
+
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+from oxteam import storage
+from oxteam.errors import UserError, size_in_words, some
+from oxteam.team.jobs.file_transfer import Tree
+
+Rules = list[tuple[Path, GitIgnoreSpec]]
+
+_NEVER = (".git", "__pycache__")
+
+
+@dataclass(frozen=True)
+class Limit:
+    size: int
+    files: int
+    cure: str
+
+
+WORKING_FOLDER = Limit(200_000_000, 20_000, "Name what the job does not need in .gitignore, and pass data as --data.")
+DATA = Limit(100_000_000_000, 500_000, "Keep so much on a disk that the machines share.")
+WRITTEN = Limit(20_000_000_000, 100_000, "Have it write to a disk that the machines share.")
+
+
+def pack(folder: Path, extras: Sequence[Path], command: Sequence[str]) -> tuple[Tree, list[str], list[str]]:
+    """The job's files, where each of `extras` lies among them, and `command` with its paths changed to match."""
+    tree, places = Tree(), []
+    extras = [Path(os.path.abspath(extra)) for extra in extras]  # noqa: PTH100  # links keep their names
+    keys_and_caches = storage.state_folder().resolve(), storage.cache_folder().resolve()
+    _add(tree, "", folder, _walk(folder, _rules_above(folder), {*extras, *keys_and_caches}), WORKING_FOLDER)
+    for extra in extras:
+        if not extra.exists():
+            raise UserError(f"{extra} does not exist. Check the path.")
+        places.append(extra.relative_to(folder).as_posix() if extra.is_relative_to(folder) else extra.name)
+        if not extra.is_relative_to(folder) and (
+            places[-1] in places[:-1] or places[-1] in (*tree.files, *tree.folders)
+        ):
+            raise UserError(
+                f"{extra} would be called {extra.name} in the job's folder, as something else is. Rename one."
+            )
+        _add(tree, places[-1], extra, _walk(extra, None, set()), DATA)
+    moved, sent = [*zip(extras, places, strict=True), (folder, ".")], {*tree.files, *tree.folders}
+    program, *arguments = command
+    if Path(os.path.abspath(program)).parent == Path(sys.executable).parent:  # noqa: PTH100
+        program = Path(program).name  # each machine has its own Python
+    return tree, places, [_moved(word, moved, sent) for word in (program, *arguments)]
+
+
+def stamps(folder: Path) -> dict[Path, tuple[int, int]]:
+    return {path: _stamp(path) for path in _walk(folder, None, set(), follow=False) if path.is_file()}
+
+
+def written_since(folder: Path, before: dict[Path, tuple[int, int]]) -> Tree:
+    tree = Tree()
+    _add(tree, "", folder, iter([path for path, stamp in stamps(folder).items() if stamp != before.get(path)]), WRITTEN)
+    return tree
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _add(tree: Tree, place: str, root: Path, paths: Iterator[Path], limit: Limit) -> None:
+    sizes: Counter[str] = Counter()
+    total = 0
+    for number, path in enumerate(paths, 1):
+        inner = path.parts[len(root.parts) :]
+        name = "/".join(filter(None, (place, *inner)))
+        if path.is_dir():
+            tree.folders.append(name)
+        elif path.is_file():
+            tree.files[name] = path
+            sizes[inner[0] if inner else path.name] += (size := path.stat().st_size)
+            total += size
+        if total > limit.size or number > limit.files:
+            largest = [f"{name} ({size_in_words(size)})" for name, size in sizes.most_common(3)]
+            raise UserError(
+                f"{root} holds over {size_in_words(limit.size)} or {limit.files:,} files, the limit. "
+                f"The largest so far: {some(largest)}. {limit.cure}"
+            )
+
+
+def _walk(
+    path: Path, rules: Rules | None, passed_over: set[Path], follow: bool = True, above: tuple[Path, ...] = ()
+) -> Iterator[Path]:
+    """`path` and all beneath it. With `rules`, less what git would ignore, and virtual environments."""
+    yield path
+    if not path.is_dir() or (target := path.resolve()) in above or (not follow and above and path.is_symlink()):
+        return
+    rules = None if rules is None else [*rules, *_rules_in(path)]
+    try:
+        children = sorted(path.iterdir())
+    except OSError as error:
+        raise UserError(f"Cannot list {path}: {error.strerror}. Mend that, or name it in .gitignore.") from error
+    for child in children:
+        if child.name not in _NEVER and child not in passed_over and not (rules is not None and _ignored(child, rules)):
+            yield from _walk(child, rules, passed_over, follow, (*above, target))
+
+
+def _ignored(path: Path, rules: Rules) -> bool:
+    ending = "/" * path.is_dir()
+    for base, spec in reversed(rules):  # the nearest file decides
+        if (ignored := spec.check_file(path.relative_to(base).as_posix() + ending).include) is not None:
+            return ignored
+    return bool(ending) and any(os.path.exists(path / mark) for mark in ("pyvenv.cfg", "conda-meta"))  # noqa: PTH110
+
+
+def _rules_in(folder: Path) -> Rules:
+    if not (file := folder / ".gitignore").is_file():
+        return []
+    return [(folder, GitIgnoreSpec.from_lines(file.read_text("utf-8-sig", "surrogateescape").splitlines()))]
+
+
+def _rules_above(folder: Path) -> Rules:
+    """Those of the repository that `folder` lies in, unless they would ignore it whole."""
+    rules: Rules = []
+    for inner, parent in zip((folder, *folder.parents), folder.parents, strict=False):
+        if (inner / ".git").exists():
+            return [] if _ignored(folder, rules) else rules
+        rules = [*_rules_in(parent), *rules]
+    return []
+
+
+def _moved(word: str, moved: Sequence[tuple[Path, str]], sent: set[str]) -> str:
+    """A word that names something sent by an outside path, or a flag with one, points to where that has gone."""
+    flag, equals, value = word.partition("=") if word.startswith("-") else ("", "", word)
+    if not (Path(value).is_absolute() or value.startswith("..")):
+        return word
+    path = Path(os.path.abspath(value))  # noqa: PTH100
+    for source, place in moved:
+        if path.is_relative_to(source) and (name := Path(place, path.relative_to(source)).as_posix()) in sent:
+            return f"{flag}{equals}./{name}"
+    return word

@@ -1,0 +1,1 @@
+"""Addresses, TLS settings, ordered messages and remote calls."""

@@ -1,0 +1,78 @@
+"""Calls from a member to the leader's services, over the scheduler's port.
+
+Bodies travel as JSON, which carries any file name or argument unchanged. Bytes travel beside them.
+"""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from distributed.comm import Comm, connect
+from distributed.core import send_recv
+
+from oxteam.errors import UserError
+from oxteam.team.net.dask_tls import DIAL_SECONDS, TeamSecurity
+
+POLL_SECONDS = 2  # the longest that the leader keeps a caller waiting for news
+_BULK_SECONDS = 300
+_RETRY_SECONDS = 0.5
+
+
+@dataclass
+class Message:
+    body: Any = None
+    pieces: Sequence[bytes] = ()
+    comm: Comm | None = field(default=None, repr=False)  # on the leader: the caller's connection
+
+
+Service = Callable[[Message], Awaitable[Message | None]]
+
+
+def handler_for(services: Mapping[str, Service]) -> Callable[..., Awaitable[dict[str, Any]]]:
+    async def handle(comm: Comm, verb: str, body: str, pieces: Sequence[bytes]) -> dict[str, Any]:
+        try:
+            answer = await services[verb](Message(json.loads(body), pieces, comm)) or Message()
+        except UserError as error:
+            return {"refusal": json.dumps(str(error))}
+        return {"body": json.dumps(answer.body), "pieces": answer.pieces}
+
+    return handle
+
+
+class Line:
+    """One call at a time. It dials when it has to. OSError: the leader is lost."""
+
+    def __init__(self, scheduler: Callable[[], str], security: TeamSecurity, patient: bool = False) -> None:
+        """A `patient` line repeats a call until the leader is back, so its calls must bear repeating."""
+        self._scheduler, self._security, self._patient = scheduler, security, patient
+        self._comm: Comm | None = None
+
+    async def call(self, verb: str, body: Any = None, pieces: Sequence[bytes] = (), bulky: bool = False) -> Message:
+        seconds = _BULK_SECONDS if bulky or pieces else POLL_SECONDS + DIAL_SECONDS
+        while self._patient:
+            with suppress(OSError):
+                return await self._try(verb, body, pieces, seconds)
+            await asyncio.sleep(_RETRY_SECONDS)
+        return await self._try(verb, body, pieces, seconds)
+
+    def close(self) -> None:
+        comm, self._comm = self._comm, None
+        if comm is not None:
+            comm.abort()
+
+    async def _try(self, verb: str, body: Any, pieces: Sequence[bytes], seconds: float) -> Message:
+        try:
+            if self._comm is None:
+                async with asyncio.timeout(DIAL_SECONDS):
+                    self._comm = await connect(self._scheduler(), **self._security.get_connection_args("client"))
+            async with asyncio.timeout(seconds):
+                answer = await send_recv(self._comm, op="oxteam", verb=verb, body=json.dumps(body), pieces=pieces)
+        except BaseException:
+            self.close()
+            raise
+        if "refusal" in answer:
+            raise UserError(json.loads(answer["refusal"]))
+        return Message(json.loads(answer["body"]), answer["pieces"])

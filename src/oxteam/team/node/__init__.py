@@ -1,0 +1,1 @@
+"""The process that runs one machine's workers, and the ways to start it."""

@@ -1,0 +1,200 @@
+"""The process that holds a machine's Dask workers, and keeps them connected.
+
+It takes orders as lines of JSON on standard input and ends when that closes, so it cannot outlive its owner,
+however the owner dies.
+"""
+
+import asyncio
+import json
+import os
+import platform
+import shutil
+import signal
+import sys
+import tempfile
+from collections.abc import Awaitable, Iterator, Sequence
+from contextlib import aclosing, contextmanager, suppress
+from typing import Any, NoReturn
+
+import dask
+import psutil
+from distributed import Worker
+
+from oxteam import tls
+from oxteam.errors import UserError
+from oxteam.team.auth.credentials import Membership, Unreachable
+from oxteam.team.cluster.watch import follow_roll
+from oxteam.team.executors.launcher import Errand, Helpers
+from oxteam.team.jobs.agent import Agent
+from oxteam.team.jobs.records import Room
+from oxteam.team.net import addresses
+from oxteam.team.net.dask_tls import DASK_SETTINGS, DIAL_SECONDS, LOOPBACK, UNUSED_HTTP_PORT, TeamSecurity, quieten_dask
+from oxteam.team.system import idle_detection, resources
+from oxteam.team.system.limits import Offer
+from oxteam.team.system.resources import Seat
+
+REFUSED = 2  # the exit status when the leader will not have this machine
+_RETRY_SECONDS = 1
+
+
+class Host:
+    def __init__(self) -> None:
+        # One folder for Dask's, multiprocessing's and helpers' temporary files, as none of them gets to tidy up.
+        self._scratch = tempfile.tempdir = tempfile.mkdtemp(prefix="oxteam-")
+        self._helpers = Helpers()
+        self._workers: list[Worker] = []
+        self._agent: Agent | None = None
+        self._duties: list[asyncio.Task[None]] = []
+        self._ports: Sequence[int] = addresses.ANY_PORT
+
+    async def run(self) -> NoReturn:
+        with self._ending_on_error():
+            while line := await asyncio.to_thread(sys.stdin.readline):
+                order = json.loads(line)
+                if "preload" in order:
+                    self._helpers.preload(order["preload"])
+                elif "membership" in order:
+                    seats = [Seat(**seat) for seat in order["seats"]]
+                    self._work(Membership.from_json(order["membership"]), seats, Offer(**order["offer"]))
+                else:
+                    security = TeamSecurity(tls.Identity(**order["identity"]))
+                    await self._seat(Seat(**order["seat"]), "this machine", order["scheduler"], LOOPBACK, security)
+        self._exit(0)
+
+    @contextmanager
+    def _ending_on_error(self) -> Iterator[None]:
+        """At once: a task group would wait for the other tasks, for ever if one missed its cancellation."""
+        try:
+            yield
+        except UserError:
+            self._exit(REFUSED)  # the owner asks the leader why
+        except Exception as error:
+            _say(f"oxteam: a worker could not start: {error!r}")
+            self._exit(1)
+
+    def _begin(self, duty: Awaitable[None]) -> None:
+        async def watched() -> None:
+            with self._ending_on_error():
+                await duty
+
+        self._duties.append(asyncio.create_task(watched()))
+
+    def _work(self, membership: Membership, seats: list[Seat], offer: Offer) -> None:
+        cores = sum(seat.threads or 0 for seat in seats)
+        owner = idle_detection.OwnerWatch(cores, psutil.cpu_count(logical=False) or cores)
+        if offer.cores:
+            os.environ[resources.CORES_VARIABLE] = str(offer.cores)
+            idle_detection.keep_to(offer.cores)
+        if offer.memory:
+            os.environ[resources.MEMORY_VARIABLE] = str(offer.memory)
+        security, self._ports = TeamSecurity(membership.identity), addresses.ports_after(membership.port)
+        room = Room(cores, resources.memory(), tuple(seat.gpu for seat in seats if seat.gpu))
+        self._agent = agent = Agent(membership, security, room, lambda: owner.needed)
+        self._begin(self._stay_joined(membership, seats, security, agent))
+        self._begin(agent.run())
+        if not offer.dedicated:
+            self._begin(_mind(owner))
+
+    async def _stay_joined(
+        self, membership: Membership, seats: list[Seat], security: TeamSecurity, agent: Agent
+    ) -> None:
+        """Helpers and jobs outlive the connection: they go on while the leader restarts."""
+        while True:
+            joined = False
+            with suppress(OSError, Unreachable):
+                scheduler, own_host = await asyncio.to_thread(membership.greet, to_work=True)
+                async with aclosing(follow_roll(scheduler, security)) as roll:
+                    await anext(roll)  # who is revoked, before any port opens
+                    agent.connect(scheduler, own_host)
+                    for seat in seats:
+                        await self._seat(seat, membership.name, scheduler, own_host, security)
+                    joined = True
+                    _say(f"Working in the team {membership.team} as {', '.join(seat.name for seat in seats)}.")
+                    async for entries in roll:
+                        self._helpers.revoke(security.guard.revoked)
+                        if not {worker.id for worker in self._workers} <= {entry.session for entry in entries}:
+                            break
+            if joined:
+                _say("Lost the leader. Trying again until it answers.")
+            workers, self._workers = self._workers, []
+            await asyncio.gather(*map(_close, workers))
+            await asyncio.sleep(0 if joined else _RETRY_SECONDS)
+
+    async def _seat(self, seat: Seat, machine_name: str, scheduler: str, host: str, security: TeamSecurity) -> None:
+        async def start_helper(entry: str, imports: Sequence[str]) -> tuple[int, str]:
+            self._helpers.revoke(security.guard.revoked)
+            errand = Errand(entry, imports, host, self._ports, security.identity, self._scratch)
+            return await asyncio.to_thread(self._helpers.start, errand)
+
+        async def stop_helper(pid: int) -> None:
+            await asyncio.to_thread(self._helpers.stop, pid)
+
+        description = vars(seat) | {
+            "machine": machine_name,
+            "slot": len(self._workers),
+            "cores": resources.cores(),
+            "memory": resources.memory(),
+            "system": f"{platform.system()} {platform.machine()}",
+            "serial": tls.serial_of(security.identity.certificate),
+        }
+        worker = Worker(
+            scheduler,
+            name=seat.name,
+            host=host,
+            port=f"{self._ports[0]}:{self._ports[-1]}" if len(self._ports) > 1 else 0,
+            protocol="tls",
+            security=security,
+            nthreads=1,
+            memory_limit=0,
+            local_directory=self._scratch,
+            dashboard=False,
+            dashboard_address=UNUSED_HTTP_PORT,
+            startup_information={"oxteam": lambda _: description},
+            death_timeout=2 * DIAL_SECONDS,
+        )
+        worker.handlers |= {"start_helper": start_helper, "stop_helper": stop_helper}
+        self._workers.append(worker)
+        try:
+            await worker.start()
+        except RuntimeError as error:
+            raise OSError(f"{seat.name} could not register: {error.__cause__}") from error
+
+    def _exit(self, status: int) -> NoReturn:
+        self._helpers.stop()
+        if self._agent:
+            self._agent.end_all()
+        for child in psutil.Process().children():  # multiprocessing's own servers
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
+                child.wait()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        os._exit(status)  # an orderly close would wait for a scheduler that may be dead
+
+
+async def _mind(owner: idle_detection.OwnerWatch) -> None:
+    while True:
+        await asyncio.sleep(idle_detection.LOOK_SECONDS)
+        was_needed = owner.needed
+        await asyncio.to_thread(owner.look)
+        if owner.needed != was_needed:
+            _say("Stepping aside: your own programs need this machine." if owner.needed else "Taking work again.")
+
+
+async def _close(worker: Any) -> None:
+    with suppress(Exception):
+        async with asyncio.timeout(3):
+            await worker.close(timeout=1, executor_wait=False)
+
+
+def _say(text: str) -> None:
+    with suppress(OSError):
+        print(text, file=sys.stderr, flush=True)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the owner, who may still need the workers
+    if "--humble" in sys.argv:
+        idle_detection.lower_priority()  # before any thread starts, as Linux gives each its own
+    quieten_dask()
+    with dask.config.set(DASK_SETTINGS), asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+        runner.run(Host().run())

@@ -1,0 +1,1 @@
+"""This machine: its cores, memory and GPUs, and the limits that its owner sets."""

@@ -1,0 +1,108 @@
+"""Getting a caller's files, modules and weights to workers that share no disk with it.
+
+A helper asks for what it lacks when it needs it, so work starts before everything has arrived. The caller answers
+with a hash, and the content follows only if the helper's cache does not hold it.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, ClassVar
+
+from oxteam.team.transfer import remote_import
+from oxteam.team.transfer.blob_store import BlobCache, digest_of
+
+Parcel = Sequence[Any]  # pieces in order: each is content, or the hash of content
+Stamp = tuple[int, int]
+
+_WORTH_HASHING = 32_768
+
+
+class SharedFiles:
+    """Files of the caller's that a job's helpers may read. It travels as their names."""
+
+    _live: ClassVar[weakref.WeakSet["SharedFiles"]] = weakref.WeakSet()
+    courier: ClassVar["Courier | None"] = None  # set in a helper on a team of machines
+
+    def __init__(self, paths: Iterable[str | Path]) -> None:
+        self.paths = [str(Path(path).absolute()) for path in paths]
+        self._offered = set(self.paths)
+        self._live.add(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"paths": self.paths}
+
+    def read(self, number: int) -> bytes | None:
+        """The file's content, or None if the file itself can be opened here."""
+        return self.courier.file(self.paths[number]) if self.courier else None
+
+    @classmethod
+    def offers(cls, path: str) -> bool:
+        return any(path in files._offered for files in cls._live)
+
+
+class Depot:
+    """The caller's side. Its public methods answer helpers' requests of the same names."""
+
+    def __init__(self) -> None:
+        self._content: dict[str, Callable[[], bytes | memoryview]] = {}
+        self._digests: dict[str, str] = {}
+
+    def wrap(self, pieces: Iterable[memoryview]) -> Parcel:
+        return [self._offer(piece) if len(piece) >= _WORTH_HASHING else bytes(piece) for piece in pieces]
+
+    def blob(self, digest: str) -> bytes:
+        return bytes(self._content[digest]())
+
+    def file(self, path: str, their_stamp: Stamp | None) -> str | None:
+        """The file's hash, or None if the helper sees the very same file at that path."""
+        if not SharedFiles.offers(path):
+            raise PermissionError(f"{path} is not one of this job's files")
+        if their_stamp is not None and their_stamp == _stamp(path):
+            return None
+        if path not in self._digests:
+            self._digests[path] = digest_of(Path(path).read_bytes())
+            self._content[self._digests[path]] = Path(path).read_bytes
+        return self._digests[path]
+
+    def module(self, name: str) -> tuple[str, bool, str] | None:
+        found = remote_import.own_source(name)
+        return None if found is None else (found.origin, found.is_package, self._offer(found.code))
+
+    def _offer(self, content: bytes | memoryview) -> str:
+        self._content[digest := digest_of(content)] = lambda: content
+        return digest
+
+
+class Courier:
+    """The helper's side."""
+
+    def __init__(self, ask: Callable[..., Future[Any]]) -> None:
+        self._ask = ask
+        self._cache = BlobCache()
+
+    def unwrap(self, parcel: Parcel) -> bytes:
+        return b"".join(self._blob(piece) if isinstance(piece, str) else piece for piece in parcel)
+
+    def file(self, path: str) -> bytes | None:
+        digest = self._ask("file", path, _stamp(path)).result()
+        return None if digest is None else self._blob(digest)
+
+    def module(self, name: str) -> remote_import.Source | None:
+        found = self._ask("module", name).result()
+        return found and remote_import.Source(found[0], found[1], self._blob(found[2]))
+
+    def _blob(self, digest: str) -> bytes:
+        if (content := self._cache.get(digest)) is None:
+            content = self._ask("blob", digest).result()
+            self._cache.put(digest, content)
+        return content
+
+
+def _stamp(path: str) -> Stamp | None:
+    with suppress(OSError, ValueError):
+        status = Path(path).stat()
+        return status.st_size, status.st_mtime_ns
+    return None

@@ -1,0 +1,1 @@
+"""Summing gradients across workers."""

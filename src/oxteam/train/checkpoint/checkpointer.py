@@ -1,0 +1,46 @@
+"""What the engine writes into a run's folder: the checkpoint, and the log of steps."""
+
+import itertools
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from oxteam import storage
+from oxteam.train.checkpoint import state_dict
+from oxteam.train.checkpoint.run_folder import CHECKPOINT, STEPS
+
+CHECKPOINT_VERSION = 1
+STEPS_VERSION = 1
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self._checkpoint = folder / CHECKPOINT
+        self._steps = folder / STEPS
+
+    def load_checkpoint(self) -> dict[str, Any] | None:
+        if not self._checkpoint.exists():
+            return None
+        tensors, header = state_dict.read(self._checkpoint, CHECKPOINT_VERSION)
+        return dict(state_dict.unflatten(header["content"], tensors))
+
+    def save_checkpoint(self, content: Mapping[str, Any]) -> None:
+        with storage.writing(self._steps), self._steps.open("ab") as log:
+            os.fsync(log.fileno())  # the log must never be shorter than the checkpoint
+        tensors: dict[str, torch.Tensor] = {}
+        header = {"version": CHECKPOINT_VERSION, "content": state_dict.flatten(content, tensors)}
+        state_dict.write(self._checkpoint, tensors, header)
+
+    def rewind_log(self, steps: int) -> None:
+        """Drop the lines of steps after the checkpoint, which are about to be taken again."""
+        with storage.writing(self._steps), self._steps.open("ab+") as log:
+            log.seek(0)
+            log.truncate(sum(len(line) for line in itertools.islice(log, steps) if line.endswith(b"\n")))
+
+    def log_step(self, **line: object) -> None:
+        with storage.writing(self._steps), self._steps.open("ab") as log:
+            log.write(json.dumps({**line, "version": STEPS_VERSION}).encode() + b"\n")

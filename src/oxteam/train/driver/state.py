@@ -1,0 +1,85 @@
+"""The leader's half of a run: all that never goes to workers, and its form in a checkpoint."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from oxteam.errors import UserError
+from oxteam.train.callbacks import Callback
+from oxteam.train.core.batches import Batches
+from oxteam.train.core.spec import Job
+from oxteam.train.result import Result
+
+
+@dataclass
+class Course:
+    job: Job
+    batches: Batches
+    last_step: int
+    scheduler: Any
+    schedule_every: str
+    metrics: Mapping[str, Callable[[Any, Any], Any]]
+    callbacks: Sequence[Callback]
+    result: Result = field(default_factory=Result)
+
+    @property
+    def step(self) -> int:
+        return len(self.result.losses)
+
+    def advance_scheduler(self, after: str) -> None:
+        """Called after each "step" and each "epoch"."""
+        if self.scheduler is None:
+            return
+        self.job.optimizer._opt_called = True  # type: ignore[union-attr]  # or torch warns: the steps were the workers'
+        if not isinstance(self.scheduler, ReduceLROnPlateau):
+            if after == self.schedule_every:
+                self.scheduler.step()
+        elif after == "epoch":
+            entry = self.result.history[-1]
+            self.scheduler.step(entry.get("val_loss", entry["loss"]))
+
+    def checkpoint(self) -> dict[str, Any]:
+        return {
+            "settings": self._settings(),
+            **self.job.state(),
+            "scheduler": None if self.scheduler is None else self.scheduler.state_dict(),
+            "callbacks": [[type(callback).__name__, callback.state_dict()] for callback in self.callbacks],
+            "result": asdict(self.result) | {"losses": np.array(self.result.losses, dtype=np.float64)},
+        }
+
+    def restore(self, checkpoint: Mapping[str, Any]) -> None:
+        for name, now in self._settings().items():
+            if (then := checkpoint["settings"][name]) != now:
+                raise UserError(
+                    f"Cannot resume: the run was started with {name} {then}, and now has {now}. "
+                    "Use the same data and settings, or start a new run in another folder."
+                )
+        try:
+            self.job.load_state(checkpoint)
+        except (RuntimeError, ValueError) as error:
+            raise UserError(f"Cannot resume: the checkpoint is of another model or optimizer. {error}") from error
+        if self.scheduler is not None:
+            self.scheduler.load_state_dict(checkpoint["scheduler"])
+        # Matched by class, so that a callback that only watches may be added or left out.
+        saved = list(checkpoint["callbacks"])
+        for callback in self.callbacks:
+            if (at := next((at for at, (name, _) in enumerate(saved) if name == type(callback).__name__), -1)) >= 0:
+                callback.load_state_dict(saved.pop(at)[1])
+        self.result = Result(**checkpoint["result"] | {"losses": checkpoint["result"]["losses"].tolist()})
+
+    def _settings(self) -> dict[str, Any]:
+        """What decides the course of a run, and so cannot change on resuming."""
+        batches = self.batches
+        return {
+            "dataset length": batches.rows,
+            "samples an epoch": batches.samples_per_epoch,
+            "batch_size": batches.batch_size,
+            "slice_size": batches.slice_size,
+            "seed": batches.seed,
+            "shuffle": batches.shuffle,
+            "optimizer": type(self.job.optimizer).__name__,
+            "scheduler": None if self.scheduler is None else type(self.scheduler).__name__,
+        }

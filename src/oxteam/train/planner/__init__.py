@@ -1,0 +1,1 @@
+"""Who computes what, and how long it will take. Pure functions of numbers."""

@@ -1,0 +1,57 @@
+"""What a team would do with a job, and what would make it faster."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from oxteam.codecs import CODECS
+from oxteam.train.core.spec import Job
+from oxteam.train.core.sync_config import Syncing
+from oxteam.train.planner import cost_model
+from oxteam.train.planner.cost_model import Candidate, Demand
+
+
+def slow_link_remedies(job: Job, candidates: Sequence[Candidate], demand: Demand) -> dict[str, float]:
+    """Samples a second with each of the flags for slow links."""
+    changed = {f"--compress {name}": replace(demand, wire_bytes=job.wire_bytes(Syncing(1, name))) for name in CODECS}
+    changed["--sync-every auto"] = replace(demand, sync_every=cost_model.local_steps(candidates, demand))
+    return {flag: cost_model.choose(candidates, each).samples_per_second for flag, each in changed.items()}
+
+
+def outline(job: Job, candidates: Sequence[Candidate], demand: Demand) -> dict[str, Any]:
+    """What `oxteam plan --json` prints."""
+    best = cost_model.choose(candidates, demand)
+    able = [candidate for candidate in candidates if candidate.fits]
+    fastest = min(able, key=lambda candidate: candidate.seconds_per_sample)
+    link = min(fastest.link, 1e9 / 8) if len({candidate.machine for candidate in able}) == 1 else fastest.link
+    linked = [replace(candidate, link=min(candidate.link, link)) for candidate in able]
+    another = replace(fastest, name="another worker", machine="another machine", link=link)
+
+    def speed(team: Sequence[Candidate], changed: Demand = demand) -> float:
+        return cost_model.choose(team, changed).samples_per_second if team else 0.0
+
+    what_if = {
+        f"one more machine like {fastest.name}": speed([*linked, another]),
+        f"a batch size of {2 * demand.batch_size}": speed(able, replace(demand, batch_size=2 * demand.batch_size)),
+        "a switch ten times as fast": speed([replace(candidate, link=10 * candidate.link) for candidate in able]),
+        **(slow_link_remedies(job, able, demand) if best.link_bound else {}),
+    }
+    return {
+        "samples_per_second": best.samples_per_second,
+        "step_seconds": best.step_seconds,
+        "bottleneck": best.bottleneck,
+        "sync_every": demand.sync_every,
+        "workers": [
+            {
+                "name": candidate.name,
+                "machine": candidate.machine,
+                "samples": best.shares.get(candidate.name, 0),
+                "alone": speed([candidate]) if candidate.fits else 0.0,
+                "adds": max(0.0, best.samples_per_second - speed([other for other in able if other is not candidate])),
+                "link_megabits": 8 * candidate.link / 1e6 if candidate.link < float("inf") else None,
+                "left_out": best.left_out.get(candidate.name),
+            }
+            for candidate in candidates
+        ],
+        "what_if": [{"change": change, "samples_per_second": value} for change, value in what_if.items()],
+    }

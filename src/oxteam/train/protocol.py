@@ -1,0 +1,187 @@
+"""What the leader of a job and its trainers say to each other."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from oxteam.team.transfer.fetch import Parcel
+from oxteam.train.allreduce.tls import Round
+from oxteam.train.core.batches import Slice
+from oxteam.train.core.serialization import Packed
+from oxteam.train.planner.local_sizing import Footprint
+
+# From the leader
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Answered with `Ready`."""
+
+    job: Parcel
+    datasets: dict[str, Parcel]  # the caller loads the batches of any that are not here
+    name: str
+    slot: int  # which of its machine's workers this is
+    device: str | None
+
+
+@dataclass(frozen=True)
+class UseThreads:
+    threads: int
+
+
+@dataclass(frozen=True)
+class ExpectActivations:
+    """How many bytes a slice will need, beside the model's."""
+
+    size: int
+
+
+@dataclass(frozen=True)
+class Weigh:
+    """Find what a slice like this one needs, without computing all of it. Answered with `Weighed`."""
+
+    dataset: str
+    piece: Slice
+
+
+@dataclass(frozen=True)
+class Time:
+    """Answered with `Timed`."""
+
+    dataset: str
+    piece: Slice
+
+
+@dataclass(frozen=True)
+class MeasureLink:
+    """Answered with `LinkSpeed`."""
+
+    address: str
+
+
+@dataclass(frozen=True)
+class LocalStep:
+    slices: frozenset[int]
+    hyperparameters: Packed
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Hold the gradients of `slices`, and sum them with the roster's. Answered with `Computed`.
+
+    A step that loses a worker is asked for again as a new round. Slices that are already done are not redone.
+    With `local_steps`, the trainer takes those by itself, and what is summed is how far each trainer moved.
+    """
+
+    round: Round
+    slices: list[Slice]
+    batch_size: int
+    likely_next: tuple[int, ...]  # rows worth decoding ahead
+    local_steps: tuple[LocalStep, ...] = ()
+
+
+@dataclass(frozen=True)
+class Commit:
+    """The step stands: apply the sum, times `scale`."""
+
+    scale: float
+    used: NDArray[np.bool_]  # for each parameter, whether any slice gave it a gradient
+    buffers: Packed | None
+    hyperparameters: Packed | None
+
+
+@dataclass(frozen=True)
+class Infer:
+    """Run a slice in evaluation mode. Answered with `Inferred`."""
+
+    ticket: int
+    dataset: str
+    piece: Slice
+    keep_outputs: bool
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """Send a `State` to the trainer at `to`, or else to the leader."""
+
+    to: str | None = None
+
+
+@dataclass(frozen=True)
+class State:
+    """Weights and optimizer state after the last commit. A trainer adopts it, and tells the leader `CaughtUp`."""
+
+    state: Packed
+
+
+# From trainers
+
+
+@dataclass(frozen=True)
+class Ready:
+    device: str
+    gpus: int
+
+
+@dataclass(frozen=True)
+class Weighed:
+    footprint: Footprint
+    free_memory: int
+
+
+@dataclass(frozen=True)
+class Timed:
+    seconds: float
+    update_seconds: float
+
+
+@dataclass(frozen=True)
+class LinkSpeed:
+    bytes_per_second: float
+
+
+@dataclass(frozen=True)
+class CaughtUp:
+    pass
+
+
+@dataclass(frozen=True)
+class Idle:
+    """A trainer sends it back once it has done all that it was told before."""
+
+
+@dataclass(frozen=True)
+class SliceResult:
+    index: int
+    samples: int
+    cost: float
+    loss_sum: float
+    weight: float
+    seconds: float
+    buffers: Packed | None = None  # how the slice changed the model's buffers
+    outputs: Packed | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Computed:
+    """The trainer holds the whole sum, and waits for the commit."""
+
+    round: int
+    slices: list[SliceResult]
+    used: NDArray[np.bool_]
+    overhead: float
+    bytes_sent: int  # since its last report
+    spoilt: str | None  # why the sum must be made again
+    buffers: Packed | None  # where local steps left them
+
+
+@dataclass(frozen=True)
+class Inferred:
+    ticket: int
+    result: SliceResult
+
+
+@dataclass(frozen=True)
+class Unreachable:
+    address: str

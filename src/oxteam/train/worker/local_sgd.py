@@ -1,0 +1,55 @@
+"""Steps that a trainer takes by itself between two exchanges, after which the team's weights are averaged."""
+
+from collections.abc import Sequence
+from time import perf_counter
+
+import torch
+
+from oxteam.train.core.batches import Slice
+from oxteam.train.core.serialization import unpack
+from oxteam.train.protocol import Commit, LocalStep, SliceResult
+from oxteam.train.worker.replica import LearningReplica
+
+
+class LocalSteps:
+    """The optimizer's moments stay each trainer's own: averaging them would triple the traffic."""
+
+    def __init__(self, replica: LearningReplica) -> None:
+        self._replica = replica
+        self._start = [parameter.detach().clone() for parameter in replica.parameters]
+        self._weight = 0.0
+        self.update_seconds = 0.0
+
+    def take(self, steps: Sequence[LocalStep], slices: Sequence[Slice]) -> dict[int, SliceResult]:
+        """Take those of `steps` that hold any of `slices`. The gradients then hold the weighted move so far."""
+        replica = self._replica
+        done: dict[int, SliceResult] = {}
+        replica.gradients.clear()
+        for step in steps:
+            if not (own := [piece for piece in slices if piece.index in step.slices]):
+                continue
+            samples = sum(len(piece.rows) for piece in own)
+            results = [replica.compute(piece, samples, keep_buffers=True) for piece in own]
+            weight, started = sum(result.weight for result in results), perf_counter()
+            update = Commit(samples / weight if weight else 1.0, replica.gradients.used, None, step.hyperparameters)
+            replica.commit(update, exchanged=False)
+            self._weight += weight
+            self.update_seconds += perf_counter() - started
+            done |= {result.index: result for result in results}
+        # The move, not the weights: it survives compression far better.
+        moves = (
+            (now.detach() - start) * self._weight for now, start in zip(replica.parameters, self._start, strict=True)
+        )
+        replica.gradients.hold(moves)
+        return done
+
+    @torch.no_grad()
+    def commit(self, commit: Commit, exchanged: bool) -> None:
+        replica = self._replica
+        moves = replica.gradients.summed(commit.scale, exchanged)
+        for parameter, start, move in zip(replica.parameters, self._start, moves, strict=True):
+            parameter.copy_(start + move)
+        replica.gradients.clear()
+        replica.set_hyperparameters(commit.hyperparameters)
+        assert commit.buffers is not None
+        replica.buffers.adopt(unpack(commit.buffers))

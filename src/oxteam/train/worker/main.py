@@ -1,0 +1,204 @@
+"""The process that computes for one worker during one job. It does as the job's leader says."""
+
+from dataclasses import dataclass
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from oxteam.errors import is_out_of_memory
+from oxteam.team.executors.runtime import Attendant, Notice
+from oxteam.team.net.links import Closed, Link
+from oxteam.team.system import malloc
+from oxteam.train import protocol as m
+from oxteam.train.allreduce.tls import Exchange
+from oxteam.train.allreduce.torch_dist import Collective
+from oxteam.train.core.data import Feeder
+from oxteam.train.core.serialization import pack, unpack
+from oxteam.train.core.spec import TRAINING, Job
+from oxteam.train.worker import devices, memory
+from oxteam.train.worker.local_sgd import LocalSteps
+from oxteam.train.worker.replica import LearningReplica, Replica
+
+
+@dataclass(frozen=True)
+class _Summed:
+    round: int
+    failure: str | None
+
+
+def serve(attendant: Attendant) -> None:
+    trainer = Trainer(attendant, attendant.inbox.get())
+    while True:
+        trainer.obey(attendant.inbox.get())
+
+
+class Trainer:
+    def __init__(self, attendant: Attendant, setup: m.Setup) -> None:
+        self._attendant, self._send, self._network = attendant, attendant.send, attendant.network
+        self._name = setup.name
+        self._order: m.Compute | None = None
+        self._done: dict[int, m.SliceResult] = {}  # this step's slices, whose gradients are held
+        self._expected: set[int] = set()
+        self._overhead, self._bytes_reported = 0.0, 0
+        self._handover: tuple[Link, str] | None = None
+        self._exchange: Exchange | Collective | None = None
+        self._local_steps: LocalSteps | None = None
+
+        job = self._receive_job(setup)
+        needs_float64 = any(parameter.dtype == torch.float64 for parameter in job.model.parameters())
+        device = devices.choose(setup.device, setup.slot, needs_float64)
+        tell = self._tell_of_streaming if attendant.courier else None
+        self._feeder = Feeder(job, partial(attendant.ask, "batch"), tell)
+        self._replica = (Replica if job.optimizer is None else LearningReplica)(job, device, self._feeder.batch)
+        if job.optimizer is not None:
+            self._exchange = self._make_exchange(job, device)
+        attendant.intercept = self._intercept
+        self._send(m.Ready(str(device), torch.cuda.device_count() if device.type == "cuda" else 0))
+
+    def obey(self, message: Any) -> None:
+        match message:
+            case m.UseThreads(threads):
+                torch.set_num_threads(threads)
+            case m.ExpectActivations(size) if size > malloc.LARGE_ACTIVATIONS:
+                malloc.hand_back_large_blocks()
+            case m.Weigh(dataset, piece):
+                free = devices.free_memory(self._replica.device)
+                self._send(m.Weighed(memory.weigh(self._replica, dataset, piece, free), free))
+            case m.Time(dataset, piece):
+                started = perf_counter()
+                self._replica.rehearse(dataset, piece)
+                self._send(m.Timed(perf_counter() - started, self._replica.time_update()))
+            case m.MeasureLink(address):
+                self._send(m.LinkSpeed(self._attendant.measure_link(address)))
+            case m.Compute():
+                self._compute(message)
+            case _Summed():
+                self._report(message.round, message.failure)
+            case m.Commit():
+                self._commit(message)
+            case m.Infer(ticket, dataset, piece, keep_outputs):
+                self._send(m.Inferred(ticket, self._replica.infer(dataset, piece, keep_outputs)))
+            case m.Idle():
+                self._send(message)
+            case m.Fetch(to):
+                self._hand_over(to)
+            case m.State(state):
+                self._learner.load_state(unpack(state))
+                self._send(m.CaughtUp())
+
+    def _receive_job(self, setup: m.Setup) -> Job:
+        job: Job = unpack(self._attendant.unwrap(setup.job))
+        torch.set_default_dtype(job.default_dtype)
+        torch.set_float32_matmul_precision(job.matmul_precision)
+        datasets = {}
+        for name, parcel in setup.datasets.items():
+            try:
+                datasets[name] = unpack(self._attendant.unwrap(parcel))
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                self._tell_of_streaming(name, error)
+        job.datasets = datasets
+        return job
+
+    def _tell_of_streaming(self, dataset: str, cause: BaseException) -> None:
+        text = f"{self._name} cannot load the {dataset} data ({cause}), so it is sent batches from here."
+        if isinstance(cause, ModuleNotFoundError) and cause.name:
+            text += f" To load them itself, it needs: {self._attendant.ask('install_line', cause.name).result()}"
+        self._send(Notice(text))
+
+    def _make_exchange(self, job: Job, device: torch.device) -> Exchange | Collective:
+        def on_done(number: int, failure: str | None) -> None:
+            self._attendant.inbox.put(_Summed(number, failure))
+
+        parts = (self._network, self._learner.gradients, self._name, on_done)
+        if job.syncing.transport != "tls":
+            collective = Collective(*parts)
+            collective.use(job.syncing.transport, self._attendant.host, device)
+            return collective
+        exchange = Exchange(*parts)
+        if job.syncing.compress:
+            exchange.compress_with(job.syncing.compress)
+        return exchange
+
+    def _intercept(self, link: Link, message: Any) -> bool:
+        """On the network's thread, which starts on the data while the main thread is still busy."""
+        match message:
+            case Closed() if self._handover and link is self._handover[0]:
+                self._send(m.Unreachable(self._handover[1]))
+            case Closed() if self._exchange and (address := self._exchange.forget(link)):
+                self._send(m.Unreachable(address))
+            case m.Infer() | m.Time():
+                self._feeder.expect(message.dataset, [message.piece])
+            case m.Compute():
+                new = [piece for piece in message.slices if piece.index not in self._expected]
+                self._expected.update(piece.index for piece in new)
+                self._feeder.expect(TRAINING, new, message.likely_next)
+            case m.Commit():
+                self._expected.clear()
+        return self._exchange is not None and self._exchange.receive(message)
+
+    def _compute(self, order: m.Compute) -> None:
+        assert self._exchange is not None
+        self._order = order
+        self._end_handover()
+        gradients, on_network = self._learner.gradients, self._network.loop.call
+        on_network(self._exchange.begin, order.round)
+        alone = len(order.round.roster) == 1
+        waiting = [piece for piece in order.slices if piece.index not in self._done]
+        if order.local_steps:
+            self._local_steps = self._local_steps or LocalSteps(self._learner)
+            self._done |= self._local_steps.take(order.local_steps, waiting)
+            waiting = []
+        for piece in waiting[:-1]:
+            self._done[piece.index] = self._learner.compute(piece, order.batch_size)
+        if not alone:
+            gradients.send_when_whole(partial(on_network, self._exchange.contribute))
+        for piece in waiting[-1:]:
+            self._done[piece.index] = self._learner.compute(piece, order.batch_size)
+        if alone:
+            self._report(order.round.number, None)
+        else:
+            gradients.send_the_rest()
+
+    def _report(self, number: int, failure: str | None) -> None:
+        if self._order is None or self._order.round.number != number:
+            return
+        gradients = self._learner.gradients
+        if gradients.sent_too_soon and len(self._order.round.roster) > 1:
+            failure = "a gradient grew after it was sent"
+        sent, self._bytes_reported = self._network.bytes_sent - self._bytes_reported, self._network.bytes_sent
+        buffers = pack(self._learner.buffers.current()) if self._local_steps else None
+        overhead = (
+            self._local_steps.update_seconds / len(self._order.local_steps) if self._local_steps else self._overhead
+        )
+        self._send(m.Computed(number, [*self._done.values()], gradients.used.copy(), overhead, sent, failure, buffers))
+
+    def _commit(self, commit: m.Commit) -> None:
+        assert self._order is not None and self._exchange is not None
+        started = perf_counter()
+        if exchanged := len(self._order.round.roster) > 1:
+            self._network.loop.call(self._exchange.commit)
+        (self._local_steps or self._learner).commit(commit, exchanged)
+        self._order, self._done, self._local_steps, self._overhead = None, {}, None, perf_counter() - started
+
+    def _hand_over(self, address: str | None) -> None:
+        state = m.State(pack(self._replica.job.state()))
+        if address is None:
+            self._send(state)
+        else:
+            self._end_handover()
+            self._handover = self._network.dial(address), address
+            self._handover[0].send(state)
+
+    def _end_handover(self) -> None:
+        handover, self._handover = self._handover, None
+        if handover:
+            handover[0].close()
+
+    @property
+    def _learner(self) -> LearningReplica:
+        assert isinstance(self._replica, LearningReplica)
+        return self._replica

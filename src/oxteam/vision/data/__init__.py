@@ -1,0 +1,1 @@
+"""Finding, checking and loading photographs and their labels."""

@@ -1,0 +1,41 @@
+"""Photographs as a dataset of uint8 images, with their augmentation."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from oxteam.vision.data.cache import ImageStore
+from oxteam.vision.data.images import Pixels
+from oxteam.vision.recipe import Augment
+
+
+def augmented(pixels: Pixels, kind: Augment) -> Pixels:
+    """Draws from torch's generator, which the engine seeds for each slice."""
+    if kind == Augment.none:
+        return pixels
+    draw = int(torch.randint(8, ()))
+    if draw % 2:
+        pixels = pixels[:, ::-1]
+    # Seen from above, a plant has no up.
+    return np.rot90(pixels, draw // 2) if kind == Augment.overhead else pixels
+
+
+class Photographs(torch.utils.data.Dataset[Any]):
+    """The store's images `numbers`, each with its target if there are `targets`."""
+
+    def __init__(
+        self, store: ImageStore, numbers: range, targets: Sequence[int] | None = None, augment: Augment = Augment.none
+    ) -> None:
+        self._store, self._numbers, self._targets, self._augment = store, numbers, targets, augment
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __getitem__(self, row: int) -> Any:
+        image = torch.from_numpy(augmented(self._store[self._numbers[row]], self._augment).copy())
+        return image if self._targets is None else (image, self._targets[row])
+
+    def prefetch_rows(self, rows: Sequence[int]) -> None:
+        self._store.prefetch(self._numbers[row] for row in rows)

@@ -1,0 +1,161 @@
+"""The two ways in which a classifier learns from a catalog: all of its layers, or its head alone."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from oxteam.report.progress import Progress
+from oxteam.team.team import Team
+from oxteam.train.callbacks import EarlyStopping, Run
+from oxteam.train.core.batches import generators_kept
+from oxteam.train.fit import fit
+from oxteam.train.inference import infer
+from oxteam.train.result import Result
+from oxteam.vision import linear_probe, metrics, optimization
+from oxteam.vision.classifier import Classifier
+from oxteam.vision.data.cache import ImageStore
+from oxteam.vision.data.dataset import Photographs
+from oxteam.vision.data.splits import Catalog
+from oxteam.vision.recipe import Recipe, Tune
+from oxteam.vision.request import Request
+
+_DEFAULT_EPOCHS = {Tune.all: 20, Tune.head: 30}
+
+
+@dataclass(frozen=True)
+class Learnt:
+    result: Result
+    best_epoch: int | None
+    val_logits: torch.Tensor
+    test_logits: torch.Tensor | None
+
+
+class KeepBest(EarlyStopping):
+    """Keeps the best epoch's validation logits too, so that the report need not score those images again."""
+
+    def __init__(self, patience: int | None, on_best: Callable[[], None]) -> None:
+        super().__init__("val_accuracy", patience=patience)
+        self._on_best = on_best
+        self._latest = self.logits = torch.empty(0)
+
+    def accuracy(self, logits: torch.Tensor, targets: torch.Tensor) -> float:
+        self._latest = logits
+        return metrics.accuracy(logits, targets)
+
+    def on_epoch(self, run: Run) -> None:
+        super().on_epoch(run)
+        if self.best_epoch == run.epoch:
+            self.logits = self._latest
+            self._on_best()
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"logits": self.logits}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.logits = state["logits"]
+
+
+@dataclass
+class Learner:
+    classifier: Classifier
+    catalog: Catalog
+    recipe: Recipe
+    request: Request
+    team: Team
+    _shown: bool = True
+
+    def learn(self) -> Learnt:
+        """Validates each epoch, checkpoints, and leaves the best epoch's weights in the classifier."""
+        out, whole = self.request.out, self.recipe.tune == Tune.all
+        best = KeepBest(self._patience(), on_best=lambda: self.classifier.save(out) if whole else None)
+        watching = {
+            "metrics": {"accuracy": best.accuracy},
+            "callbacks": [best],
+            "out": out,
+            "resume": self.request.resume,
+        }
+        result, test_logits = (self._tune_all if whole else self._tune_head)(watching)
+        return Learnt(result, best.best_epoch, best.logits, test_logits)
+
+    def learn_blind(self, on_step: Callable[[Run], None]) -> torch.Tensor:
+        """The test images' logits after the last epoch. Picking an epoch by them would flatter a fold."""
+        self._shown = False
+        tune = self._tune_all if self.recipe.tune == Tune.all else self._tune_head
+        logits = tune({"callbacks": [on_step]})[1]
+        assert logits is not None
+        return logits
+
+    def _tune_all(self, watching: dict[str, Any]) -> tuple[Result, torch.Tensor | None]:
+        train, val, test = self.catalog.train, self.catalog.val, self.catalog.test
+        store = ImageStore([*train.paths, *val.paths], self.classifier.card.image_size, self.request.cache_mb * 10**6)
+        training = Photographs(store, range(len(train)), train.targets, self.recipe.augment)
+        validation = Photographs(store, range(len(train), len(train) + len(val)), val.targets)
+        new_head = optimization.head_parameters(self.classifier.network) if self.recipe.has_weights else []
+        result = self._fit(self.classifier, new_head, training, validation, watching)
+        return result, self._infer(self.classifier, test.paths, "testing") if test else None
+
+    def _tune_head(self, watching: dict[str, Any]) -> tuple[Result, torch.Tensor | None]:
+        train, val, test = self.catalog.train, self.catalog.val, self.catalog.test
+        features = self.features([*train.paths, *val.paths, *test.paths])
+        of_train, of_val, of_test = features.split([len(train), len(val), len(test)])
+        training = TensorDataset(of_train, torch.tensor(train.targets))
+        with generators_kept():
+            model = linear_probe.Head(of_train, len(self.catalog.classes.labels))
+        result = self._fit(model, [], training, TensorDataset(of_val, torch.tensor(val.targets)), watching)
+        model.fold_into(self.classifier)
+        return result, model.eval()(of_test).detach() if test else None
+
+    def _fit(
+        self, model: nn.Module, new_head: list[nn.Parameter], training: Any, validation: Any, watching: dict[str, Any]
+    ) -> Result:
+        recipe, catalog, request = self.recipe, self.catalog, self.request
+        assert recipe.lr is not None
+        steps_per_epoch = -(-len(catalog.train) // recipe.batch_size)
+        epochs = recipe.epochs or max(_DEFAULT_EPOCHS[recipe.tune], -(-(request.max_steps or 0) // steps_per_epoch))
+        optimizer, scheduler = optimization.make_optimizer(model, new_head, recipe.lr, epochs * steps_per_epoch)
+        return fit(
+            model,
+            training,
+            loss=optimization.make_loss(recipe, catalog.train.targets, len(catalog.classes.labels)),
+            optimizer=optimizer,
+            scheduler=scheduler,
+            epochs=epochs,
+            max_steps=request.max_steps,
+            batch_size=recipe.batch_size,
+            slice_size=recipe.slice_size,
+            seed=recipe.seed,
+            validation=validation if len(validation) else None,
+            team=self.team,
+            sync_every=request.syncing.every,
+            compress=request.syncing.compress,
+            transport=request.syncing.transport,
+            progress=self._shown,
+            **watching,
+        )
+
+    def _patience(self) -> int | None:
+        """A run of a length that the user chose is not cut short unasked: its rate falls, and its best comes last."""
+        if self.recipe.patience or self.recipe.epochs or self.request.max_steps:
+            return self.recipe.patience
+        return _DEFAULT_EPOCHS[self.recipe.tune] // 2
+
+    def features(self, paths: list[Path]) -> torch.Tensor:
+        """Kept by sorted path, so that any division of the same images finds them in the cache."""
+        model, ordered = linear_probe.Features(self.classifier), sorted(set(paths))
+        compute = partial(self._infer, model, ordered, "computing features")
+        features = linear_probe.cached_features(self.classifier, ordered, compute, Progress(self._shown))
+        rows = {path: row for row, path in enumerate(ordered)}
+        return features[[rows[path] for path in paths]]
+
+    def _infer(self, model: nn.Module, paths: list[Path], title: str) -> torch.Tensor:
+        images = Photographs(ImageStore(paths, self.classifier.card.image_size, 0), range(len(paths)))
+        with Progress(self._shown) as progress:
+            outputs: torch.Tensor = infer(model, images, self.recipe.slice_size, self.team, progress, title)
+        return outputs

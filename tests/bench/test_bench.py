@@ -1,0 +1,183 @@
+"""`oxteam bench`: its counts and its books. Its timings are checked only for consistency."""
+
+import copy
+import json
+import sys
+from contextlib import nullcontext
+from importlib.util import find_spec
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+from typer.testing import CliRunner
+
+from oxteam import UserError, cli
+from oxteam.bench import device, energy, request
+from oxteam.bench.cost import ByMachine, Tariff
+from oxteam.bench.on_torch import Torch
+from oxteam.bench.operators import Profile
+from oxteam.bench.request import Request, Size
+from oxteam.bench.roofline import Roof
+
+CPU, TINY = torch.device("cpu"), Size(20, 40, 2, 32)
+
+
+def bench(*words):
+    return CliRunner().invoke(cli.app, ["bench", *map(str, words)], catch_exceptions=False).stdout
+
+
+@pytest.fixture(scope="module")
+def saved(team_of, tmp_path_factory):
+    out = tmp_path_factory.mktemp("bench")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cli.bench, "open_team", lambda *choices: nullcontext(team_of(2)))
+        patch.setitem(request.SIZES, "small", TINY)
+        flags = "--size", "small", "--seconds", 0, "--workload", "graph", "--price", 7.2, "--watts", 50, "--json"
+        printed = json.loads(bench("--out", out, *flags))
+    assert printed == json.loads((out / "bench.json").read_text())
+    return out, printed
+
+
+def test_every_worker_is_measured_and_then_the_team(saved):
+    out, results = saved
+    assert [(each["worker"], each["device"], each["threads"]) for each in results["devices"]] == [
+        ("worker-1", "cpu", 1),
+        ("worker-2", "cpu", 1),
+    ]
+    (graph,), (team,) = results["devices"][0]["workloads"], results["together"]
+    step = graph["step_seconds"]
+    assert 0 < step["min"] <= step["p10"] <= step["median"] <= step["p90"] <= step["max"]
+    assert graph["utilisation"] == pytest.approx(graph["flops"] / step["median"] / results["devices"][0]["peak_flops"])
+    assert [kind for kind, seconds in graph["kinds"].items() if seconds > 0] == list(graph["kinds"])
+    assert graph["epoch"]["seconds"] == pytest.approx(1000 * step["median"])
+    assert graph["epoch"]["price"] == pytest.approx(2 * step["median"])
+    assert team["shares"].keys() == {"worker-1", "worker-2"}
+    assert team["epoch"]["price"] == pytest.approx(2 / team["samples_per_second"])  # one machine, paid for once
+    page = (out / "report.html").read_text()
+    assert page.count("Roofline of the graph network") == 2 and "(estimate)" in page and "JAX<" not in page
+
+
+def test_saved_results_side_by_side(saved, tmp_path):
+    out, results = saved
+    slower = copy.deepcopy(results) | {"together": []}
+    slower["devices"] = [slower["devices"][0] | {"machine": "<b>old</b>"}]
+    slower["devices"][0]["workloads"][0]["samples_per_second"] = results["together"][0]["samples_per_second"] / 4
+    (old := tmp_path / "old.json").write_text(json.dumps(slower))
+    team, _, alone = json.loads(bench("compare", out, old, "--json", "--out", tmp_path / "both.html"))["entrants"]
+    assert team["peak_flops"] == sum(each["peak_flops"] for each in results["devices"])
+    assert (team["speed"], alone["speed"]) == (1, 0.25)
+    assert "&lt;b&gt;old" in (tmp_path / "both.html").read_text()
+    for change, complaint in [
+        ({"size": {}}, "different work"),
+        ({"version": 9}, "Upgrade"),
+        ({"devices": 1}, "damaged"),
+    ]:
+        old.write_text(json.dumps(slower | change))
+        with pytest.raises(UserError, match=complaint):
+            bench("compare", out, old)
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        ((), "already holds bench.json"),
+        (("--framework", "flax"), "one or more of torch,jax"),
+        (("--price", "cheap"), "--price takes a number"),
+        (("--watts", "a=-1"), "--watts takes a number"),
+    ],
+)
+def test_mistakes(saved, flags, complaint):
+    with pytest.raises(UserError, match=complaint):
+        bench("--out", saved[0], *flags)
+
+
+def test_jax_uninstalled_names_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax", None)
+    with pytest.raises(UserError, match=r"extra \[jax\]"):
+        bench("--framework", "torch,jax")
+
+
+@pytest.mark.parametrize("name", request.WORKLOADS)
+def test_profiled_flops_are_torchs(name):
+    step = Torch(CPU).step(name, TINY, half=False)
+    step.profile.time_a_step()
+    with FlopCounterMode(display=False) as counter:
+        step.run()
+    assert sum(operator["flops"] for operator in step.profile.finish()[0]) == counter.get_total_flops() > 0
+
+
+def test_kinds_traffic_memory_and_the_roofline_of_a_worked_example():
+    table, weight, index = torch.ones(100, 8), torch.ones(16, 4), torch.arange(10)
+
+    def step():
+        rows = table.index_select(0, index)
+        torch.zeros(3, 4).index_add_(0, index % 3, torch.cat([rows, rows], 1) @ weight)
+
+    (profile := Profile(step, CPU)).time_a_step()
+    operators, peak = profile.finish()
+    found = {each["name"]: (each["kind"], each["operations"], each["bytes"]) for each in operators}
+    assert found["index_select"] == ("gather", 80, 2 * 320 + 80)
+    assert found["cat"] == ("concatenation", 160, 2 * 640)
+    assert found["mm"] == ("matrix product", 2 * 10 * 16 * 4, 640 + 256 + 160)
+    assert found["index_add"] == ("segment sum", 40, 2 * 48 + 80 + 160)
+    assert peak == (3200 + 256 + 80) + 320 + 48 + 80 + 640 + 160
+    assert Roof(100, {}, 10).limit([{"operations": 300, "bytes": 10}, {"operations": 1, "bytes": 50}]) == 3 + 5
+
+
+@pytest.mark.skipif(not find_spec("jax"), reason="needs the extra [jax]")
+def test_jax_is_timed_on_the_cpu_alone_and_what_cannot_fit_is_left_out(monkeypatch):
+    asked, notes = Request(TINY, ("jax",), seconds=0), []
+    (found,) = device.find("cpu", 0, False, asked, notes.append)
+    monkeypatch.setattr("oxteam.bench.roofline._LONGEST_VECTOR", 1000)
+    monkeypatch.setattr(device, "_halved", lambda *given: None)  # each program takes seconds to compile
+    (graph,) = device.measure(found, asked, print, notes.append)["workloads"]
+    assert (graph["framework"], graph["operators"], graph["step_seconds"]["steps"], notes) == ("jax", [], 5, [])
+    assert graph["peak_memory"] > 3 * 4 * 132_289
+    assert not device.measure(found, Request(Size(10**8, 10**9, 1, 1), seconds=0), print, notes.append)["workloads"]
+    assert "was left out" in notes[0]
+
+
+def test_rapl_counts_packages_and_memory_once_and_survives_a_wrap(tmp_path, monkeypatch):
+    def write(joules):
+        for zone, name in {"0": "package-0", "0:0": "core", "0:1": "dram", "1": "psys"}.items():
+            (folder := tmp_path / f"intel-rapl:{zone}").mkdir(exist_ok=True)
+            for file, text in {"name": name, "energy_uj": joules * 10**6, "max_energy_range_uj": 10**8}.items():
+                (folder / file).write_text(f"{text}\n")
+
+    monkeypatch.setattr(energy, "POWERCAP", tmp_path)
+    monkeypatch.setattr(energy, "perf_counter", iter([0, 4, 4, 5]).__next__)
+    assert not energy.of_processors().source
+    write(90)
+    with (meter := energy.of_processors()).running():
+        write(20)
+    assert (meter.source, meter.take_watts()) == ("RAPL", pytest.approx(2 * 30 / 4))
+    with meter.running():
+        pass
+    assert meter.take_watts() is None
+
+
+def test_nvml_is_read_in_millijoules_and_its_absence_is_no_error(monkeypatch):
+    import pynvml
+
+    assert energy.of_nvidia_card("no-such-card").take_watts() is None
+    cards = {"GPU-7": iter([0, 1000, 601_000])}
+    for name, stand_in in {
+        "Init": list,
+        "DeviceGetHandleByUUID": cards.get,
+        "DeviceGetTotalEnergyConsumption": next,
+    }.items():
+        monkeypatch.setattr(pynvml, f"nvml{name}", stand_in)
+    monkeypatch.setattr(energy, "perf_counter", iter([0, 2]).__next__)
+    with (meter := energy.of_nvidia_card("7")).running():
+        pass
+    assert (meter.source, meter.take_watts()) == ("NVML", 300)
+
+
+def test_an_epochs_price_and_energy():
+    tariff = Tariff({"graphs": 3600}, ByMachine.parse("--price", ["1", "b=5"]), ByMachine.parse("--watts", ["a=100"]))
+    work = {"name": "graph", "samples_per_second": 2}
+    assert list(tariff.of_epoch(work, ["a"], None).values()) == [1800, 0.5, 180_000, "estimate"]
+    assert list(tariff.of_epoch(work, ["a"], {"watts": 10, "source": "RAPL"}).values()) == [1800, 0.5, 18_000, "RAPL"]
+    assert list(tariff.of_epoch(work, ["a", "b"], None).values()) == [1800, 3, None, None]
+    with pytest.raises(UserError, match="--price names b, but the machines are a"):
+        tariff.prices.check(["a"])

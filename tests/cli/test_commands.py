@@ -1,0 +1,156 @@
+"""The command line, in real processes."""
+
+import csv
+import io
+import json
+import os
+import pty
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from commands import OXTEAM, refusal, run, started, succeed, wait_until
+from photos import make_photos
+from PIL import Image
+from safetensors.torch import load_file
+
+TINY = ["--model", "test_resnet", "--no-pretrained", "--image-size", 32, "--batch-size", 16, "--slice-size", 8]
+PROJECT = Path(__file__).parents[2]
+
+
+def steps_logged(out):
+    return (out / "steps.jsonl").read_text().count("\n") if (out / "steps.jsonl").exists() else 0
+
+
+def test_help_imports_nothing_heavy():
+    done = run([sys.executable, "-X", "importtime", "-m", "oxteam", "train", "--help"])
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "--slice-size" in done.stdout and "typer" in imported
+    assert not imported & {"torch", "numpy", "distributed", "PIL"}
+
+
+@pytest.fixture(scope="module")
+def trained(photos, tmp_path_factory):
+    """A run made in a terminal, and what the terminal was sent."""
+    out = tmp_path_factory.mktemp("trained") / "run"
+    ours, theirs = pty.openpty()
+    command = [*OXTEAM, "train", photos, *TINY, "--epochs", 12, "--processes", 2, "--out", out]
+    with started(command, stderr=theirs, env={"TERM": "xterm", "COLUMNS": "100"}) as process:
+        os.close(theirs)
+        shown = b""
+        with suppress(OSError):
+            while chunk := os.read(ours, 65536):
+                shown += chunk
+        os.close(ours)
+        assert process.wait() == 0, shown.decode()
+    return out, shown.decode()
+
+
+def test_a_run_holds_its_files_and_shows_its_progress(trained):
+    out, shown = trained
+    assert {"model.safetensors", "result.json", "report.html", "checkpoint.safetensors"} < {
+        p.name for p in out.iterdir()
+    }
+    first = json.loads((out / "steps.jsonl").read_text().splitlines()[0])
+    assert (first["step"], first["epoch"], first["samples"]) == (1, 1, {"worker-1": 8, "worker-2": 8})
+    assert all(word in shown for word in ("share", "speed", "worker-2", " left"))
+
+
+def test_predict_and_evaluate(trained, photos, tmp_path):
+    rows = list(csv.DictReader(io.StringIO(succeed("predict", trained[0], photos).stdout)))
+    assert list(rows[0]) == ["file", "label", "confidence"] and len(rows) == 60
+    right = sum(Path(row["file"]).parent.name == row["label"] for row in rows)
+    assert json.loads(succeed("evaluate", trained[0], photos, "--json").stdout)["accuracy"] == right / 60 > 0.9
+    assert not succeed("predict", trained[0], rows[0]["file"], "--out", tmp_path / "one.csv").stdout
+    assert list(csv.DictReader((tmp_path / "one.csv").read_text().splitlines())) == rows[:1]
+
+
+def test_bad_images_are_listed_or_skipped_and_masks_are_pictured(trained, tmp_path):
+    images = make_photos(tmp_path / "images", each=2)
+    (images / "soil" / "soil00.jpg").rename(tmp_path / "=cmd.jpg")
+    (images / "soil" / "empty.jpg").touch()
+    assert "empty.jpg: it is empty" in refusal("evaluate", trained[0], images)
+    done = succeed("predict", trained[0], images, "=cmd.jpg", "--skip-bad", cwd=tmp_path)
+    assert "empty.jpg" in done.stderr and len(rows := done.stdout.splitlines()) == 1 + 6
+    assert rows[-1].startswith("'=cmd.jpg,soil,")
+
+    shown = succeed("mask", images / "grass", images / "water", "--mask", "hsv", "--out", tmp_path / "masks").stdout
+    assert len(shown.splitlines()) == 4
+    for name, kept in (("grass", 1), ("water", 0)):
+        both = np.asarray(Image.open(tmp_path / "masks" / f"{name}00-hsv.png"))
+        np.testing.assert_array_equal(both[:, :48], Image.open(images / name / f"{name}00.jpg"))
+        assert both[:, -48:].any(-1).mean() == pytest.approx(kept, abs=0.05)
+
+
+def test_ctrl_c_then_kill_9_then_resume(trained, photos, tmp_path):
+    out = tmp_path / "run"
+    command = [*OXTEAM, "train", photos, *TINY, "--epochs", 12, "--processes", 2, "--out", out, "--resume"]
+    for steps, stop, code, grace in ((6, signal.SIGINT, 130, 0), (18, signal.SIGKILL, -signal.SIGKILL, 20)):
+        with started(command, grace, start_new_session=True) as process:
+            wait_until(lambda steps=steps: steps_logged(out) >= steps, process)
+            os.killpg(process.pid, stop)
+            assert "Traceback" not in process.communicate()[1]
+            assert process.returncode == code
+    assert "Resuming after step" in succeed("train", photos, "--processes", 2, "--out", out, "--resume").stderr
+    assert steps_logged(out) == 48
+    torch.testing.assert_close(*(load_file(run / "model.safetensors") for run in (out, trained[0])), rtol=0, atol=1e-9)
+
+
+def test_mistakes_exit_with_2_and_one_message(photos, tmp_path):
+    out = tmp_path / "run"
+    (tmp_path / "t.csv").write_text("file,label\nsoil00.jpg,a\ngone.jpg,b\n")
+    one_class = make_photos(tmp_path / "one", {"soil": (0, 0, 0)}, each=3)
+    for words, message in [
+        ([tmp_path / "nowhere"], "nowhere does not exist"),
+        ([one_class], "only one class (soil)"),
+        ([photos / "soil"], "pass a table of labels with --labels"),
+        ([photos, "--model", "resnet81"], "Unknown model 'resnet81'"),
+        ([photos, "--lr", "-1"], "--lr must be"),
+    ]:
+        said = refusal("train", *words, "--out", out)
+        assert message in said and said.count("\n") == 1
+        assert not out.exists()
+    said = refusal("train", photos, "--labels", tmp_path / "t.csv", "--out", out)
+    assert "gone.jpg" in said and "line 3" in said and not out.exists()
+    assert "NaN" in refusal("train", photos, *TINY, "--lr", "1e30", "--processes", 2, "--out", out)
+
+
+def test_a_full_disk_keeps_the_last_checkpoint(trained, photos, tmp_path):
+    """On a real, small file system, mounted where only the command sees it."""
+    private_mounts = ["unshare", "--map-root-user", "--mount"]
+    if not shutil.which("unshare") or run([*private_mounts, "mount", "-t", "tmpfs", "x", tmp_path]).returncode:
+        pytest.skip("this user cannot mount a file system")
+    (disk := tmp_path / "disk").mkdir()
+    room = sum(path.stat().st_size for path in trained[0].iterdir()) + 200_000
+    script = (
+        f'mount -t tmpfs -o size={room} small "{disk}" && cp -r "{trained[0]}" "{disk}/run" && "$@"; code=$?; '
+        f'cp -r "{disk}/run" "{tmp_path}/after"; exit $code'
+    )
+    train = [*OXTEAM, "train", photos, "--out", disk / "run", "--resume", "--epochs", 14]
+    done = run([*private_mounts, "sh", "-c", script, "sh", *train])
+    assert done.returncode == 2 and "the disk is full" in done.stderr and "Traceback" not in done.stderr
+    for name in ("checkpoint.safetensors", "model.safetensors"):
+        assert (tmp_path / "after" / name).read_bytes() == (trained[0] / name).read_bytes()
+
+
+def test_the_demo_runs_from_an_installed_wheel(tmp_path):
+    """In an environment that has the wheel, and borrows only the dependencies from this one."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
+    install = [sys.executable, "-m", "pip", "--python", tmp_path / "env/bin/python", "install", "--no-deps", PROJECT]
+    subprocess.run(install, check=True, capture_output=True)
+    packages = next((tmp_path / "env").glob("lib/*/site-packages"))
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    assert (packages / "oxteam" / "cli").is_dir()
+
+    done = run([tmp_path / "env/bin/oxteam", "demo"], cwd=tmp_path, env={"HF_HUB_OFFLINE": "1"})
+    assert done.returncode == 0, done.stderr
+    result = json.loads((tmp_path / "runs/demo/result.json").read_text())
+    assert result["test"]["accuracy"] > 0.95
+    assert len(result["workers"]) == 2 and all(worker["samples"] for worker in result["workers"])

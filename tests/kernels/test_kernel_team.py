@@ -1,0 +1,193 @@
+"""Kernels across real workers, which come and go."""
+
+import asyncio
+import os
+import signal
+import threading
+
+import namespaces
+import numpy as np
+import psutil
+import pytest
+from commands import wait_until
+from kernel_tools import churn, churned, example, needs_webgpu
+from labs import Lab
+
+import oxteam
+from oxteam import UserError, kernel
+from oxteam.kernels.distributed import devices, lineage
+
+SEEDS = np.arange(301) * 7
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    with Lab(tmp_path_factory.mktemp("lab")) as lab:
+        lab.lead("--no-work")
+        lab.join("ann")
+        lab.join("bob")
+        yield lab
+
+
+@pytest.fixture
+def team(lab):
+    with oxteam.Team.connect(lab.invite) as team:
+        yield team
+
+
+def helper_of(team, name):
+    fleet = devices.roster_of(team).fleet
+    return psutil.Process(next(helper for helper in fleet._posts if helper.name == name).started.result()[0])
+
+
+def by_numpy(heat, steps):
+    for _ in range(steps):
+        around = sum(np.roll(heat, by, axis) for axis in range(3) for by in (1, -1))
+        heat, inside = heat.copy(), (slice(1, -1),) * 3
+        heat[inside] += 0.1 * (around - 6 * heat)[inside]
+    return heat
+
+
+def test_every_worker_takes_part_and_is_reported(team):
+    joined, reports = [], []
+    launch = churn.over((301, 37), team, spread=True, workers=2, on_join=joined.append, on_progress=reports.append)
+    np.testing.assert_array_equal(launch(SEEDS, 3000), churned(SEEDS, 37, 3000))
+    assert sorted(joined) == sorted(reports[-1].cells) == ["ann", "bob"]
+    done = [report.done for report in reports]
+    assert done == sorted(set(done)) and done[-1] == reports[-1].total == 301 * 37
+    assert not any("torch" in mapped.path for mapped in helper_of(team, "ann").memory_maps())
+
+    async def together():
+        return await asyncio.gather(*(launch.run_async(SEEDS, turns) for turns in (100, 200, 300)))
+
+    for turns, found in zip((100, 200, 300), asyncio.run(together()), strict=True):
+        np.testing.assert_array_equal(found, churned(SEEDS, 37, turns))
+    with pytest.raises(IndexError, match="index 300 is out of range for axis 0 of seeds"):
+        launch(SEEDS[:300], 1)
+    with pytest.raises(UserError, match="2 workers can compute this kernel, not 3"):
+        churn.over((1, 1), team, workers=3, timeout=0.1)(SEEDS, 1)
+
+
+def test_small_work_stays_here_and_large_work_does_not(team):
+    reports = []
+    kernel(lambda at, a: a[at] + 1).over(301, team, on_progress=reports.append)(SEEDS)
+    assert list(reports[-1].cells) == ["this machine"] and devices.roster_of(team).fleet is None
+
+    def until_shared(report):
+        if {"ann", "bob"} <= set(report.cells):
+            raise StopIteration
+
+    with pytest.raises(StopIteration):  # which is an hour before the end
+        churn.over((10**6, 32), team, on_progress=until_shared)(np.arange(10**6), 10**5)
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+def test_the_tiles_of_a_lost_or_late_worker_are_redone(team, fate):
+    struck = []
+
+    def strike(report):
+        if "bob" in report.cells and not struck:
+            struck.append(helper_of(team, "bob"))
+            struck[0].send_signal(fate)
+
+    found = churn.over((301, 37), team, spread=True, on_progress=strike)(SEEDS, 20_000)
+    np.testing.assert_array_equal(found, churned(SEEDS, 37, 20_000))
+    assert struck
+
+
+def test_a_machine_joins_mid_run(lab, team):
+    joining = threading.Thread(target=lab.join, args=["cy"])
+
+    def watch(report):
+        if joining.ident is None:
+            joining.start()
+        if "cy" in report.cells:
+            raise StopIteration
+
+    with pytest.raises(StopIteration):
+        churn.over((10**6, 32), team, spread=True, on_progress=watch)(np.arange(10**6), 10**5)
+    joining.join()
+    lab.kill("cy")
+    wait_until(lambda: "cy" not in team.workers)
+
+
+def test_a_stencil_stays_on_the_workers_and_outlives_one_and_then_all(team):
+    start = np.random.default_rng(0).random((41, 41, 41))
+    step, heat = example("heat").diffuse.over(start.shape, team, keep=True, spread=True), start.copy()
+    first = step(heat)
+    heat[:], heat = 0, first  # the user's array is theirs again
+    for turn in range(1, 30):
+        heat = step(heat)
+        assert not heat._stock.at(None)
+        if turn == 15:
+            helper_of(team, "bob").kill()
+    np.testing.assert_allclose(heat.numpy(), by_numpy(start, 30), rtol=1e-12)
+    later = step(step(heat))
+    team.close()
+    np.testing.assert_allclose(later, by_numpy(start, 32), rtol=1e-12)
+    np.testing.assert_allclose(first, by_numpy(start, 1), rtol=1e-12)
+
+
+def test_a_long_past_is_cut_short_and_a_result_can_go_to_another_team(team, monkeypatch):
+    step = example("heat").diffuse.over((20, 20, 20), team, keep=True, spread=True)
+    held = step(start := np.random.default_rng(0).random((20, 20, 20)))
+    monkeypatch.setattr(lineage, "_MOST_SECONDS", 0)
+    held = step(held)
+    assert held._stock.recipe is None
+    monkeypatch.undo()
+    found = example("heat").diffuse.over(held.shape, backend="python")(step(held))
+    np.testing.assert_allclose(found, by_numpy(start, 4), rtol=1e-12)
+
+
+@needs_webgpu
+def test_workers_gpus_compute_on_request(team):
+    reports = []
+    found = churn.over((301, 37), team, "webgpu", spread=True, on_progress=reports.append)(SEEDS, 100)
+    np.testing.assert_array_equal(found, churned(SEEDS, 37, 100))
+    assert sorted(reports[-1].cells) == ["ann (GPU)", "bob (GPU)"]
+
+
+def test_a_local_team_and_a_leader_that_works(team_of):
+    reports, expected = [], churned(SEEDS, 37, 100)
+    with team_of(2)._just("") as team:  # so that its helpers end with this test
+        found = churn.over((301, 37), team, spread=True, on_progress=reports.append)(SEEDS, 100)
+    assert (found == expected).all() and sorted(reports[-1].cells) == ["worker-1", "worker-2"]
+    with oxteam.Team.lead(host="127.0.0.1", port=0, name="solo", threads=1) as team:
+        found = churn.over((301, 37), team, workers=1, on_progress=reports.append)(SEEDS, 100)
+        assert (found == expected).all() and list(reports[-1].cells) == ["solo"]
+        assert not devices.roster_of(team).fleet._posts
+    with team_of(2)._just("") as team:
+        launch = churn.over((301, 37), team, spread=True)
+    assert (launch(SEEDS, 100) == expected).all() and team not in devices._rosters
+
+
+def test_only_the_rows_that_are_read_travel_and_only_once(tmp_path):
+    if reason := namespaces.unavailable():
+        pytest.skip(reason)
+    with namespaces.Switch() as switch, Lab(tmp_path, switch.plug_in_this_process()) as lab:
+        lab.lead("--no-work")
+        machines = {name: switch.add_machine(name) for name in "ab"}
+        for name, machine in machines.items():
+            lab.join(name, prefix=machine.prefix)
+
+        def moved(work):
+            """Megabytes that the caller sent and received."""
+            counters = [psutil.net_io_counters(pernic=True)[f"ox{os.getpid()}"]]
+            result = work()
+            counters.append(psutil.net_io_counters(pernic=True, nowrap=False)[f"ox{os.getpid()}"])
+            return result, *((after - before) / 1e6 for before, after, _ in zip(*counters, range(2), strict=False))
+
+        a, b = np.random.default_rng(0).random((2, 1000, 1000), np.float32)
+        with oxteam.Team.connect(lab.invite) as team:
+            product = example("matmul").matmul.over((1000, 1000), team, spread=True)
+            c, sent, received = moved(lambda: product(a, b))
+            np.testing.assert_allclose(c, a @ b, rtol=1e-4)
+            assert 12 < sent < 15 and 4 < received < 6  # b twice, and a once
+
+            double = kernel(lambda at, x: 2 * x[at]).over((1000, 1000), team, spread=True, keep=True)
+            held, sent, received = moved(lambda: double(double(double(b))))
+            assert sent < 1 and received < 1
+            np.testing.assert_array_equal(held, 8 * b)
+        with oxteam.Team.connect(lab.invite) as team:  # new helpers, which find b in their machines' caches
+            _, sent, _ = moved(lambda: example("matmul").matmul.over((1000, 1000), team, spread=True)(b, b))
+            assert sent < 1

@@ -1,0 +1,66 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from oxteam.team.system.resources import Seat, seats
+from oxteam.train.planner.cost_model import Candidate, Demand, choose, local_steps, predict
+
+GIGABIT, RESNET = 1e9 / 8, Demand(128, 32, 45e6)
+
+
+def pair(link, slowness=3):
+    return [Candidate("fast", "a", 0.03, 0.0, link), Candidate("slow", "b", 0.03 * slowness, 0.0, link)]
+
+
+def test_a_fast_link_shares_by_speed():
+    best = choose(pair(GIGABIT), RESNET)
+    assert best.shares == {"fast": 96, "slow": 32} and not best.left_out
+    assert best.step_seconds == pytest.approx(96 * 0.03, rel=0.01)
+
+
+def test_a_slow_link_leaves_a_machine_out_until_steps_are_local():
+    best = choose(pair(GIGABIT / 10), RESNET)
+    assert best.shares == {"fast": 128} and best.link_bound
+    assert "because of the link" in best.left_out["slow"] and "100 Mbit/s" in best.left_out["slow"]
+    every = local_steps(pair(GIGABIT / 10), RESNET)
+    assert choose(pair(GIGABIT / 10), Demand(128, 32, 45e6, every)).step_seconds < 1.15 * 96 * 0.03
+    assert local_steps(pair(GIGABIT), RESNET) == 1
+
+
+@pytest.mark.parametrize(
+    "other, reason",
+    [
+        (Candidate("x", "b", 1.0, 0.0, GIGABIT), "the others would wait for it"),
+        (Candidate("x", "b", 0.001, 0.0, GIGABIT, fits=False), "does not fit"),
+        (Candidate("x", "b", 0.04, 0.0, 0.0), "firewall"),
+    ],
+)
+def test_reasons(other, reason):
+    assert reason in choose([pair(GIGABIT)[0], other], RESNET).left_out["x"]
+
+
+def test_too_few_slices_suggest_a_batch_size():
+    assert "a batch size of 64" in choose(pair(GIGABIT), Demand(32, 32, 1e3)).left_out["slow"]
+
+
+@given(
+    st.lists(
+        st.tuples(st.floats(1e-4, 1), st.floats(0, 0.5), st.floats(1e6, 1e9), st.integers(0, 3)), min_size=1, max_size=6
+    ),
+    st.integers(1, 300),
+    st.floats(1e3, 1e9),
+)
+def test_a_team_is_never_slower_than_its_best_machine(figures, batch_size, wire_bytes):
+    team = [Candidate(str(at), str(machine), *measured) for at, (*measured, machine) in enumerate(figures)]
+    demand = Demand(batch_size, 32, wire_bytes)
+    best = choose(team, demand)
+    assert best.step_seconds <= min(predict([one], demand).step_seconds for one in team)
+    assert sum(best.shares.values()) == batch_size
+    assert sorted([*best.shares, *best.left_out]) == [one.name for one in team]
+
+
+def test_a_gpu_and_the_spare_cores_both_work():
+    assert seats("m", None, None, ["cuda:0"], 8) == [Seat("m-cuda0", "cuda:0", 2, "cuda:0"), Seat("m-cpu", "cpu", 6)]
+    assert seats("m", None, None, ["cuda:0"], 2) == [Seat("m-cuda0", "cuda:0", 2, "cuda:0")]
+    assert seats("m", 3, None, ["cuda:0"], 8) == [Seat("m", None, 3, "cuda:0")]
+    assert seats("m", None, None, [], 8) == [Seat("m", None, 8)]

@@ -1,0 +1,208 @@
+"""Workers come and go at any moment of a step, and the model is the same."""
+
+import os
+import random
+import threading
+from functools import cache
+from pathlib import Path
+
+import namespaces
+import psutil
+import pytest
+import torch.nn.functional as F
+from labs import Faulty, FaultySGD, Heavy, Lab, arm
+from toys import assert_same, points, seeded
+
+import oxteam
+
+PHASES = ["compute", "exchange", "commit", "validation"]
+KILL = "os.kill(os.getpid(), signal.SIGKILL)"
+FREEZE = "os.kill(os.getpid(), signal.SIGSTOP)"
+OUT_OF_MEMORY = "bytearray(2**50)"
+STEPS_PER_EPOCH = 3
+
+
+def train(team, folder, callback, epochs, dataset=points, width=730, **changes):
+    """One slice a worker, so that a backward pass is always the one that sends. Returns the model and the result."""
+    model = seeded(lambda: Faulty(folder, width))
+    optimizer = FaultySGD(model.parameters(), lr=0.02, momentum=0.9)
+    optimizer.folder = folder
+    settings = {"batch_size": 24, "slice_size": 8, "validation": points(40), "progress": False} | changes
+    hooks = {"callbacks": [callback], "team": team}
+    return model, oxteam.fit(
+        model, dataset(72), loss=F.cross_entropy, optimizer=optimizer, epochs=epochs, **hooks, **settings
+    )
+
+
+@pytest.fixture(scope="module")
+def check(team_of):
+    @cache
+    def undisturbed(steps, width):
+        return train(team_of(1), Path("nowhere"), lambda run: None, None, width=width, max_steps=steps)
+
+    def check(model, result, width=730):
+        expected_model, expected = undisturbed(len(result.losses), width)
+        assert_same(model, expected_model)
+        assert_same(result.losses, expected.losses)
+        assert_same(result.history, expected.history)
+        assert sum(result.samples.values()) == 24 * len(result.losses)
+        assert sum(result.validated.values()) == 40 * len(result.history)
+
+    return check
+
+
+class Watch:
+    """Calls `act` after step 2, and stops the run once `workers` compute a step together after the fault."""
+
+    def __init__(self, act, workers, struck):
+        self.act, self.workers, self.struck = act, workers, struck
+        self.before, self.struck_at = {}, None
+
+    def __call__(self, run):
+        busy = sum(samples > self.before.get(name, 0) for name, samples in run.result.samples.items())
+        self.before = dict(run.result.samples)
+        if run.step == 2:
+            self.act()
+        elif run.step > 2 and self.struck_at is None and self.struck():
+            self.struck_at = run.step
+        elif self.struck_at and run.step > self.struck_at + 1 and busy == self.workers:
+            run.stop()
+
+
+@pytest.mark.parametrize("phase", PHASES)
+@pytest.mark.parametrize(
+    "fault, reason, workers_after",
+    [(KILL, "stopped answering", 3), (FREEZE, "no sign of life", 3), (OUT_OF_MEMORY, "out of memory", 2)],
+    ids=["kill and rejoin", "freeze and rejoin", "out of memory"],
+)
+def test_a_lost_worker(team_of, check, tmp_path, capsys, fault, reason, workers_after, phase):
+    watch = Watch(lambda: arm(tmp_path, phase, fault), workers_after, lambda: not (tmp_path / phase).exists())
+    model, result = train(team_of(3), tmp_path, watch, epochs=200)
+    assert result.stopped_early and reason in capsys.readouterr().err
+    check(model, result)
+
+
+@pytest.mark.parametrize("phase", ["compute", "commit", "validation"])
+def test_a_worker_that_hangs_though_its_process_lives(team_of, check, tmp_path, capsys, monkeypatch, phase):
+    monkeypatch.setattr("oxteam.train.driver.watchdog.LEAST_SECONDS", 0.5)
+    monkeypatch.setattr("oxteam.train.driver.watchdog.ANSWER_SECONDS", 1)
+    hang = "import threading; threading.Event().wait()"
+    watch = Watch(lambda: arm(tmp_path, phase, hang), 3, lambda: not (tmp_path / phase).exists())
+    model, result = train(team_of(3), tmp_path, watch, epochs=200)
+    assert result.stopped_early and "is stuck" in capsys.readouterr().err
+    check(model, result)
+
+
+@pytest.fixture(scope="module")
+def growing_team():
+    with oxteam.Team.local(2, threads=1, device="cpu") as team:
+        yield team
+
+
+@pytest.mark.parametrize("phase", PHASES)
+def test_a_worker_that_arrives(growing_team, check, tmp_path, phase):
+    """A trainer pauses in `phase` until the newcomer is on the roll."""
+    team, asked, answered = growing_team, tmp_path / "asked", tmp_path / "answered"
+    os.mkfifo(asked)
+    os.mkfifo(answered)
+    size = len(team.workers) + 1
+
+    def grow():
+        asked.read_text()
+        team._cluster.grow_to(size)
+        team.wait_for(size)
+        answered.write_text("")
+
+    def stop_once_it_has_worked(run):
+        if run.step == 2:
+            arm(tmp_path, phase, f"Path({str(asked)!r}).write_text(''); Path({str(answered)!r}).read_text()")
+        if run.result.samples.get(f"worker-{size}"):
+            run.stop()
+
+    (grower := threading.Thread(target=grow, daemon=True)).start()
+    model, result = train(team, tmp_path, stop_once_it_has_worked, epochs=200)
+    grower.join()
+    assert result.stopped_early
+    check(model, result)
+
+
+@pytest.mark.parametrize("phase", ["compute", "exchange"])
+def test_gloo_survives_a_lost_worker_too(team_of, check, tmp_path, phase):
+    watch = Watch(lambda: arm(tmp_path, phase, KILL), 3, lambda: not (tmp_path / phase).exists())
+    model, result = train(team_of(3), tmp_path, watch, epochs=200, transport="gloo")
+    assert result.stopped_early
+    check(model, result)
+
+
+def test_local_steps_lose_no_sample_with_a_worker(team_of, tmp_path, capsys):
+    def callback(run):
+        return run.step == 3 and arm(tmp_path, "exchange", KILL)
+
+    _, result = train(team_of(3), tmp_path, callback, epochs=6, sync_every=3, compress="int4")
+    assert "stopped answering" in capsys.readouterr().err
+    assert sum(result.samples.values()) == 6 * 72
+    assert result.history[-1]["val_loss"] < 0.7 * result.history[0]["val_loss"]
+
+
+def test_a_soak_of_100_faults_loses_no_step_and_leaks_nothing(team_of, check, tmp_path):
+    draws, usage, state = random.Random(0), [], {"faults": 0, "before": {}, "calm": 0}
+    team = team_of(3)
+
+    def measure():
+        everyone = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        memory = sum(process.memory_full_info().uss for process in everyone[:1] + everyone[0].children())
+        return len(everyone), sum(p.num_threads() for p in everyone), sum(p.num_fds() for p in everyone), memory
+
+    def callback(run):
+        busy = sum(samples > state["before"].get(name, 0) for name, samples in run.result.samples.items())
+        state["before"] = dict(run.result.samples)
+        state["calm"] = state["calm"] + 1 if busy == 3 and not any((tmp_path / p).exists() for p in PHASES) else 0
+        if state["calm"] < 3:
+            return
+        if state["faults"] in (20, 100):
+            usage.append(measure())
+        if state["faults"] == 100:
+            run.stop()
+        else:
+            arm(tmp_path, draws.choice(PHASES), KILL)
+            state.update(faults=state["faults"] + 1, calm=0)
+
+    model, result = train(team, tmp_path, callback, epochs=10_000, width=16)
+    assert state["faults"] == 100
+    (processes, threads, descriptors, memory), later = usage
+    assert later[0] == processes
+    assert later[1] <= threads + 4 and later[2] <= descriptors + 8  # pools fill, and a call may be in flight
+    assert later[3] < memory + 30e6
+    check(model, result, width=16)
+
+
+@pytest.fixture(scope="module")
+def wired_lab(tmp_path_factory):
+    """Three members and their leader, each behind a cable that can be pulled."""
+    if reason := namespaces.unavailable():
+        pytest.skip(reason)
+    with namespaces.Switch() as switch, Lab(tmp_path_factory.mktemp("wired"), switch.plug_in_this_process()) as lab:
+        lab.lead("--no-work")
+        cables = {name: switch.add_machine(name) for name in "abc"}
+        for name, machine in cables.items():
+            lab.join(name, prefix=machine.prefix)
+        with oxteam.Team.connect(lab.invite) as team:
+            yield team, cables
+
+
+@pytest.mark.parametrize("phase", PHASES)
+def test_a_pulled_cable_and_its_return(wired_lab, check, tmp_path, capsys, phase):
+    team, cables = wired_lab
+    team.wait_for(3)
+
+    def plug_back_in():
+        if "no sign of life" not in capsys.readouterr().err:
+            return False
+        for machine in cables.values():
+            machine.run("ip", "link", "set", "eth0", "up")
+        return True
+
+    watch = Watch(lambda: arm(tmp_path, phase, "os.system('ip link set eth0 down')"), 3, plug_back_in)
+    model, result = train(team, tmp_path, watch, epochs=200, dataset=lambda rows: Heavy(rows, 0.02))
+    assert result.stopped_early
+    check(model, result)

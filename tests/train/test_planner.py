@@ -1,0 +1,93 @@
+"""The pure functions: batches, shares and sizes."""
+
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from oxteam import UserError
+from oxteam.train.core.batches import Batches, cut
+from oxteam.train.planner import local_sizing
+from oxteam.train.planner.load_balance import Pace, share_out, share_out_in_turn
+
+
+def paces(*seconds_per_sample):
+    made = {str(at): Pace() for at in range(len(seconds_per_sample))}
+    for pace, seconds in zip(made.values(), seconds_per_sample, strict=True):
+        pace.record(1, seconds, 0.0)
+    return made
+
+
+def counts(shares):
+    return [len(share) for share in shares.values()]
+
+
+@given(st.integers(1, 200), st.integers(1, 50), st.integers(1, 20), st.integers(), st.booleans())
+def test_an_epoch_holds_each_row_once_and_any_step_can_be_asked_for_first(rows, batch, size, seed, join_lone):
+    batches = Batches(rows, batch, size, seed, True, join_lone=join_lone)
+    second = range(batches.steps_per_epoch + 1, 2 * batches.steps_per_epoch + 1)
+    slices = [piece for step in second for piece in batches.slices(step)]
+    assert sorted(row for piece in slices for row in piece.rows) == list(range(rows))
+    assert max(len(piece.rows) for piece in slices) <= size + join_lone
+    assert Batches(rows, batch, size, seed, True, join_lone=join_lone).slices(second[-1]) == batches.slices(second[-1])
+
+
+def test_a_lone_row_joins_the_slice_before_it():
+    assert [len(piece.rows) for piece in cut(range(65), 32, join_lone=True)] == [32, 33]
+    assert [len(piece.rows) for piece in cut(range(65), 32)] == [32, 32, 1]
+
+
+@given(st.lists(st.floats(0.01, 1), min_size=1, max_size=4), st.integers(4, 9))
+def test_no_sharing_that_gives_everyone_a_slice_is_faster(seconds, slices):
+    def duration(shares):
+        return max(share * each for share, each in zip(shares, seconds, strict=True))
+
+    shares = share_out(cut(range(slices), 1), paces(*seconds))
+    every = (c for c in itertools.product(range(1, slices + 1), repeat=len(seconds)) if sum(c) == slices)
+    assert sorted(piece.index for share in shares.values() for piece in share) == list(range(slices))
+    assert duration(counts(shares)) == pytest.approx(min(map(duration, every)))
+
+
+def test_shares_ignore_a_hiccup_and_follow_a_change():
+    team, slices, seen = paces(1, 1), cut(range(8), 1), []
+    for seconds in (1, 1, 9, 1, 1, 3, 3):
+        team["1"].record(1, seconds, 0.0)
+        seen.append(counts(share_out(slices, team)))
+    assert seen == [[4, 4]] * 6 + [[6, 2]]
+
+
+def test_local_steps_are_balanced_as_a_whole_and_a_slow_workers_slices_are_spread():
+    shares = share_out_in_turn(cut(range(40), 1), paces(1, 4))
+    assert counts(shares) == [32, 8]
+    assert len({piece.index // 4 for piece in shares["1"]}) == 8
+
+
+def test_survivors_keep_their_slices_and_take_the_lost_ones():
+    slices, team = cut(range(6), 1), paces(1, 1, 1)
+    before = share_out(slices, team)
+    del team["1"]
+    after = share_out(slices, team, held=before)
+    assert counts(after) == [3, 3] and all(after[name][:2] == before[name] for name in team)
+
+
+def test_processes_are_limited_by_cores_slices_and_memory():
+    work, need = local_sizing.Workload(192, 32, 100, 0), local_sizing.Footprint(68, 1)
+    assert local_sizing.process_counts(16, work, need, 10_000) == [1, 2, 4, 6]
+    assert local_sizing.process_counts(2, work, need, 10_000) == [1, 2]
+    assert local_sizing.process_counts(16, work, need, 350) == [1, 2, 3]
+
+
+def test_more_processes_are_chosen_only_where_they_pay():
+    poorly_threaded = {1: 0.8, 2: 1.0}
+    assert local_sizing.fastest_count(poorly_threaded, local_sizing.Workload(64, 32, 100, 45_000_000)) == 2
+    assert local_sizing.fastest_count(poorly_threaded, local_sizing.Workload(64, 32, 100, 540_000_000)) == 1
+    assert local_sizing.fastest_count({1: 0.5, 2: 1.0}, local_sizing.Workload(64, 32, 100, 45_000_000)) == 1
+
+
+def test_the_cures_that_are_offered_do_fit():
+    need = local_sizing.Footprint(10**9, 10**8)
+    with pytest.raises(UserError, match=r"slice size of 15 or less.*at most 2 workers"):
+        local_sizing.check_fit(need, 32, 4, 10**10, "this machine")
+    local_sizing.check_fit(need, 15, 4, 10**10, "this machine")
+    local_sizing.check_fit(need, 32, 2, 10**10, "this machine")

@@ -1,0 +1,116 @@
+"""What crosses the network, and the ways to make it less."""
+
+import json
+import os
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from torch import nn
+from toys import adamw, assert_same, mlp, plain_loop, points, seeded
+
+import oxteam
+from oxteam.codecs import CODECS, ErrorFeedback
+from oxteam.team.transfer.blob_store import BlobCache, digest_of
+
+NUMBERS = arrays(np.float32, st.integers(0, 400), elements=st.floats(-1e6, 1e6, width=32))
+
+
+def broad():
+    return seeded(
+        lambda: nn.Sequential(nn.Linear(6, 400), nn.Tanh(), nn.Linear(400, 400), nn.Tanh(), nn.Linear(400, 3))
+    )
+
+
+def bytes_of(model):
+    return sum(parameter.nbytes for parameter in model.parameters())
+
+
+def fit(team, model, optimizer=None, **changes):
+    settings = {"loss": F.cross_entropy, "epochs": 3, "batch_size": 64, "slice_size": 8, "shuffle": False}
+    return oxteam.fit(model, points(256), optimizer=optimizer or adamw(model), team=team, **settings | changes)
+
+
+@pytest.mark.parametrize("workers, transport", [(8, "tls"), (3, "gloo")])
+def test_many_workers_and_the_other_transport_end_where_a_plain_loop_does(team_of, workers, transport):
+    model, reference = broad(), broad()
+    result = fit(team_of(workers), model, transport=transport)
+    plain_loop(reference, points(256), adamw(reference), epochs=3, batch_size=64)
+    assert_same(model, reference)
+    assert len(result.samples) == workers and all(result.samples.values())
+    models_a_step = [sent / bytes_of(model) / len(result.losses) for sent in result.bytes_sent.values()]
+    assert all(1.7 < sent < 2 for sent in models_a_step) if transport == "tls" else max(models_a_step) < 0.01
+
+
+@pytest.mark.parametrize("name, ratio", [("bf16", 4), ("int4", 15)])
+def test_compression_sends_less_and_learns_as_well(team_of, name, ratio):
+    exact, lossy = (
+        fit(team_of(3), model := broad(), torch.optim.SGD(model.parameters(), 0.1), compress=each)
+        for each in (None, name)
+    )
+    assert sum(exact.bytes_sent.values()) / sum(lossy.bytes_sent.values()) == pytest.approx(ratio, rel=0.1)
+    assert lossy.losses == pytest.approx(exact.losses, rel=0.02) and lossy.losses != exact.losses
+
+
+def test_local_steps_end_at_the_weighted_average_of_separate_loops(team_of, tmp_path):
+    """Each batch is a slice of 8 and one of 4, so the log tells which rows a worker had."""
+    model, (inputs, targets) = mlp(), points(48).tensors
+    optimizer = torch.optim.SGD(model.parameters(), 0.3)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    settings = {"loss": F.cross_entropy, "batch_size": 12, "slice_size": 8, "shuffle": False, "team": team_of(2)}
+    result = oxteam.fit(
+        model, points(48), optimizer=optimizer, scheduler=scheduler, sync_every=4, out=tmp_path, **settings
+    )
+
+    log = [json.loads(line)["samples"] for line in (tmp_path / "steps.jsonl").read_text().splitlines()]
+    average = dict.fromkeys(model.state_dict(), 0)
+    for worker, samples in result.samples.items():
+        alone = mlp()
+        for step, shares in enumerate(log):
+            if rows := [
+                12 * step + row for row in {0: [], 4: range(8, 12), 8: range(8), 12: range(12)}[shares[worker]]
+            ]:
+                F.cross_entropy(alone(inputs[rows]), targets[rows]).backward()
+                torch.optim.SGD(alone.parameters(), 0.3 * 0.5**step).step()
+                alone.zero_grad()
+        average = {name: average[name] + samples / 48 * weight for name, weight in alone.state_dict().items()}
+    assert_same(model.state_dict(), average)
+    assert all(result.samples.values()) and optimizer.param_groups[0]["lr"] == 0.3 / 16
+
+
+@given(NUMBERS)
+def test_bf16_rounds_as_torch_does(values):
+    decoded = CODECS["bf16"].decode(CODECS["bf16"].encode(values), len(values))
+    np.testing.assert_array_equal(decoded, torch.from_numpy(values).bfloat16().float().numpy())
+
+
+@given(NUMBERS)
+def test_int4_is_within_half_a_level(values):
+    decoded = CODECS["int4"].decode(CODECS["int4"].encode(values), len(values))
+    np.testing.assert_allclose(decoded, values, rtol=0, atol=np.abs(values).max(initial=0) / 13.99 + 1e-34)
+
+
+def test_error_feedback_loses_nothing_and_a_retry_counts_nothing_twice():
+    values, span = np.array([1.0, 0.01, -0.003], dtype=np.float32), slice(0, 3)
+    feedback, received = ErrorFeedback(CODECS["int4"], 3), np.zeros(3)
+    for _ in range(1000):
+        feedback.encode(values, span)
+        received += feedback.encode(values, span)[1]
+        feedback.commit()
+    np.testing.assert_allclose(received, 1000 * values, atol=0.1)
+
+
+def test_the_blob_cache_keeps_to_its_bound_and_distrusts_its_files(tmp_path, monkeypatch):
+    monkeypatch.setenv("OXTEAM_HOME", str(tmp_path))
+    monkeypatch.setenv("OXTEAM_CACHE_GB", "0.0001")
+    cache, blobs = BlobCache(), [os.urandom(4000) for _ in range(100)]
+    for blob in blobs:
+        cache.put(digest_of(blob), blob)
+        assert sum(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file()) <= 100_000
+    assert cache.get(digest_of(blobs[0])) is None and cache.get(digest_of(blobs[-1])) == blobs[-1]
+    next(tmp_path.rglob(digest_of(blobs[-1]))).write_bytes(b"damaged")
+    assert cache.get(digest_of(blobs[-1])) is None

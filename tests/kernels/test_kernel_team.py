@@ -37,7 +37,7 @@ def team(lab):
 
 def helper_of(team, name):
     fleet = devices.roster_of(team).fleet
-    return psutil.Process(next(helper for helper in fleet._posts if helper.name == name).started.result()[0])
+    return psutil.Process(next(executor for executor in fleet._posts if executor.name == name).started.result()[0])
 
 
 def by_numpy(heat, steps):
@@ -149,7 +149,7 @@ def test_workers_gpus_compute_on_request(team):
 
 def test_a_local_team_and_a_leader_that_works(team_of):
     reports, expected = [], churned(SEEDS, 37, 100)
-    with team_of(2)._just("") as team:  # so that its helpers end with this test
+    with team_of(2)._just("") as team:  # so that its executors end with this test
         found = churn.over((301, 37), team, spread=True, on_progress=reports.append)(SEEDS, 100)
     assert (found == expected).all() and sorted(reports[-1].cells) == ["worker-1", "worker-2"]
     with oxteam.Team.lead(host="127.0.0.1", port=0, name="solo", threads=1) as team:
@@ -188,6 +188,6 @@ def test_only_the_rows_that_are_read_travel_and_only_once(tmp_path):
             held, sent, received = moved(lambda: double(double(double(b))))
             assert sent < 1 and received < 1
             np.testing.assert_array_equal(held, 8 * b)
-        with oxteam.Team.connect(lab.invite) as team:  # new helpers, which find b in their machines' caches
+        with oxteam.Team.connect(lab.invite) as team:  # new executors, which find b in their machines' caches
             _, sent, _ = moved(lambda: example("matmul").matmul.over((1000, 1000), team, spread=True)(b, b))
             assert sent < 1

@@ -20,7 +20,7 @@ from torch.utils.data import Dataset, TensorDataset
 from toys import adamw, assert_same, mlp, noisy_mlp, plain_loop, points, seeded
 
 import oxteam
-from oxteam.team.transfer.fetch import Depot
+from oxteam.team.transfer.fetch import BlobServer
 from oxteam.vision import training
 from oxteam.vision.data.sources import Sources
 from oxteam.vision.request import Request, prepare
@@ -63,8 +63,8 @@ def team(lab):
 @pytest.fixture
 def sent(monkeypatch):
     """The sizes of the blobs that workers had to be sent."""
-    sizes, blob = [], Depot.blob
-    monkeypatch.setattr(Depot, "blob", lambda *arguments: (sizes.append(len(made := blob(*arguments))), made)[1])
+    sizes, blob = [], BlobServer.blob
+    monkeypatch.setattr(BlobServer, "blob", lambda *arguments: (sizes.append(len(made := blob(*arguments))), made)[1])
     return sizes
 
 

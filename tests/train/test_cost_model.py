@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from oxteam.team.system.resources import Seat, seats
-from oxteam.train.planner.cost_model import Candidate, Demand, choose, local_steps, predict
+from oxteam.train.planner.cost_model import Candidate, StepSpec, choose, local_steps, predict
 
-GIGABIT, RESNET = 1e9 / 8, Demand(128, 32, 45e6)
+GIGABIT, RESNET = 1e9 / 8, StepSpec(128, 32, 45e6)
 
 
 def pair(link, slowness=3):
@@ -23,7 +23,7 @@ def test_a_slow_link_leaves_a_machine_out_until_steps_are_local():
     assert best.shares == {"fast": 128} and best.link_bound
     assert "because of the link" in best.left_out["slow"] and "100 Mbit/s" in best.left_out["slow"]
     every = local_steps(pair(GIGABIT / 10), RESNET)
-    assert choose(pair(GIGABIT / 10), Demand(128, 32, 45e6, every)).step_seconds < 1.15 * 96 * 0.03
+    assert choose(pair(GIGABIT / 10), StepSpec(128, 32, 45e6, every)).step_seconds < 1.15 * 96 * 0.03
     assert local_steps(pair(GIGABIT), RESNET) == 1
 
 
@@ -40,7 +40,7 @@ def test_reasons(other, reason):
 
 
 def test_too_few_slices_suggest_a_batch_size():
-    assert "a batch size of 64" in choose(pair(GIGABIT), Demand(32, 32, 1e3)).left_out["slow"]
+    assert "a batch size of 64" in choose(pair(GIGABIT), StepSpec(32, 32, 1e3)).left_out["slow"]
 
 
 @given(
@@ -52,9 +52,9 @@ def test_too_few_slices_suggest_a_batch_size():
 )
 def test_a_team_is_never_slower_than_its_best_machine(figures, batch_size, wire_bytes):
     team = [Candidate(str(at), str(machine), *measured) for at, (*measured, machine) in enumerate(figures)]
-    demand = Demand(batch_size, 32, wire_bytes)
-    best = choose(team, demand)
-    assert best.step_seconds <= min(predict([one], demand).step_seconds for one in team)
+    step_spec = StepSpec(batch_size, 32, wire_bytes)
+    best = choose(team, step_spec)
+    assert best.step_seconds <= min(predict([one], step_spec).step_seconds for one in team)
     assert sum(best.shares.values()) == batch_size
     assert sorted([*best.shares, *best.left_out]) == [one.name for one in team]
 

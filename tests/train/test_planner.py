@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 from oxteam import UserError
 from oxteam.train.core.batches import Batches, cut
 from oxteam.train.planner import local_sizing
-from oxteam.train.planner.load_balance import Pace, share_out, share_out_in_turn
+from oxteam.train.planner.load_balance import Throughput, share_out, share_out_in_turn
 
 
-def paces(*seconds_per_sample):
-    made = {str(at): Pace() for at in range(len(seconds_per_sample))}
-    for pace, seconds in zip(made.values(), seconds_per_sample, strict=True):
-        pace.record(1, seconds, 0.0)
+def throughputs(*seconds_per_sample):
+    made = {str(at): Throughput() for at in range(len(seconds_per_sample))}
+    for throughput, seconds in zip(made.values(), seconds_per_sample, strict=True):
+        throughput.record(1, seconds, 0.0)
     return made
 
 
@@ -43,14 +43,14 @@ def test_no_sharing_that_gives_everyone_a_slice_is_faster(seconds, slices):
     def duration(shares):
         return max(share * each for share, each in zip(shares, seconds, strict=True))
 
-    shares = share_out(cut(range(slices), 1), paces(*seconds))
+    shares = share_out(cut(range(slices), 1), throughputs(*seconds))
     every = (c for c in itertools.product(range(1, slices + 1), repeat=len(seconds)) if sum(c) == slices)
     assert sorted(piece.index for share in shares.values() for piece in share) == list(range(slices))
     assert duration(counts(shares)) == pytest.approx(min(map(duration, every)))
 
 
 def test_shares_ignore_a_hiccup_and_follow_a_change():
-    team, slices, seen = paces(1, 1), cut(range(8), 1), []
+    team, slices, seen = throughputs(1, 1), cut(range(8), 1), []
     for seconds in (1, 1, 9, 1, 1, 3, 3):
         team["1"].record(1, seconds, 0.0)
         seen.append(counts(share_out(slices, team)))
@@ -58,13 +58,13 @@ def test_shares_ignore_a_hiccup_and_follow_a_change():
 
 
 def test_local_steps_are_balanced_as_a_whole_and_a_slow_workers_slices_are_spread():
-    shares = share_out_in_turn(cut(range(40), 1), paces(1, 4))
+    shares = share_out_in_turn(cut(range(40), 1), throughputs(1, 4))
     assert counts(shares) == [32, 8]
     assert len({piece.index // 4 for piece in shares["1"]}) == 8
 
 
 def test_survivors_keep_their_slices_and_take_the_lost_ones():
-    slices, team = cut(range(6), 1), paces(1, 1, 1)
+    slices, team = cut(range(6), 1), throughputs(1, 1, 1)
     before = share_out(slices, team)
     del team["1"]
     after = share_out(slices, team, held=before)

@@ -1,4 +1,4 @@
-"""Visiting each worker of a team. They are measured in helpers, under the settings that training gets."""
+"""Visiting each worker of a team. They are measured in executors, under the settings that training gets."""
 
 import platform
 from collections.abc import Callable
@@ -9,9 +9,9 @@ from typing import Any
 from oxteam.bench.request import Request
 from oxteam.errors import UserError
 from oxteam.team.cluster.client import LocalCluster
-from oxteam.team.cluster.scheduler import Entry
-from oxteam.team.executors.pool import Arrived, Gang, Helper, Lost, error_of
-from oxteam.team.executors.runtime import Attendant, Failed, Notice
+from oxteam.team.cluster.scheduler import WorkerInfo
+from oxteam.team.executors.pool import Arrived, Executor, ExecutorPool, Lost, error_of
+from oxteam.team.executors.runtime import ExecutorContext, Failed, Notice
 from oxteam.team.team import Team
 from oxteam.train import TRAINER_IMPORTS
 
@@ -19,7 +19,7 @@ from oxteam.train import TRAINER_IMPORTS
 @dataclass(frozen=True)
 class _Order:
     request: Request
-    worker: Entry
+    worker: WorkerInfo
     threads: int
     every_device: bool
 
@@ -33,26 +33,26 @@ class _Finished:
     pass
 
 
-def serve(attendant: Attendant) -> None:
+def serve(context: ExecutorContext) -> None:
     from oxteam.bench import device
 
-    order: _Order = attendant.inbox.get()
+    order: _Order = context.inbox.get()
     request, worker = order.request, order.worker
 
     def say(text: str) -> None:
-        attendant.send(Notice(f"Measuring {worker.name}, {text}"))
+        context.send(Notice(f"Measuring {worker.name}, {text}"))
 
     def note(text: str) -> None:
-        attendant.send(_Omission(text))
+        context.send(_Omission(text))
 
     device.use_threads(order.threads, request)
     for found in device.find(worker.device, worker.slot, order.every_device, request, note):
-        attendant.send(device.measure(found, request, say, note))
-    attendant.send(_Finished())
-    attendant.inbox.get()
+        context.send(device.measure(found, request, say, note))
+    context.send(_Finished())
+    context.inbox.get()
 
 
-def machine_of(team: Team, worker: Entry) -> str:
+def machine_of(team: Team, worker: WorkerInfo) -> str:
     return (platform.node() or "this machine") if isinstance(team._cluster, LocalCluster) else worker.machine
 
 
@@ -61,18 +61,18 @@ def visit(team: Team, request: Request, say: Callable[[str], None]) -> tuple[lis
     cluster = team._cluster
     if not (roll := cluster.granted()):
         raise UserError("The team has no workers. Run `oxteam join` on a machine, or pass --local.")
-    every = isinstance(cluster, LocalCluster) and not cluster.counted_out and cluster.device is None
+    every = isinstance(cluster, LocalCluster) and not cluster.fixed_size and cluster.device is None
     notes = [
         f"{worker.name}: it was busy." for worker in cluster.workers() if worker.name not in {w.name for w in roll}
     ]
     waiting, measured = list(roll), {worker.name: list[dict[str, Any]]() for worker in roll}
 
-    def hear(helper: Helper, message: Any) -> None:
-        worker = helper.worker
+    def hear(executor: Executor, message: Any) -> None:
+        worker = executor.worker
         match message:
             case Arrived():
                 sharing = sum(other.machine == worker.machine for other in roll)
-                helper.send(_Order(request, worker, worker.threads_among(sharing), every))
+                executor.send(_Order(request, worker, worker.threads_among(sharing), every))
             case dict():
                 measured[worker.name].append({"worker": worker.name, "machine": machine_of(team, worker)} | message)
             case _Omission(text):
@@ -80,15 +80,15 @@ def visit(team: Team, request: Request, say: Callable[[str], None]) -> tuple[lis
             case Lost(reason):
                 notes.append(f"{worker.name}: it {reason}. It may have run out of memory; try a smaller --size.")
             case Failed() | _Finished():
-                notes.extend([f"{worker.name}: {error_of(helper, message)}"] if isinstance(message, Failed) else [])
-                gang.dismiss(helper)
+                notes.extend([f"{worker.name}: {error_of(executor, message)}"] if isinstance(message, Failed) else [])
+                pool.stop(executor)
 
-    with closing(Gang(cluster, f"{__name__}:serve", TRAINER_IMPORTS, say)) as gang:
-        while waiting or gang.helpers:
+    with closing(ExecutorPool(cluster, f"{__name__}:serve", TRAINER_IMPORTS, say)) as pool:
+        while waiting or pool.executors:
             for worker in list(waiting):
-                if all(helper.worker.machine != worker.machine for helper in gang.helpers.values()):
+                if all(executor.worker.machine != worker.machine for executor in pool.executors.values()):
                     waiting.remove(worker)
-                    gang.hire([worker])
-            if event := gang.receive():
+                    pool.start([worker])
+            if event := pool.receive():
                 hear(*event)
     return [device for of_worker in measured.values() for device in of_worker], notes

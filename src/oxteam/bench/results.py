@@ -26,7 +26,7 @@ def gather(team: "Team", request: Request, tariff: Tariff, say: Callable[[str], 
     for given in (tariff.prices, tariff.watts):
         given.check(set(machines.values()))
     together = []
-    with team._cluster.claiming(say):
+    with team._cluster.leasing(say):
         devices, notes = collect.visit(team, request, say)
         if not any(device["workloads"] for device in devices):
             raise UserError(" ".join(["Nothing could be measured.", *notes]))

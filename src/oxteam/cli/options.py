@@ -12,7 +12,7 @@ from oxteam.errors import UserError
 
 if TYPE_CHECKING:
     from oxteam.team.team import Team
-    from oxteam.train.core.sync_config import Syncing
+    from oxteam.train.core.sync_config import SyncConfig
 
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Processes = Annotated[int | None, Option(min=1, metavar="N", help="Stay on this machine, with N workers.")]
@@ -22,13 +22,15 @@ SyncEvery = Annotated[str | None, Option(metavar="N|auto", help="For slow links:
 Compress = Annotated[str | None, Option(metavar="bf16|int4", help="For slow links: send fewer bits.")]
 
 
-def parse_syncing(every: str | None, compress: str | None, transport: str | None) -> "Syncing":
-    from oxteam.train.core.sync_config import Syncing
+def parse_sync_config(every: str | None, compress: str | None, transport: str | None) -> "SyncConfig":
+    from oxteam.train.core.sync_config import SyncConfig
 
     if every is not None and every != "auto" and not every.isdecimal():
         raise UserError(f"--sync-every must be a whole number or auto, not {every!r}.")
     steps = int(every) if every and every != "auto" else 1
-    return Syncing("auto" if every == "auto" else steps, None if compress == "none" else compress, transport or "tls")
+    return SyncConfig(
+        "auto" if every == "auto" else steps, None if compress == "none" else compress, transport or "tls"
+    )
 
 
 def open_team(team: str | None, processes: int | None, device: str | None) -> "Team":

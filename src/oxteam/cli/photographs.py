@@ -19,7 +19,7 @@ from oxteam.cli.options import (
     TeamName,
     local_team,
     open_team,
-    parse_syncing,
+    parse_sync_config,
     say,
 )
 from oxteam.errors import UserError
@@ -87,7 +87,7 @@ def train(
     from oxteam.vision.data.sources import Sources
     from oxteam.vision.request import Request, prepare
 
-    request = Request(out, resume, overwrite, max_steps, cache_mb, parse_syncing(sync_every, compress, transport))
+    request = Request(out, resume, overwrite, max_steps, cache_mb, parse_sync_config(sync_every, compress, transport))
     plan = prepare(Sources(images, labels, val, test), choices, request)
     with open_team(team, processes, device) as chosen:
         from oxteam.vision import training

@@ -18,7 +18,7 @@ from oxteam.cli.options import (
     SyncEvery,
     TeamName,
     open_team,
-    parse_syncing,
+    parse_sync_config,
     print_table,
     say,
     stop_on_sigterm,
@@ -174,12 +174,12 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Measure a team, and forecast how fast it would train a model."""
-    syncing = parse_syncing(sync_every, compress, None)
+    sync_config = parse_sync_config(sync_every, compress, None)
     recipe = Recipe(model, pretrained=False, image_size=image_size, batch_size=batch_size, slice_size=slice_size)
     with open_team(team, None, None) as chosen:
         from oxteam.vision.plan import plan_training
 
-        outline = plan_training(recipe, syncing, chosen)
+        outline = plan_training(recipe, sync_config, chosen)
     if as_json:
         print(json.dumps(outline))
     else:

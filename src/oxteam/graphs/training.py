@@ -36,7 +36,7 @@ def train(plan: Plan, team: Team) -> dict[str, Any]:
         seed_generators(derive_seed(recipe.seed, "weights"))
         network = InteractionNetwork(recompute=plan.request.recompute)
     held_out = sorted({event.collision for event in plan.held_out})
-    with run_folder.locked(out), team._cluster.claiming(Progress().note):
+    with run_folder.locked(out), team._cluster.leasing(Progress().note):
         plan.claim_folder()
         Progress().status(
             f"{count(len(plan.training), 'graph')} of {sum(graph.edges for graph in plan.training):,} edges to train "

@@ -20,7 +20,7 @@ from oxteam.team.auth import credentials
 from oxteam.team.auth.authority import Registry, check_name
 from oxteam.team.auth.credentials import Membership
 from oxteam.team.auth.enrol_server import Desk
-from oxteam.team.cluster.scheduler import Head
+from oxteam.team.cluster.scheduler import TeamScheduler
 from oxteam.team.jobs.dispatcher import Dispatcher
 from oxteam.team.net import addresses
 from oxteam.team.net.dask_tls import LOOPBACK, TeamSecurity, quieten_dask
@@ -63,7 +63,7 @@ def lead(
     identity = registry.open_at(host, port, name)
 
     quieten_dask()
-    head = Head(TeamSecurity(identity))
+    head = TeamScheduler(TeamSecurity(identity))
     head.revoke(registry.revoked())
     dispatcher = Dispatcher(registry.folder, head.entries)
     held.callback(dispatcher.ledger.store.close)
@@ -119,7 +119,7 @@ def revoke(name: str) -> None:
         _own_membership(registry).greet()  # any visit has the desk read it
 
 
-async def _shut(server: asyncio.Server, head: Head) -> None:
+async def _shut(server: asyncio.Server, head: TeamScheduler) -> None:
     server.close()
     await head.shut()
 

@@ -1,4 +1,4 @@
-"""`team.map`: any Python function over a list, in the workers' helpers."""
+"""`team.map`: any Python function over a list, in the workers' executors."""
 
 import os
 import sys
@@ -13,8 +13,8 @@ import cloudpickle
 
 from oxteam.errors import UserError
 from oxteam.team.cluster.client import Cluster, LocalCluster
-from oxteam.team.executors.pool import Arrived, Gang, Helper, Lost, WorkerTraceback, error_of
-from oxteam.team.executors.runtime import Attendant, Failed
+from oxteam.team.executors.pool import Arrived, Executor, ExecutorPool, Lost, WorkerTraceback, error_of
+from oxteam.team.executors.runtime import ExecutorContext, Failed
 from oxteam.team.system import resources
 
 _CHUNK_SECONDS = 0.05  # quick items travel together, as a round trip costs a millisecond
@@ -33,85 +33,87 @@ class Raised:
     failed: Failed
 
 
-def serve(attendant: Attendant) -> None:
-    parcel, threads = attendant.inbox.get()
+def serve(context: ExecutorContext) -> None:
+    manifest, threads = context.inbox.get()
     os.environ.setdefault("OMP_NUM_THREADS", str(threads))
-    function = cloudpickle.loads(attendant.unwrap(parcel))
+    function = cloudpickle.loads(context.unwrap(manifest))
     while True:
-        items, started = cloudpickle.loads(attendant.inbox.get()), perf_counter()
+        items, started = cloudpickle.loads(context.inbox.get()), perf_counter()
         try:
             answers = [function(item) for item in items]
         except Exception as error:
             pickled = None
             with suppress(Exception):
                 pickled = cloudpickle.dumps(error)
-            attendant.send(Raised(pickled, Failed.of(error)))
+            context.send(Raised(pickled, Failed.of(error)))
         else:
-            attendant.send(Done(cloudpickle.dumps(answers), perf_counter() - started))
+            context.send(Done(cloudpickle.dumps(answers), perf_counter() - started))
 
 
 def map_over(cluster: Cluster, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-    if isinstance(cluster, LocalCluster) and not cluster.counted_out:
+    if isinstance(cluster, LocalCluster) and not cluster.fixed_size:
         cluster.grow_to(min(resources.cores(), len(items)))
-    with closing(Gang(cluster, f"{__name__}:serve", (), lambda text: print(text, file=sys.stderr))) as gang:
-        return _Mapping(cluster, gang, function, items).run()
+    with closing(ExecutorPool(cluster, f"{__name__}:serve", (), lambda text: print(text, file=sys.stderr))) as pool:
+        return _Mapping(cluster, pool, function, items).run()
 
 
 class _Mapping:
-    def __init__(self, cluster: Cluster, gang: Gang, function: Callable[[Any], Any], items: Sequence[Any]) -> None:
-        self._cluster, self._gang, self._items = cluster, gang, items
-        self._function = gang.wrap(_pickled(function), lambda content: [memoryview(content)])
+    def __init__(
+        self, cluster: Cluster, pool: ExecutorPool, function: Callable[[Any], Any], items: Sequence[Any]
+    ) -> None:
+        self._cluster, self._pool, self._items = cluster, pool, items
+        self._function = pool.wrap(_pickled(function), lambda content: [memoryview(content)])
         self._waiting = deque(range(len(items)))
         self._answers: dict[int, Any] = {}
-        self._out: dict[Helper, list[int]] = {}
-        self._idle: dict[Helper, int] = {}  # and how many items each should take next
+        self._out: dict[Executor, list[int]] = {}
+        self._idle: dict[Executor, int] = {}  # and how many items each should take next
         self._losses: Counter[int] = Counter()
 
     def run(self) -> list[Any]:
         while len(self._answers) < len(self._items):
-            self._gang.hire(self._cluster.workers())
-            if not self._gang.helpers:
+            self._pool.start(self._cluster.workers())
+            if not self._pool.executors:
                 raise UserError("The team has no worker that answers. Check `oxteam status`.")
-            if event := self._gang.receive():
+            if event := self._pool.receive():
                 self._hear(*event)
             self._hand_out()
         return [self._answers[at] for at in range(len(self._items))]
 
-    def _hear(self, helper: Helper, message: Any) -> None:
+    def _hear(self, executor: Executor, message: Any) -> None:
         match message:
             case Arrived():
-                threads = helper.worker.threads_among(len(self._gang.helpers))
-                helper.send((self._function, threads))
-                self._idle[helper] = 1
+                threads = executor.worker.threads_among(len(self._pool.executors))
+                executor.send((self._function, threads))
+                self._idle[executor] = 1
             case Done(answers, seconds):
-                chunk = self._out.pop(helper)
+                chunk = self._out.pop(executor)
                 self._answers |= zip(chunk, cloudpickle.loads(answers), strict=True)
-                self._idle[helper] = min(2 * len(chunk), int(_CHUNK_SECONDS * len(chunk) / max(seconds, 1e-9)))
-                self._gang.forgive(helper)
+                self._idle[executor] = min(2 * len(chunk), int(_CHUNK_SECONDS * len(chunk) / max(seconds, 1e-9)))
+                self._pool.reset_backoff(executor)
             case Lost(reason):
-                self._idle.pop(helper, None)
-                chunk = self._out.pop(helper, [])
+                self._idle.pop(executor, None)
+                chunk = self._out.pop(executor, [])
                 self._waiting.extendleft(reversed(chunk))
                 self._losses.update(chunk[:1] if len(chunk) == 1 else [])
                 if chunk and self._losses[chunk[0]] >= _MOST_LOSSES:
                     raise UserError(
                         f"Item {chunk[0]} ended its worker {_MOST_LOSSES} times. It may crash or need too much memory."
                     )
-                self._gang.tell_once(f"{helper.name} {reason}. Its items will run again.")
+                self._pool.tell_once(f"{executor.name} {reason}. Its items will run again.")
             case Failed():
-                raise error_of(helper, message)
+                raise error_of(executor, message)
             case Raised(pickled, failed):
-                raise _revived(pickled, failed) or error_of(helper, failed)
+                raise _revived(pickled, failed) or error_of(executor, failed)
 
     def _hand_out(self) -> None:
-        # On one machine all helpers start at about the same time, and all should take part.
-        if self._gang.is_local and not all(helper.links for helper in self._gang.helpers.values()):
+        # On one machine all executors start at about the same time, and all should take part.
+        if self._pool.is_local and not all(executor.links for executor in self._pool.executors.values()):
             return
         while self._idle and self._waiting:
-            helper, size = self._idle.popitem()
-            size = max(1, min(size, len(self._waiting) // (2 * len(self._gang.helpers))))
-            self._out[helper] = [self._waiting.popleft() for _ in range(size)]
-            helper.send(_pickled([self._items[at] for at in self._out[helper]]))
+            executor, size = self._idle.popitem()
+            size = max(1, min(size, len(self._waiting) // (2 * len(self._pool.executors))))
+            self._out[executor] = [self._waiting.popleft() for _ in range(size)]
+            executor.send(_pickled([self._items[at] for at in self._out[executor]]))
 
 
 def _pickled(value: object) -> bytes:

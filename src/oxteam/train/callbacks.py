@@ -1,4 +1,4 @@
-"""Users' hooks into a run. They are called in the caller's own process."""
+"""Users' hooks into a run. They are called in the driver's own process."""
 
 import math
 from collections.abc import Callable
@@ -8,16 +8,18 @@ import torch
 from torch import nn
 
 from oxteam.errors import UserError, require_positive, some
-from oxteam.train.core.spec import Job
+from oxteam.train.core.spec import TrainSpec
 from oxteam.train.result import Result
 
 
 class Run:
     """What a callback sees."""
 
-    def __init__(self, job: Job, result: Result, epoch_of: Callable[[int], int], update: Callable[[], None]) -> None:
+    def __init__(
+        self, spec: TrainSpec, result: Result, epoch_of: Callable[[int], int], update: Callable[[], None]
+    ) -> None:
         self.result = result
-        self._job, self._epoch_of, self._update = job, epoch_of, update
+        self._spec, self._epoch_of, self._update = spec, epoch_of, update
 
     @property
     def step(self) -> int:
@@ -39,15 +41,15 @@ class Run:
 
     @property
     def model(self) -> nn.Module:
-        """The caller's model, with the current weights fetched from a worker. Changes to it do not reach workers."""
+        """The driver's model, with the current weights fetched from a worker. Changes to it do not reach workers."""
         self._update()
-        return self._job.model
+        return self._spec.model
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
-        """The caller's optimizer. Changes to `param_groups`, such as `lr`, apply from the next step."""
-        assert self._job.optimizer is not None
-        return self._job.optimizer
+        """The driver's optimizer. Changes to `param_groups`, such as `lr`, apply from the next step."""
+        assert self._spec.optimizer is not None
+        return self._spec.optimizer
 
     def stop(self) -> None:
         """Take no further step."""
@@ -64,7 +66,7 @@ class Callback:
         """After each epoch and its validation, and after the part of one that ends a run."""
 
     def on_end(self, run: Run) -> None:
-        """After the last checkpoint. Changes to `run.model` stay in the caller's model."""
+        """After the last checkpoint. Changes to `run.model` stay in the driver's model."""
 
     def state_dict(self) -> dict[str, Any]:
         """Numbers, text and tensors for the checkpoint."""

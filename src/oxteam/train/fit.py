@@ -15,15 +15,15 @@ from oxteam.report.progress import Progress
 from oxteam.team.team import Team
 from oxteam.train.callbacks import Callback, EachStep, Run
 from oxteam.train.checkpoint import run_folder, state_dict
-from oxteam.train.checkpoint.checkpointer import Journal
+from oxteam.train.checkpoint.checkpointer import Checkpointer
 from oxteam.train.core.batches import Batches, relative_costs
 from oxteam.train.core.batchnorm_sync import has_batch_norm
-from oxteam.train.core.spec import TRAINING, Job
-from oxteam.train.core.sync_config import Syncing
-from oxteam.train.driver.loop import VALIDATION, Leader
-from oxteam.train.driver.replica_group import Crew
+from oxteam.train.core.spec import TRAINING, TrainSpec
+from oxteam.train.core.sync_config import SyncConfig
+from oxteam.train.driver.loop import VALIDATION, Driver
+from oxteam.train.driver.replica_group import ReplicaGroup
 from oxteam.train.driver.scaling import team_or_this_machine
-from oxteam.train.driver.state import Course
+from oxteam.train.driver.state import TrainState
 from oxteam.train.result import Result
 
 
@@ -73,26 +73,31 @@ def fit(
     datasets = {TRAINING: dataset} | ({} if validation is None else {VALIDATION: validation})
     for name, source in datasets.items():
         _check_dataset(name, source)
-    optimizer, syncing = _checked_optimizer(model, optimizer, scheduler), Syncing(sync_every, compress, transport)
-    job = Job(model, datasets, optimizer, loss, step, collate_fn, clip_grad_norm, syncing)
+    optimizer, sync_config = (
+        _checked_optimizer(model, optimizer, scheduler),
+        SyncConfig(sync_every, compress, transport),
+    )
+    spec = TrainSpec(model, datasets, optimizer, loss, step, collate_fn, clip_grad_norm, sync_config)
 
     sizes = len(dataset), int(batch_size), int(slice_size)
     batches = Batches(*sizes, seed, shuffle, sampler, has_batch_norm(model), relative_costs(dataset))
     last_step = max_steps if epochs is None and max_steps else (epochs or 1) * batches.steps_per_epoch
     hooks = [callback if isinstance(callback, Callback) else EachStep(callback) for callback in callbacks]
-    course = Course(
-        job, batches, min(last_step, max_steps or last_step), scheduler, schedule_every, metrics or {}, hooks
+    state = TrainState(
+        spec, batches, min(last_step, max_steps or last_step), scheduler, schedule_every, metrics or {}, hooks
     )
 
     with ExitStack() as stack:
         display = stack.enter_context(Progress(progress))
-        journal = None
+        checkpointer = None
         if out is not None:
             stack.enter_context(run_folder.locked(Path(out)))
-            journal = _open_run(Path(out), course, resume, display)
-        crew = stack.enter_context(Crew(stack.enter_context(team_or_this_machine(team)), job, display.note))
-        Leader(course, crew, journal, display).lead()
-    return course.result
+            checkpointer = _open_run(Path(out), state, resume, display)
+        replicas = stack.enter_context(
+            ReplicaGroup(stack.enter_context(team_or_this_machine(team)), spec, display.note)
+        )
+        Driver(state, replicas, checkpointer, display).run()
+    return state.result
 
 
 def _require(condition: bool, complaint: str) -> None:
@@ -132,17 +137,17 @@ def _checked_optimizer(model: nn.Module, optimizer: Any, scheduler: Any) -> torc
     return optimizer
 
 
-def _open_run(out: Path, course: Course, resume: bool, progress: Progress) -> Journal:
+def _open_run(out: Path, state: TrainState, resume: bool, progress: Progress) -> Checkpointer:
     _require(
         resume or not run_folder.holds_any(out, (run_folder.CHECKPOINT, run_folder.STEPS)),
         f"{out} already holds a run. Pass resume=True to carry on with it, or choose another folder.",
     )
-    journal = Journal(out)
-    if checkpoint := journal.load_checkpoint():
-        course.restore(checkpoint)
-        progress.status(f"Resuming after step {course.step}.")
+    checkpointer = Checkpointer(out)
+    if checkpoint := checkpointer.load_checkpoint():
+        state.restore(checkpoint)
+        progress.status(f"Resuming after step {state.step}.")
     elif resume:
         progress.status(f"{out} has no checkpoint yet, so the run starts at step 1.")
-    state_dict.flatten(course.checkpoint(), {})  # state that cannot be saved is refused now, not after an epoch
-    journal.rewind_log(course.step)
-    return journal
+    state_dict.flatten(state.checkpoint(), {})  # state that cannot be saved is refused now, not after an epoch
+    checkpointer.rewind_log(state.step)
+    return checkpointer

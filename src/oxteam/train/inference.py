@@ -15,35 +15,35 @@ from oxteam.team.executors.pool import Lost
 from oxteam.team.team import Team
 from oxteam.train import protocol as m
 from oxteam.train.core import data
-from oxteam.train.core.batches import Slice, cut, generators_kept
+from oxteam.train.core.batches import MicroBatch, cut, generators_kept
 from oxteam.train.core.serialization import unpack
-from oxteam.train.core.spec import Job
-from oxteam.train.driver.replica_group import Crew
-from oxteam.train.driver.scaling import staffing_for
+from oxteam.train.core.spec import TrainSpec
+from oxteam.train.driver.replica_group import ReplicaGroup
+from oxteam.train.driver.scaling import start_scaling
 from oxteam.train.planner.local_sizing import Workload
 from oxteam.train.worker import devices
 from oxteam.train.worker.replica import Replica
 
-_QUEUED = 2  # slices a worker: one is decoded while the other is computed
+_QUEUED = 2  # micro-batches a worker: one is decoded while the other is computed
 _INPUT = "input"
 _tickets = itertools.count()
 
 
 def spread(
-    crew: Crew, dataset: str, slices: Sequence[Slice], keep_outputs: bool
-) -> Iterator[tuple[str, m.SliceResult]]:
-    """Yield each slice's result and its worker, as they finish. A lost worker's slices go to the others."""
-    waiting = deque(slices)
-    out: dict[int, tuple[str, Slice]] = {}
+    replicas: ReplicaGroup, dataset: str, micro_batches: Sequence[MicroBatch], keep_outputs: bool
+) -> Iterator[tuple[str, m.MicroBatchResult]]:
+    """Yield each micro-batch's result and its worker, as they finish. A lost worker's share goes to the others."""
+    waiting = deque(micro_batches)
+    out: dict[int, tuple[str, MicroBatch]] = {}
     while waiting or out:
-        for depth, member in itertools.product(range(_QUEUED), crew.members.values()):
-            # The last slices wait for a free worker, so that a slow one does not sit on two.
-            worth_queueing = len(waiting) > depth * len(crew.members)
+        for depth, member in itertools.product(range(_QUEUED), replicas.active.values()):
+            # The last micro-batches wait for a free worker, so that a slow one does not sit on two.
+            worth_queueing = len(waiting) > depth * len(replicas.active)
             if worth_queueing and sum(name == member.name for name, _ in out.values()) == depth:
                 ticket = next(_tickets)
                 out[ticket] = member.name, waiting.popleft()
                 member.send(m.Infer(ticket, dataset, out[ticket][1], keep_outputs))
-        sender, message = crew.receive(len(slices[0].rows))
+        sender, message = replicas.receive(len(micro_batches[0].rows))
         if isinstance(message, Lost):
             waiting.extend(out.pop(ticket)[1] for ticket, (name, _) in list(out.items()) if name == sender.name)
         elif isinstance(message, m.Inferred) and message.ticket in out:
@@ -51,7 +51,7 @@ def spread(
             yield sender.name, message.result
 
 
-def joined_outputs(results: Sequence[m.SliceResult]) -> tuple[Any, Any]:
+def joined_outputs(results: Sequence[m.MicroBatchResult]) -> tuple[Any, Any]:
     """The outputs and the targets of `results`, in the dataset's order."""
 
     def join(*parts: Any) -> Any:
@@ -68,25 +68,28 @@ def joined_outputs(results: Sequence[m.SliceResult]) -> tuple[Any, Any]:
 
 def infer(model: nn.Module, dataset: Any, slice_size: int, team: Team, progress: Progress, title: str) -> Any:
     """`model`'s output for every row of `dataset`, computed across `team`."""
-    slices = cut(range(len(dataset)), slice_size)
-    with Crew(team, Job(model, {_INPUT: dataset}), progress.note) as crew:
-        staffing_for(crew, _INPUT, slices[0], Workload(len(dataset), slice_size, steps=1, gradient_bytes=0))
-        results = (result for _, result in spread(crew, _INPUT, slices, keep_outputs=True))
-        return joined_outputs(list(progress.track(title, results, len(slices))))[0]
+    micro_batches = cut(range(len(dataset)), slice_size)
+    with ReplicaGroup(team, TrainSpec(model, {_INPUT: dataset}), progress.note) as replicas:
+        start_scaling(replicas, _INPUT, micro_batches[0], Workload(len(dataset), slice_size, steps=1, gradient_bytes=0))
+        results = (result for _, result in spread(replicas, _INPUT, micro_batches, keep_outputs=True))
+        return joined_outputs(list(progress.track(title, results, len(micro_batches))))[0]
 
 
 def infer_here(
     model: nn.Module, dataset: Any, slice_size: int, device: str | None, progress: Progress, title: str
 ) -> Any:
     """The same in this process, for work that would be over before workers had started."""
-    slices = cut(range(len(dataset)), slice_size)
-    job = Job(model, {_INPUT: dataset})
-    replica = Replica(job, devices.choose(device, 0, needs_float64=False), partial(data.load_batch, job))
+    micro_batches = cut(range(len(dataset)), slice_size)
+    spec = TrainSpec(model, {_INPUT: dataset})
+    replica = Replica(spec, devices.choose(device, 0, needs_float64=False), partial(data.load_batch, spec))
 
-    def results() -> Iterator[m.SliceResult]:
-        for piece in slices:
-            data.prefetch(dataset, [row for ahead in slices[piece.index : piece.index + _QUEUED] for row in ahead.rows])
-            yield replica.infer(_INPUT, piece, keep_outputs=True)
+    def results() -> Iterator[m.MicroBatchResult]:
+        for micro_batch in micro_batches:
+            data.prefetch(
+                dataset,
+                [row for ahead in micro_batches[micro_batch.index : micro_batch.index + _QUEUED] for row in ahead.rows],
+            )
+            yield replica.infer(_INPUT, micro_batch, keep_outputs=True)
 
     with generators_kept():
-        return joined_outputs(list(progress.track(title, results(), len(slices))))[0]
+        return joined_outputs(list(progress.track(title, results(), len(micro_batches))))[0]

@@ -1,25 +1,25 @@
-"""What the leader of a job and its trainers say to each other."""
+"""What the driver of a run and its trainers say to each other."""
 
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
-from oxteam.team.transfer.fetch import Parcel
+from oxteam.team.transfer.fetch import Manifest
 from oxteam.train.allreduce.tls import Round
-from oxteam.train.core.batches import Slice
+from oxteam.train.core.batches import MicroBatch
 from oxteam.train.core.serialization import Packed
 from oxteam.train.planner.local_sizing import Footprint
 
-# From the leader
+# From the driver
 
 
 @dataclass(frozen=True)
-class Setup:
+class TrainerSetup:
     """Answered with `Ready`."""
 
-    job: Parcel
-    datasets: dict[str, Parcel]  # the caller loads the batches of any that are not here
+    spec: Manifest
+    datasets: dict[str, Manifest]  # the driver loads the batches of any that are not here
     name: str
     slot: int  # which of its machine's workers this is
     device: str | None
@@ -32,25 +32,25 @@ class UseThreads:
 
 @dataclass(frozen=True)
 class ExpectActivations:
-    """How many bytes a slice will need, beside the model's."""
+    """How many bytes a micro-batch will need, beside the model's."""
 
     size: int
 
 
 @dataclass(frozen=True)
-class Weigh:
-    """Find what a slice like this one needs, without computing all of it. Answered with `Weighed`."""
+class MeasureMemory:
+    """Find what a micro-batch like this one needs, without computing all of it. Answered with `MemoryEstimate`."""
 
     dataset: str
-    piece: Slice
+    micro_batch: MicroBatch
 
 
 @dataclass(frozen=True)
-class Time:
-    """Answered with `Timed`."""
+class MeasureSpeed:
+    """Answered with `Timing`."""
 
     dataset: str
-    piece: Slice
+    micro_batch: MicroBatch
 
 
 @dataclass(frozen=True)
@@ -62,20 +62,20 @@ class MeasureLink:
 
 @dataclass(frozen=True)
 class LocalStep:
-    slices: frozenset[int]
+    micro_batches: frozenset[int]
     hyperparameters: Packed
 
 
 @dataclass(frozen=True)
 class Compute:
-    """Hold the gradients of `slices`, and sum them with the roster's. Answered with `Computed`.
+    """Hold the gradients of `micro_batches`, and sum them with the roster's. Answered with `Computed`.
 
-    A step that loses a worker is asked for again as a new round. Slices that are already done are not redone.
+    A step that loses a worker is asked for again as a new round. Micro-batches that are already done are not redone.
     With `local_steps`, the trainer takes those by itself, and what is summed is how far each trainer moved.
     """
 
     round: Round
-    slices: list[Slice]
+    micro_batches: list[MicroBatch]
     batch_size: int
     likely_next: tuple[int, ...]  # rows worth decoding ahead
     local_steps: tuple[LocalStep, ...] = ()
@@ -86,31 +86,31 @@ class Commit:
     """The step stands: apply the sum, times `scale`."""
 
     scale: float
-    used: NDArray[np.bool_]  # for each parameter, whether any slice gave it a gradient
+    used: NDArray[np.bool_]  # for each parameter, whether any micro-batch gave it a gradient
     buffers: Packed | None
     hyperparameters: Packed | None
 
 
 @dataclass(frozen=True)
 class Infer:
-    """Run a slice in evaluation mode. Answered with `Inferred`."""
+    """Run a micro-batch in evaluation mode. Answered with `Inferred`."""
 
     ticket: int
     dataset: str
-    piece: Slice
+    micro_batch: MicroBatch
     keep_outputs: bool
 
 
 @dataclass(frozen=True)
 class Fetch:
-    """Send a `State` to the trainer at `to`, or else to the leader."""
+    """Send a `State` to the trainer at `to`, or else to the driver."""
 
     to: str | None = None
 
 
 @dataclass(frozen=True)
 class State:
-    """Weights and optimizer state after the last commit. A trainer adopts it, and tells the leader `CaughtUp`."""
+    """Weights and optimizer state after the last commit. A trainer adopts it, and tells the driver `CaughtUp`."""
 
     state: Packed
 
@@ -125,13 +125,13 @@ class Ready:
 
 
 @dataclass(frozen=True)
-class Weighed:
+class MemoryEstimate:
     footprint: Footprint
     free_memory: int
 
 
 @dataclass(frozen=True)
-class Timed:
+class Timing:
     seconds: float
     update_seconds: float
 
@@ -152,14 +152,14 @@ class Idle:
 
 
 @dataclass(frozen=True)
-class SliceResult:
+class MicroBatchResult:
     index: int
     samples: int
     cost: float
     loss_sum: float
     weight: float
     seconds: float
-    buffers: Packed | None = None  # how the slice changed the model's buffers
+    buffers: Packed | None = None  # how the micro-batch changed the model's buffers
     outputs: Packed | None = field(default=None, repr=False)
 
 
@@ -168,20 +168,20 @@ class Computed:
     """The trainer holds the whole sum, and waits for the commit."""
 
     round: int
-    slices: list[SliceResult]
+    micro_batches: list[MicroBatchResult]
     used: NDArray[np.bool_]
     overhead: float
     bytes_sent: int  # since its last report
-    spoilt: str | None  # why the sum must be made again
+    failure: str | None  # why the sum must be made again
     buffers: Packed | None  # where local steps left them
 
 
 @dataclass(frozen=True)
 class Inferred:
     ticket: int
-    result: SliceResult
+    result: MicroBatchResult
 
 
 @dataclass(frozen=True)
-class Unreachable:
+class PeerUnreachable:
     address: str

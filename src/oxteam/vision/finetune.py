@@ -133,9 +133,9 @@ class Learner:
             seed=recipe.seed,
             validation=validation if len(validation) else None,
             team=self.team,
-            sync_every=request.syncing.every,
-            compress=request.syncing.compress,
-            transport=request.syncing.transport,
+            sync_every=request.sync_config.every,
+            compress=request.sync_config.compress,
+            transport=request.sync_config.transport,
             progress=self._shown,
             **watching,
         )

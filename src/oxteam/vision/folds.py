@@ -67,7 +67,7 @@ class CrossValidation:
 
     def run(self) -> dict[str, Any]:
         cluster = self._team._cluster
-        if isinstance(cluster, LocalCluster) and not cluster.counted_out:
+        if isinstance(cluster, LocalCluster) and not cluster.fixed_size:
             cluster.grow_to(1 if resources.may_have_gpu() else min(len(self._rows), max(1, resources.cores() // 4)))
         while len(self._done) < len(self._rows):
             workers, before = [worker.name for worker in cluster.granted()], len(self._done)

@@ -7,9 +7,9 @@ import torch
 from oxteam.report.progress import Progress
 from oxteam.team.team import Team
 from oxteam.train.core.batches import cut
-from oxteam.train.core.spec import TRAINING, Job
-from oxteam.train.core.sync_config import Syncing
-from oxteam.train.driver.replica_group import Crew
+from oxteam.train.core.spec import TRAINING, TrainSpec
+from oxteam.train.core.sync_config import SyncConfig
+from oxteam.train.driver.replica_group import ReplicaGroup
 from oxteam.train.driver.scaling import ManyMachines
 from oxteam.train.planner import what_if
 from oxteam.train.planner.local_sizing import Workload
@@ -21,15 +21,17 @@ from oxteam.vision.recipe import Recipe
 _CLASSES = [str(number) for number in range(10)]
 
 
-def plan_training(recipe: Recipe, syncing: Syncing, team: Team) -> dict[str, Any]:
+def plan_training(recipe: Recipe, sync_config: SyncConfig, team: Team) -> dict[str, Any]:
     classifier = Classifier.build(recipe, Classes(_CLASSES, _CLASSES), load_weights=False)
     size, samples = classifier.card.image_size, min(recipe.slice_size, recipe.batch_size)
     noise = torch.randint(256, (size, size, 3), dtype=torch.uint8)
     optimizer, _ = optimization.make_optimizer(classifier, [], 1e-3, 1)
-    job = Job(classifier, {TRAINING: [(noise, 0)] * samples}, optimizer, torch.nn.CrossEntropyLoss(), syncing=syncing)
-    workload = Workload(recipe.batch_size, recipe.slice_size, 1, job.gradient_bytes())
-    with Progress() as progress, Crew(team, job, lambda text: None) as crew:
+    spec = TrainSpec(
+        classifier, {TRAINING: [(noise, 0)] * samples}, optimizer, torch.nn.CrossEntropyLoss(), sync_config=sync_config
+    )
+    workload = Workload(recipe.batch_size, recipe.slice_size, 1, spec.gradient_bytes())
+    with Progress() as progress, ReplicaGroup(team, spec, lambda text: None) as replicas:
         progress.status("Measuring speeds, memory and links.")
-        staffing = ManyMachines(crew, TRAINING, cut(range(samples), samples)[0], workload)
-        staffing.gather()
-        return what_if.outline(job, *staffing.measured(more_timings=2))
+        scaling = ManyMachines(replicas, TRAINING, cut(range(samples), samples)[0], workload)
+        scaling.gather()
+        return what_if.outline(spec, *scaling.measured(more_timings=2))

@@ -8,7 +8,7 @@ from typing import Any
 from oxteam.errors import UserError
 from oxteam.train.checkpoint import run_folder
 from oxteam.train.checkpoint.run_folder import CHECKPOINT, MODEL, REPORT, RESULT, STEPS
-from oxteam.train.core.sync_config import Syncing
+from oxteam.train.core.sync_config import SyncConfig
 from oxteam.vision.data.sources import Sources
 from oxteam.vision.data.splits import Catalog, read_catalog, read_unsplit
 from oxteam.vision.recipe import CACHE_MB, RECIPE, Recipe
@@ -27,7 +27,7 @@ class Request:
     overwrite: bool = False
     max_steps: int | None = None
     cache_mb: int = CACHE_MB
-    syncing: Syncing = field(default_factory=Syncing)
+    sync_config: SyncConfig = field(default_factory=SyncConfig)
 
 
 @dataclass(frozen=True)

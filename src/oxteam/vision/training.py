@@ -31,7 +31,7 @@ def train(plan: Plan, team: Team) -> dict[str, Any]:
         lr=recipe.lr or optimization.default_lr(recipe, classifier.network),
         weights=recipe.weights and str(Path(recipe.weights).absolute()),
     )
-    with run_folder.locked(out), team._cluster.claiming(Progress().note):
+    with run_folder.locked(out), team._cluster.leasing(Progress().note):
         claim_folder(request)
         recipe.save(out, catalog.fingerprint())
         _tell_of_faults(catalog, out)

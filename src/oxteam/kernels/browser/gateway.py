@@ -79,7 +79,7 @@ class _Gate:
         """Checking a token reads the registry, so a tile has `only` its own browser's checked."""
         checked = [socket for socket in self.sockets if only in (None, socket.name)]
         for socket in [socket for socket in checked if not socket.is_admitted()]:  # after a revocation
-            socket.dismiss()
+            socket.stop()
         return {socket.name: socket for socket in sorted(self.sockets, key=lambda s: s.name) if socket.limits}
 
 
@@ -126,7 +126,7 @@ class _Socket(WebSocketHandler):
             else:
                 self._hear(json.loads(message[:_MOST_TEXT]))
         except (ValueError, TypeError, KeyError, struct.error, RecursionError, OverflowError):
-            self.dismiss()
+            self.stop()
 
     def on_close(self) -> None:
         self._gate.sockets.discard(self)
@@ -134,7 +134,7 @@ class _Socket(WebSocketHandler):
             self._answer(ticket, None)
         self._gate.announce()
 
-    def dismiss(self) -> None:
+    def stop(self) -> None:
         self.close(1008)
         self.on_close()
 

@@ -1,4 +1,4 @@
-"""Whatever can take a tile: the caller's cores or GPU, a helper's, or a browser."""
+"""Whatever can take a tile: the caller's cores or GPU, an executor's, or a browser."""
 
 import itertools
 import pickle
@@ -105,7 +105,7 @@ class OwnSeat(Seat):
             self._peers().fetch(fill.address, fill.key, fill.rows, job.arrays[fill.key], job.stop)
 
 
-class HelperSeat(Seat):
+class ExecutorSeat(Seat):
     latency = 0.002
     is_remote = True
 

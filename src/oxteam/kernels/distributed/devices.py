@@ -38,7 +38,7 @@ def roster_of(team: "Team | None") -> "Roster":
                 team._held.callback(fleet.close)
                 return fleet
 
-            _rosters[team] = Roster(open_fleet, stands_by=getattr(cluster, "counted_out", True))
+            _rosters[team] = Roster(open_fleet, stands_by=getattr(cluster, "fixed_size", True))
             team._held.callback(lambda: _rosters.pop(team).retire())
         return _rosters[team]
 

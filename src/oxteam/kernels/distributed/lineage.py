@@ -51,7 +51,7 @@ def bring_home(stock: Stock, roster: Roster) -> NDArray[Any]:
         try:
             for holder in filter(None, list(stock.holders)):
                 for rows in stock.at(holder) - stock.at(None):
-                    roster.fleet.peers.fetch(holder.helper.address, stock.key, rows, stock.here, Stop())
+                    roster.fleet.peers.fetch(holder.executor.address, stock.key, rows, stock.here, Stop())
                     stock.add(None, Spans.of(rows))
         except Unreachable as error:
             roster.fleet.suspect(error.args[0])

@@ -1,4 +1,4 @@
-"""What a caller and its helpers say to each other."""
+"""What a caller and its executors say to each other."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True)
 class Slot:
-    """An array of which a helper may hold some rows."""
+    """An array of which an executor may hold some rows."""
 
     key: int
     shape: tuple[int, ...]
@@ -103,4 +103,4 @@ class Answer:
 
 
 class Unreachable(Exception):
-    """Rows could not be had from the helper at the address that is the argument."""
+    """Rows could not be had from the executor at the address that is the argument."""

@@ -1,4 +1,4 @@
-"""Fetching kept rows straight from the helper that holds them."""
+"""Fetching kept rows straight from the executor that holds them."""
 
 import itertools
 import threading

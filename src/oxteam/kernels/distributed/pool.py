@@ -1,4 +1,4 @@
-"""The seats that a team offers a caller. A thread of its own keeps their helpers, which last from call to call."""
+"""The seats that a team offers a caller. A thread of its own keeps their executors, which last from call to call."""
 
 import sys
 import threading
@@ -15,12 +15,12 @@ from oxteam.errors import UserError
 from oxteam.kernels.browser.remote import Browsers
 from oxteam.kernels.distributed import messages as m
 from oxteam.kernels.distributed.array import Stock
-from oxteam.kernels.distributed.device import HelperSeat, Seat
+from oxteam.kernels.distributed.device import ExecutorSeat, Seat
 from oxteam.kernels.distributed.peers import Peers
 from oxteam.kernels.distributed.worker_proxy import Outpost
 from oxteam.team.cluster.client import Cluster
-from oxteam.team.cluster.scheduler import Entry
-from oxteam.team.executors.pool import Arrived, Gang, Helper, Lost, error_of
+from oxteam.team.cluster.scheduler import WorkerInfo
+from oxteam.team.executors.pool import Arrived, Executor, ExecutorPool, Lost, error_of
 from oxteam.team.executors.runtime import Failed
 from oxteam.team.net.links import Network
 
@@ -34,8 +34,8 @@ Offered = dict[str, memoryview]
 @dataclass
 class _Post:
     outpost: Outpost
-    cpu: HelperSeat
-    gpu: HelperSeat
+    cpu: ExecutorSeat
+    gpu: ExecutorSeat
     is_hardware: Future[bool] | None = None
 
 
@@ -43,16 +43,16 @@ class Fleet:
     def __init__(self, cluster: Cluster, machine: str | None) -> None:
         """The caller is on `machine`, where it stands in for the worker that has the cores."""
         self.is_open = True
-        self.own_worker: Entry | None = None
+        self.own_worker: WorkerInfo | None = None
         self.results: weakref.WeakSet[Stock] = weakref.WeakSet()
         self._cluster, self._machine = cluster, machine
-        self._gang = Gang(cluster, f"{__package__}.worker:serve", (), lambda text: print(text, file=sys.stderr))
-        self._gang.services["block"] = self._block
+        self._pool = ExecutorPool(cluster, f"{__package__}.worker:serve", (), lambda text: print(text, file=sys.stderr))
+        self._pool.services["block"] = self._block
         self._network = Network(cluster.security, lambda link, message: self.peers.hear(link, message))  # type: ignore[arg-type]
         self.peers = Peers(self._network)
         self._browsers = Browsers(cluster, self._network.loop, self._announce) if machine else None
-        self._posts: dict[Helper, _Post] = {}
-        self._granted: dict[str, Entry] | None = None  # None while there is no claim
+        self._posts: dict[Executor, _Post] = {}
+        self._granted: dict[str, WorkerInfo] | None = None  # None while there is no claim
         self._users: dict[Callable[[], None], Offered] = {}
         self._suspects: list[str] = []
         self._last_use = monotonic()
@@ -61,7 +61,7 @@ class Fleet:
 
     def close(self) -> None:
         self.is_open = False
-        self._gang.wake()
+        self._pool.wake()
         self._thread.join()
         self._network.close()
 
@@ -69,7 +69,7 @@ class Fleet:
     def in_use(self, on_change: Callable[[], None], offered: Offered) -> Iterator[None]:
         self._users[on_change] = offered
         if self._granted is None:
-            self._gang.wake()
+            self._pool.wake()
         try:
             yield
         finally:
@@ -82,17 +82,17 @@ class Fleet:
 
     @property
     def is_settled(self) -> bool:
-        """No helper or GPU is still starting."""
+        """No executor or GPU is still starting."""
         posts = self._posts
-        starting = [helper for helper in list(self._gang.helpers.values()) if helper not in posts]
+        starting = [executor for executor in list(self._pool.executors.values()) if executor not in posts]
         opening = [post for post in posts.values() if post.is_hardware and not post.is_hardware.done()]
         is_listed = self._browsers is None or self._browsers.is_listed
         return not self.is_open or (self.is_claimed and is_listed and not starting and not opening)
 
     def seats(self, backend: str) -> list[Seat]:
         found: list[Seat] = []
-        for helper, post in self._posts.items():
-            if (grant := (self._granted or {}).get(helper.name)) is None:
+        for executor, post in self._posts.items():
+            if (grant := (self._granted or {}).get(executor.name)) is None:
                 continue
             found += [post.cpu] if backend != "webgpu" else []
             if backend == "webgpu" or (backend == "auto" and grant.device != "cpu"):
@@ -105,15 +105,15 @@ class Fleet:
         return found + (self._browsers.seats() if self._browsers and self.is_open and backend != "cpu" else [])
 
     def suspect(self, address: str) -> None:
-        """The caller itself cannot get rows from that helper."""
+        """The caller itself cannot get rows from that executor."""
         for post in self._posts.values():
-            if post.outpost.helper.address == address:
+            if post.outpost.executor.address == address:
                 post.outpost.is_alive = False
         self._suspects.append(address)
-        self._gang.wake()
+        self._pool.wake()
 
     def tell_once(self, text: str) -> None:
-        self._gang.tell_once(text)
+        self._pool.tell_once(text)
 
     def _block(self, digest: str) -> bytes:
         for offered in list(self._users.values()):
@@ -126,27 +126,27 @@ class Fleet:
             on_change()
 
     def _keep(self) -> None:
-        with closing(self._gang), ExitStack() as claim:
+        with closing(self._pool), ExitStack() as claim:
             try:
                 while self.is_open:
                     with suppress(UserError):  # the leader is lost, and the last roll stands
                         self._review(claim)
-                    if event := self._gang.receive():
+                    if event := self._pool.receive():
                         self._hear(*event)
             finally:
                 self.is_open, self.own_worker = False, None
-                for helper in list(self._posts):
-                    self._lose(helper, "has left")
+                for executor in list(self._posts):
+                    self._lose(executor, "has left")
 
     def _review(self, claim: ExitStack) -> None:
         idle_seconds = 0 if self._users else monotonic() - self._last_use
         if idle_seconds <= _CLAIM_SECONDS:
             if self._granted is None:
-                claim.enter_context(self._cluster.claiming(None))
+                claim.enter_context(self._cluster.leasing(None))
             granted = {worker.name: worker for worker in self._granted_or_none()}
             own = (w for w in granted.values() if w.machine == self._machine and w.device in (None, "cpu"))
             self.own_worker = next(own, None)
-            self._gang.hire(worker for worker in granted.values() if worker is not self.own_worker)
+            self._pool.start(worker for worker in granted.values() if worker is not self.own_worker)
             if granted != self._granted:
                 self._granted = granted
                 self._announce()
@@ -155,44 +155,46 @@ class Fleet:
             claim.close()
         holds_results = idle_seconds > _HELPER_SECONDS and any(not stock.is_released for stock in self.results)
         suspects, self._suspects = self._suspects, []
-        for helper, post in self._posts.items():
+        for executor, post in self._posts.items():
             post.outpost.flush()
-            if helper.address in suspects or (idle_seconds > _HELPER_SECONDS and not holds_results):
-                self._gang.dismiss(helper, strikes=helper.address in suspects)
-                self._lose(helper, "stopped answering")
+            if executor.address in suspects or (idle_seconds > _HELPER_SECONDS and not holds_results):
+                self._pool.stop(executor, failures=executor.address in suspects)
+                self._lose(executor, "stopped answering")
 
-    def _granted_or_none(self) -> list[Entry]:
+    def _granted_or_none(self) -> list[WorkerInfo]:
         try:
             return self._cluster.granted()
         except UserError as error:
             self.tell_once(str(error))
             return []
 
-    def _hear(self, helper: Helper, message: Any) -> None:
+    def _hear(self, executor: Executor, message: Any) -> None:
         match message:
             case m.Answer():
-                self._posts[helper].outpost.hear(message)
+                self._posts[executor].outpost.hear(message)
             case Arrived():
-                worker, outpost = helper.worker, Outpost(helper)
-                helper.send(m.Setup(worker.threads_among(len(self._gang.helpers))))
+                worker, outpost = executor.worker, Outpost(executor)
+                executor.send(m.Setup(worker.threads_among(len(self._pool.executors))))
                 post = _Post(
-                    outpost, HelperSeat(helper.name, outpost, False), HelperSeat(f"{helper.name} (GPU)", outpost, True)
+                    outpost,
+                    ExecutorSeat(executor.name, outpost, False),
+                    ExecutorSeat(f"{executor.name} (GPU)", outpost, True),
                 )
-                if self._gang.is_local:
+                if self._pool.is_local:
                     post.cpu.link = post.gpu.link = _LOOPBACK_BYTES_A_SECOND
-                self._posts = self._posts | {helper: post}
+                self._posts = self._posts | {executor: post}
                 self._announce()
             case Lost(reason):
                 if self._users:
-                    self.tell_once(f"{helper.name} {reason}. Others will compute its tiles.")
-                self._lose(helper, reason)
+                    self.tell_once(f"{executor.name} {reason}. Others will compute its tiles.")
+                self._lose(executor, reason)
             case Failed():
-                self.tell_once(str(error_of(helper, message)))
-                self._gang.dismiss(helper)
-                self._lose(helper, "failed")
+                self.tell_once(str(error_of(executor, message)))
+                self._pool.stop(executor)
+                self._lose(executor, "failed")
 
-    def _lose(self, helper: Helper, reason: str) -> None:
-        post, self._posts = self._posts.get(helper), {h: p for h, p in self._posts.items() if h is not helper}
+    def _lose(self, executor: Executor, reason: str) -> None:
+        post, self._posts = self._posts.get(executor), {h: p for h, p in self._posts.items() if h is not executor}
         if post:
             post.outpost.lose(reason)
         self._announce()

@@ -136,7 +136,7 @@ class Run:
             raise UserError(f"After {manner.timeout} s, {ready} can compute this kernel, not {manner.workers}.")
 
     def _is_settled(self) -> bool:
-        self._seats()  # which opens the helpers' GPUs
+        self._seats()  # which opens the executors' GPUs
         fleet, gpu = self._fleet, self._roster.gpu_is_hardware
         return (fleet is None or fleet.is_settled) and (gpu is None or gpu.done())
 

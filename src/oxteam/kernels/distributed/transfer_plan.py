@@ -24,7 +24,7 @@ class Delivery:
 
 class Supply:
     def __init__(self, job: Job, offered: dict[str, memoryview]) -> None:
-        """`offered` is where helpers' requests for blocks are answered from."""
+        """`offered` is where executors' requests for blocks are answered from."""
         self._job, self._offered = job, offered
         self._promised = defaultdict[tuple[Outpost | None, Stock], Spans](Spans)  # by tiles that it has been sent
 
@@ -37,7 +37,7 @@ class Supply:
             if stock.lost(wanted):
                 raise Starved
             for holder in [holder for holder in list(stock.holders) if holder is not None and stock.is_kept]:
-                address = holder.helper.address
+                address = holder.executor.address
                 if place is None or address not in place.cannot_reach:
                     there = wanted & stock.at(holder)
                     delivery.fills += [m.FromPeer(stock.key, run, address) for run in there]

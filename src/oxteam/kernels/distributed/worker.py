@@ -22,7 +22,7 @@ from oxteam.kernels.distributed.buffer_pool import Spares
 from oxteam.kernels.distributed.peers import Peers
 from oxteam.kernels.faults import Declined, Fault, Stopped
 from oxteam.kernels.gpu.native import open_gpu
-from oxteam.team.executors.runtime import Attendant
+from oxteam.team.executors.runtime import ExecutorContext
 from oxteam.team.net.links import Link
 from oxteam.team.transfer.blob_store import BlobCache
 
@@ -31,10 +31,10 @@ _ASKED_AT_ONCE = 2**25
 _program_of = lru_cache(maxsize=64)(pickle.loads)
 
 
-def serve(attendant: Attendant) -> None:
-    bench = _Bench(attendant, attendant.inbox.get().threads)
+def serve(context: ExecutorContext) -> None:
+    bench = _Bench(context, context.inbox.get().threads)
     while True:
-        bench.obey(attendant.inbox.get())
+        bench.obey(context.inbox.get())
 
 
 @dataclass
@@ -48,8 +48,8 @@ class _Run:
 
 
 class _Bench:
-    def __init__(self, attendant: Attendant, threads: int) -> None:
-        self._attendant, self._peers = attendant, Peers(attendant.network)
+    def __init__(self, context: ExecutorContext, threads: int) -> None:
+        self._context, self._peers = context, Peers(context.network)
         self._engines: dict[bool, Engine] = {False: CpuEngine(threads)}  # by whether it is the GPU
         self._computing = {on_gpu: ThreadPoolExecutor(1) for on_gpu in (False, True)}
         self._feeding, self._saving = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
@@ -57,8 +57,8 @@ class _Bench:
         self._kept: dict[int, NDArray[Any]] = {}
         self._spares = Spares()
         self._recent, self._recent_bytes = OrderedDict[str, bytes](), 0
-        self._cache = BlobCache() if attendant.courier else None
-        attendant.intercept = self._intercept
+        self._cache = BlobCache() if context.fetcher else None
+        context.intercept = self._intercept
 
     def obey(self, order: Any) -> None:
         match order:
@@ -96,11 +96,11 @@ class _Bench:
 
     def _answer(self, ticket: int, work: Callable[[], Any]) -> None:
         try:
-            self._attendant.send(m.Answer(ticket, work()))
+            self._context.send(m.Answer(ticket, work()))
         except (Fault, Declined, Stopped, m.Unreachable) as error:
-            self._attendant.send(m.Answer(ticket, error=error))
+            self._context.send(m.Answer(ticket, error=error))
         except Exception as error:
-            self._attendant.send(m.Answer(ticket, error=Declined(f"failed: {error!r}")))
+            self._context.send(m.Answer(ticket, error=Declined(f"failed: {error!r}")))
 
     def _feed(self, run: _Run, tile: m.Tile) -> None:
         try:
@@ -122,7 +122,7 @@ class _Bench:
         for some in (blocks[at : at + step] for at in range(0, len(blocks), step)):
             run.stop.check()
             found = {digest: self._known(digest) for _, digest in some}
-            asked = {digest: self._attendant.ask("block", digest) for digest, known in found.items() if known is None}
+            asked = {digest: self._context.ask("block", digest) for digest, known in found.items() if known is None}
             for start, digest in some:
                 content = found[digest] or asked[digest].result()
                 into[start : start + len(content)] = content

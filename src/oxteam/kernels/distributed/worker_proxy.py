@@ -1,4 +1,4 @@
-"""One helper, as the caller sees it."""
+"""One executor, as the caller sees it."""
 
 import itertools
 import threading
@@ -11,7 +11,7 @@ from oxteam.kernels.distributed.messages import Answer, Drop
 from oxteam.kernels.faults import Declined
 
 if TYPE_CHECKING:
-    from oxteam.team.executors.pool import Helper
+    from oxteam.team.executors.pool import Executor
 
 _MOST_REMEMBERED = 200_000
 
@@ -21,10 +21,10 @@ class Gone(Declined):
 
 
 class Outpost:
-    def __init__(self, helper: "Helper") -> None:
-        self.helper, self.is_alive = helper, True
+    def __init__(self, executor: "Executor") -> None:
+        self.executor, self.is_alive = executor, True
         self.has_blocks: set[str] = set()  # as far as we know; it asks for what it lacks
-        self.cannot_reach: set[str] = set()  # addresses of other helpers
+        self.cannot_reach: set[str] = set()  # addresses of other executors
         self._tickets, self._lock = itertools.count(), threading.Lock()
         self._awaited: dict[int, Future[Any]] = {}
         self._dropped: deque[int] = deque()
@@ -34,7 +34,7 @@ class Outpost:
         with self._lock:
             if self.is_alive:
                 self._awaited[ticket := next(self._tickets)] = answer
-                self.helper.send(message_with(ticket))
+                self.executor.send(message_with(ticket))
             else:
                 answer.set_exception(Gone("has left"))
         return answer
@@ -42,7 +42,7 @@ class Outpost:
     def tell(self, message: object) -> None:
         with self._lock:
             if self.is_alive:
-                self.helper.send(message)
+                self.executor.send(message)
 
     def note_blocks(self, digests: list[str]) -> None:
         if len(self.has_blocks) > _MOST_REMEMBERED:
@@ -56,7 +56,7 @@ class Outpost:
     def flush(self) -> None:
         with self._lock:
             while self._dropped and self.is_alive:
-                self.helper.send(Drop(self._dropped.popleft()))
+                self.executor.send(Drop(self._dropped.popleft()))
 
     def hear(self, answer: Answer) -> None:
         future = self._awaited.pop(answer.ticket)

@@ -13,7 +13,7 @@ from oxteam import tls
 from oxteam.errors import UserError
 from oxteam.team.auth import versions
 from oxteam.team.auth.authority import Registry
-from oxteam.team.cluster.scheduler import Head
+from oxteam.team.cluster.scheduler import TeamScheduler
 
 LINE_BYTES = 16_384
 _VISIT_SECONDS = 5
@@ -24,7 +24,7 @@ class NameTaken(UserError):
 
 
 class Desk:
-    def __init__(self, registry: Registry, identity: tls.Identity, head: Head) -> None:
+    def __init__(self, registry: Registry, identity: tls.Identity, head: TeamScheduler) -> None:
         self._registry, self._identity, self._head = registry, identity, head
         self._versions = versions.installed()
         self.scheduler: str | None = None

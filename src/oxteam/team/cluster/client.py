@@ -1,4 +1,4 @@
-"""A team as one of its callers sees it: who is on the roll, and starting helpers on them."""
+"""A team as one of its callers sees it: who is on the roll, and starting executors on them."""
 
 import asyncio
 import threading
@@ -11,12 +11,12 @@ from typing import Any
 from oxteam import tls
 from oxteam.errors import UserError
 from oxteam.team.cluster import watch
-from oxteam.team.cluster.lease import Claim
-from oxteam.team.cluster.scheduler import Entry, Head
+from oxteam.team.cluster.lease import Lease
+from oxteam.team.cluster.scheduler import TeamScheduler, WorkerInfo
 from oxteam.team.net import addresses
 from oxteam.team.net.dask_tls import DIAL_SECONDS, LOOPBACK, TeamSecurity, quieten_dask
 from oxteam.team.net.event_loop import BackgroundLoop
-from oxteam.team.net.rpc import Line
+from oxteam.team.net.rpc import RpcClient
 from oxteam.team.node.supervisor import HostProcess
 from oxteam.team.system.resources import Seat
 
@@ -33,19 +33,19 @@ class Cluster:
     ) -> None:
         quieten_dask()
         self._caller, self._scheduler = caller, ""
-        self._claim: tuple[Claim, Future[None]] | None = None
+        self._claim: tuple[Lease, Future[None]] | None = None
         self._claimants = 0
         self.security = TeamSecurity(identity)
-        self._entries: list[Entry] | None = None
+        self._entries: list[WorkerInfo] | None = None
         self._changed = threading.Condition()
         self._loop = BackgroundLoop("oxteam-roll")
         held.callback(self._loop.close)
         self._loop.submit(self._follow(find_scheduler))
 
-    def workers(self) -> list[Entry]:
+    def workers(self) -> list[WorkerInfo]:
         return self.wait_until(lambda entries: True, 2 * DIAL_SECONDS)
 
-    def wait_until(self, condition: Callable[[list[Entry]], bool], seconds: float | None) -> list[Entry]:
+    def wait_until(self, condition: Callable[[list[WorkerInfo]], bool], seconds: float | None) -> list[WorkerInfo]:
         """Returns the roll once it meets `condition`, or the time is up."""
         with self._changed:
             self._changed.wait_for(lambda: self._entries is not None and condition(self._entries), seconds)
@@ -57,16 +57,16 @@ class Cluster:
             return self._entries
 
     @contextmanager
-    def claiming(self, notify: Callable[[str], None] | None) -> Iterator[None]:
+    def leasing(self, notify: Callable[[str], None] | None) -> Iterator[None]:
         """Hold workers; with `notify`, having waited until one is free. Nested and concurrent uses share one claim."""
         self.workers()
         with self._changed:
             if self._claim is None:
-                claim = Claim(self.line(), self._caller, self._announce)
+                claim = Lease(self.line(), self._caller, self._announce)
                 self._claim = claim, self._loop.submit(claim.keep())
             claim, self._claimants = self._claim[0], self._claimants + 1
 
-        def is_served(entries: list[Entry]) -> bool:
+        def is_served(entries: list[WorkerInfo]) -> bool:
             return claim.answered and (not notify or not entries or bool(self.granted()))
 
         try:
@@ -83,11 +83,11 @@ class Cluster:
                 wait([last[1]], _RETRY_SECONDS)
                 last[1].cancel()
 
-    def line(self) -> Line:
+    def line(self) -> RpcClient:
         """To the leader's services."""
-        return Line(lambda: self._scheduler, self.security)
+        return RpcClient(lambda: self._scheduler, self.security)
 
-    def granted(self) -> list[Entry]:
+    def granted(self) -> list[WorkerInfo]:
         """The workers that a training may use now, each with the threads and the device that it may."""
         workers, claim = self.workers(), self._claim
         if claim is None or (seats := claim[0].seats) is None:
@@ -107,14 +107,16 @@ class Cluster:
         with self._changed:
             self._changed.notify_all()
 
-    def start_helper(self, worker: Entry, entry: str, imports: Sequence[str]) -> Future[tuple[int, str]]:
+    def start_executor(self, worker: WorkerInfo, entry: str, imports: Sequence[str]) -> Future[tuple[int, str]]:
         """Run `entry` in a new process of `worker`. The future gives its process id and address."""
-        return self._loop.submit(self._call(worker, _START_SECONDS, "start_helper", entry=entry, imports=list(imports)))
+        return self._loop.submit(
+            self._call(worker, _START_SECONDS, "start_executor", entry=entry, imports=list(imports))
+        )
 
-    def stop_helper(self, worker: Entry, pid: int) -> Future[None]:
-        return self._loop.submit(self._call(worker, DIAL_SECONDS, "stop_helper", pid=pid))
+    def stop_executor(self, worker: WorkerInfo, pid: int) -> Future[None]:
+        return self._loop.submit(self._call(worker, DIAL_SECONDS, "stop_executor", pid=pid))
 
-    async def _call(self, worker: Entry, seconds: int, op: str, **arguments: Any) -> Any:
+    async def _call(self, worker: WorkerInfo, seconds: int, op: str, **arguments: Any) -> Any:
         calling = asyncio.ensure_future(watch.call(worker.address, self.security, op, **arguments))
         try:
             for _ in range(seconds):
@@ -142,14 +144,14 @@ class LocalCluster(Cluster):
     """A team of this machine alone. It listens on loopback, and admits only a key that is made for it."""
 
     def __init__(self, workers: int | None, threads: int | None, device: str | None, held: ExitStack) -> None:
-        self.counted_out, self.threads, self.device = workers is not None, threads, device
+        self.fixed_size, self.threads, self.device = workers is not None, threads, device
         self._size = 0
         # In a session of its own, it can tidy up even after the caller's whole group is killed.
         self._host = HostProcess(own_session=True)
         held.callback(self._host.stop)
         quieten_dask()
         identity = tls.Authority.create().new_identity()
-        head, loop = Head(TeamSecurity(identity)), BackgroundLoop("oxteam-scheduler")
+        head, loop = TeamScheduler(TeamSecurity(identity)), BackgroundLoop("oxteam-scheduler")
         held.callback(loop.close)
         # A paused caller (Ctrl-Z, a closed lid) must not lose its workers.
         self._address = loop.submit(head.open(LOOPBACK, addresses.ANY_PORT, evict_silent=False)).result()
@@ -159,7 +161,7 @@ class LocalCluster(Cluster):
         self.grow_to(workers or 1)
 
     @contextmanager
-    def claiming(self, notify: Callable[[str], None] | None) -> Iterator[None]:
+    def leasing(self, notify: Callable[[str], None] | None) -> Iterator[None]:
         yield  # nobody else can use it
 
     def preload(self, imports: Sequence[str]) -> None:
@@ -172,7 +174,7 @@ class LocalCluster(Cluster):
             seat = Seat(f"worker-{self._size}", self.device, self.threads)
             self._host.order(scheduler=self._address, identity=asdict(self.security.identity), seat=vars(seat))
 
-    def workers(self) -> list[Entry]:
+    def workers(self) -> list[WorkerInfo]:
         entries = super().workers()
         while len(entries) < self._size:
             if self._host.process.poll() is not None:

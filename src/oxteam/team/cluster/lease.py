@@ -9,16 +9,16 @@ from contextlib import closing, suppress
 from typing import Any
 
 from oxteam.errors import UserError
-from oxteam.team.net.rpc import Line
+from oxteam.team.net.rpc import RpcClient
 
 JOB_VARIABLE = "OXTEAM_JOB"
 _RETRY_SECONDS = 1
 
 
-class Claim:
+class Lease:
     """Lasts as long as `keep` runs. If the leader is lost, the last grant stands."""
 
-    def __init__(self, line: Line, machine: str, on_change: Callable[[], None]) -> None:
+    def __init__(self, line: RpcClient, machine: str, on_change: Callable[[], None]) -> None:
         self._line, self._on_change = line, on_change
         self._who = {"id": uuid.uuid4().hex, "machine": machine, "job": os.environ.get(JOB_VARIABLE)}
         self._news: deque[Mapping[str, Any]] = deque(maxlen=2000)

@@ -18,7 +18,7 @@ _WORKER_SILENT_SECONDS = 15  # safe, as no work runs in a Dask worker's own proc
 
 
 @dataclass(frozen=True)
-class Entry:
+class WorkerInfo:
     """A worker, as it describes itself."""
 
     name: str
@@ -39,7 +39,7 @@ class Entry:
         return self.threads or max(1, self.cores // workers)
 
 
-class Head(SchedulerPlugin):
+class TeamScheduler(SchedulerPlugin):
     """Lives on one event loop."""
 
     def __init__(self, security: TeamSecurity) -> None:
@@ -81,14 +81,15 @@ class Head(SchedulerPlugin):
             async with asyncio.timeout(3):
                 await self._scheduler.close()
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[WorkerInfo]:
         every = self._scheduler.workers.values() if self._scheduler else ()
         described = (worker for worker in every if "oxteam" in worker.extra)
         return [
-            Entry(**worker.extra["oxteam"], address=worker.address, session=worker.server_id) for worker in described
+            WorkerInfo(**worker.extra["oxteam"], address=worker.address, session=worker.server_id)
+            for worker in described
         ]
 
-    async def evict(self, entry: Entry) -> None:
+    async def evict(self, entry: WorkerInfo) -> None:
         await self._scheduler.remove_worker(entry.address, stimulus_id="oxteam-evict", close=False)
 
     def revoke(self, serials: Sequence[str]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from distributed.comm import Comm, connect
 from distributed.core import send_recv
 
-from oxteam.team.cluster.scheduler import ROLL_SECONDS, Entry
+from oxteam.team.cluster.scheduler import ROLL_SECONDS, WorkerInfo
 from oxteam.team.net.dask_tls import DIAL_SECONDS, TeamSecurity
 
 
@@ -27,7 +27,7 @@ async def call(address: str, security: TeamSecurity, op: str, **arguments: Any) 
         return await send_recv(comm, op=op, **arguments)
 
 
-async def follow_roll(scheduler: str, security: TeamSecurity) -> AsyncGenerator[list[Entry], None]:
+async def follow_roll(scheduler: str, security: TeamSecurity) -> AsyncGenerator[list[WorkerInfo], None]:
     """Yield the workers at each change and every few seconds, applying revocations. OSError: the leader is lost."""
     async with _connected(scheduler, security) as comm:
         edition = -1
@@ -36,4 +36,4 @@ async def follow_roll(scheduler: str, security: TeamSecurity) -> AsyncGenerator[
                 roll = await send_recv(comm, op="roll_call", known=edition)
             edition = roll["edition"]
             security.guard.revoke(roll["revoked"])
-            yield [Entry(**worker) for worker in roll["workers"]]
+            yield [WorkerInfo(**worker) for worker in roll["workers"]]

@@ -10,18 +10,18 @@ from oxteam.team.auth import credentials, versions
 from oxteam.team.doctor import findings
 from oxteam.team.doctor.facts import Facts, examine
 from oxteam.team.doctor.findings import Finding
-from oxteam.team.executors.pool import Arrived, Gang, Lost
-from oxteam.team.executors.runtime import Attendant, Failed
+from oxteam.team.executors.pool import Arrived, ExecutorPool, Lost
+from oxteam.team.executors.runtime import ExecutorContext, Failed
 from oxteam.team.net import addresses
 from oxteam.team.team import Team
 
 _HERE = "this machine"
 
 
-def serve(attendant: Attendant) -> None:
-    attendant.send(examine())
+def serve(context: ExecutorContext) -> None:
+    context.send(examine())
     while True:
-        attendant.send(attendant.measure_link(attendant.inbox.get()))
+        context.send(context.measure_link(context.inbox.get()))
 
 
 def diagnose(team: str | None) -> dict[str, Any]:
@@ -54,30 +54,30 @@ def _visit(team: Team, facts: dict[str, Facts], links: dict[tuple[str, str], flo
     assert team._standing is not None
     workers = {worker.machine: worker for worker in team._cluster.workers()}
     ports, found = [team._standing.port, *addresses.ports_after(team._standing.port)], []
-    with closing(Gang(team._cluster, f"{__name__}:serve", (), lambda text: None)) as gang:
+    with closing(ExecutorPool(team._cluster, f"{__name__}:serve", (), lambda text: None)) as pool:
 
         def hear() -> tuple[str, Any]:
-            while not (event := gang.receive()) or isinstance(event[1], Arrived):
+            while not (event := pool.receive()) or isinstance(event[1], Arrived):
                 pass
-            helper, message = event
-            name = helper.worker.machine
+            executor, message = event
+            name = executor.worker.machine
             if isinstance(message, Lost):
-                found.append(findings.unreachable(name, _HERE, helper.worker.system, ports))
+                found.append(findings.unreachable(name, _HERE, executor.worker.system, ports))
             elif isinstance(message, Failed):
-                gang.dismiss(helper)
+                pool.stop(executor)
                 found.append(Finding(name, f"It could not be examined: {message.text}", "Install oxteam there again."))
             return name, message
 
-        gang.hire(workers.values())
-        while any(helper.worker.machine not in facts for helper in gang.helpers.values()):
+        pool.start(workers.values())
+        while any(executor.worker.machine not in facts for executor in pool.executors.values()):
             name, message = hear()
             if isinstance(message, Facts):
                 facts[name] = message
-        for pair in itertools.permutations(list(gang.helpers.values()), 2):  # one at a time, on a quiet network
-            source, target = (helper.worker.machine for helper in pair)
-            if all(helper.name in gang.helpers for helper in pair):
+        for pair in itertools.permutations(list(pool.executors.values()), 2):  # one at a time, on a quiet network
+            source, target = (executor.worker.machine for executor in pair)
+            if all(executor.name in pool.executors for executor in pair):
                 pair[0].send(pair[1].address)
-                while pair[0].name in gang.helpers and (source, target) not in links:
+                while pair[0].name in pool.executors and (source, target) not in links:
                     if isinstance(speed := hear()[1], float):
                         links[source, target] = 8 * speed / 1e6
     return [*found, *findings.of_links(links, {name: each.system for name, each in facts.items()}, ports)]

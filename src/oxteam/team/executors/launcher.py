@@ -1,6 +1,6 @@
-"""Helpers: the child processes in which a Dask worker does long work.
+"""Executors: the child processes in which a Dask worker does long work.
 
-The work then cannot hold the Dask worker's GIL, a crash costs only the helper, and each job starts clean.
+The work then cannot hold the Dask worker's GIL, a crash costs only the executor, and each job starts clean.
 """
 
 import multiprocessing
@@ -15,23 +15,23 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
-from oxteam.team.executors.runtime import Attendant
+from oxteam.team.executors.runtime import ExecutorContext
 from oxteam.team.net.dask_tls import TeamSecurity, quieten_dask
 from oxteam.team.system import resources
 from oxteam.tls import Identity
 
 
 @dataclass(frozen=True)
-class Errand:
-    entry: str  # "module:function", called with an `Attendant`
-    imports: Sequence[str]  # heavy ones, worth loading once for all helpers
+class ExecutorSpec:
+    entry: str  # "module:function", called with an `ExecutorContext`
+    imports: Sequence[str]  # heavy ones, worth loading once for all executors
     host: str
     ports: Sequence[int]
     identity: Identity
     scratch: str
 
 
-class Helpers:
+class Launcher:
     """Those of one machine. Safe to call from several threads."""
 
     def __init__(self) -> None:
@@ -40,9 +40,9 @@ class Helpers:
         self._revoked: frozenset[str] = frozenset()
 
     def preload(self, imports: Sequence[str]) -> Any:
-        """Begin to import these for later helpers, if none was asked for before. Returns the way to start them.
+        """Begin to import these for later executors, if none was asked for before. Returns the way to start them.
 
-        Forking from one server that has imported the libraries starts a helper in milliseconds and shares their
+        Forking from one server that has imported the libraries starts an executor in milliseconds and shares their
         memory. It is not safe on macOS, nor beside a GPU driver, which some libraries touch as they are imported.
         """
         if not imports or sys.platform != "linux" or resources.may_have_gpu():
@@ -51,19 +51,19 @@ class Helpers:
         multiprocessing.forkserver.ensure_running()
         return multiprocessing.get_context("forkserver")
 
-    def start(self, errand: Errand) -> tuple[int, str]:
-        """Returns the new helper's process id and address."""
-        context = self.preload(errand.imports)
+    def start(self, spec: ExecutorSpec) -> tuple[int, str]:
+        """Returns the new executor's process id and address."""
+        context = self.preload(spec.imports)
         ours, theirs = context.Pipe()
-        helper = context.Process(target=_run, args=(errand, theirs))
+        executor = context.Process(target=_run, args=(spec, theirs))
         with theirs:
-            helper.start()
+            executor.start()
         with self._lock:
             for pid in [pid for pid, (process, _) in self._running.items() if not process.is_alive()]:
                 self._end(pid)
-            self._running[helper.pid] = helper, ours
+            self._running[executor.pid] = executor, ours
             ours.send(self._revoked)
-        return helper.pid, ours.recv()
+        return executor.pid, ours.recv()
 
     def revoke(self, serials: frozenset[str]) -> None:
         with self._lock:
@@ -74,23 +74,23 @@ class Helpers:
                         pipe.send(serials)
 
     def stop(self, pid: int | None = None) -> None:
-        """End the helper `pid`, or all of them, even if frozen or busy."""
+        """End the executor `pid`, or all of them, even if frozen or busy."""
         with self._lock:
             for running in [running for running in self._running if pid in (None, running)]:
                 self._end(running)
 
     def _end(self, pid: int) -> None:
-        helper, pipe = self._running.pop(pid)
-        if helper.is_alive():
-            helper.kill()
-        helper.join()
-        helper.close()
+        executor, pipe = self._running.pop(pid)
+        if executor.is_alive():
+            executor.kill()
+        executor.join()
+        executor.close()
         pipe.close()
 
 
-def _run(errand: Errand, parent: Connection) -> None:
+def _run(spec: ExecutorSpec, parent: Connection) -> None:
     quieten_dask()
-    security = TeamSecurity(errand.identity)
+    security = TeamSecurity(spec.identity)
     security.guard.revoke(parent.recv())
 
     def follow_parent() -> None:
@@ -99,8 +99,8 @@ def _run(errand: Errand, parent: Connection) -> None:
                 security.guard.revoke(parent.recv())
         os._exit(1)
 
-    entry = pkgutil.resolve_name(errand.entry)
-    attendant = Attendant(security, errand.host, errand.ports, errand.scratch)
-    parent.send(attendant.address)
+    entry = pkgutil.resolve_name(spec.entry)
+    context = ExecutorContext(security, spec.host, spec.ports, spec.scratch)
+    parent.send(context.address)
     threading.Thread(target=follow_parent, daemon=True).start()
-    attendant.run(entry)
+    context.run(entry)

@@ -1,4 +1,4 @@
-"""The helpers at work on one job, as its caller sees them: starting them, serving them, and noticing their loss."""
+"""The executors at work on one job, as its caller sees them: starting them, serving them, and noticing their loss."""
 
 import sys
 from collections import Counter
@@ -14,21 +14,21 @@ from typing import Any
 
 from oxteam.errors import UserError
 from oxteam.team.cluster.client import Cluster, LocalCluster
-from oxteam.team.cluster.scheduler import Entry
+from oxteam.team.cluster.scheduler import WorkerInfo
 from oxteam.team.executors import runtime as a
 from oxteam.team.net.links import Closed, Link, Network
 from oxteam.team.transfer import remote_import
-from oxteam.team.transfer.fetch import Depot, Parcel
+from oxteam.team.transfer.fetch import BlobServer, Manifest
 
-_SILENT_SECONDS = 10  # with no pulse, after which a helper counts as frozen or unplugged
+_SILENT_SECONDS = 10  # with no heartbeat, after which an executor counts as frozen or unplugged
 _LONGEST_PAUSE = 300  # before a worker that keeps failing is tried again
 
 
 @dataclass(eq=False)
-class Helper:
-    worker: Entry
+class Executor:
+    worker: WorkerInfo
     started: Future[tuple[int, str]]  # its process id and address
-    links: tuple[Link, ...] = ()  # for the work, and for its pulse
+    links: tuple[Link, ...] = ()  # for the work, and for its heartbeat
     silent_for: float = 0.0
     has_spoken: bool = False
 
@@ -45,12 +45,12 @@ class Helper:
 
 
 class Arrived:
-    """A helper's first event: it can now be sent messages."""
+    """An executor's first event: it can now be sent messages."""
 
 
 @dataclass(frozen=True)
 class Lost:
-    """A helper's last event."""
+    """An executor's last event."""
 
     reason: str
 
@@ -59,10 +59,10 @@ class WorkerTraceback(Exception):
     """The cause of an error, as it appeared on the worker."""
 
 
-def error_of(helper: Helper, failed: a.Failed) -> UserError:
-    text = f"{failed.text} (on {helper.name})"
+def error_of(executor: Executor, failed: a.Failed) -> UserError:
+    text = f"{failed.text} (on {executor.name})"
     if module := failed.missing_module:
-        machine = helper.worker.machine
+        machine = executor.worker.machine
         cure = f"On {machine}, run: {remote_import.install_line(module)}"
         text = f"{machine} lacks the module {module!r}, which this job uses. {cure}"
     error = UserError(text)
@@ -70,56 +70,56 @@ def error_of(helper: Helper, failed: a.Failed) -> UserError:
     return error
 
 
-class Gang:
+class ExecutorPool:
     def __init__(self, cluster: Cluster, entry: str, imports: Sequence[str], notify: Callable[[str], None]) -> None:
-        self.helpers: dict[str, Helper] = {}
+        self.executors: dict[str, Executor] = {}
         self.is_local = isinstance(cluster, LocalCluster)
-        self._depot = Depot()
+        self._blob_server = BlobServer()
         self.services: dict[str, Callable[..., Any]] = {
-            name: getattr(self._depot, name) for name in ("blob", "file", "module")
+            name: getattr(self._blob_server, name) for name in ("blob", "file", "module")
         } | {"install_line": remote_import.install_line}
         self._cluster, self._entry, self._imports, self._notify = cluster, entry, imports, notify
         own = remote_import.own_names()
         self._greeting = a.SameMachine(str(Path.cwd()), list(sys.path), own) if self.is_local else a.OtherMachine(own)
-        self._strikes: Counter[str] = Counter()  # by session, so a worker that reconnects starts afresh
+        self._failures: Counter[str] = Counter()  # by session, so a worker that reconnects starts afresh
         self._not_before: dict[str, float] = {}
         self._stopping: list[Future[None]] = []
         self._told: set[str] = set()
         self._last_look = monotonic()
-        self._inbox: SimpleQueue[tuple[Link | Helper | None, Any]] = SimpleQueue()
+        self._inbox: SimpleQueue[tuple[Link | Executor | None, Any]] = SimpleQueue()
         self._network = Network(cluster.security, lambda link, message: self._inbox.put((link, message)))
 
     def close(self) -> None:
-        for helper in list(self.helpers.values()):
-            self.dismiss(helper)
+        for executor in list(self.executors.values()):
+            self.stop(executor)
         self._network.close()
-        # Elsewhere, a helper ends by itself when its link closes, and an unplugged machine is not worth a wait.
+        # Elsewhere, an executor ends by itself when its link closes, and an unplugged machine is not worth a wait.
         wait(self._stopping, timeout=None if self.is_local else 1)
 
-    def hire(self, workers: Iterable[Entry]) -> None:
-        """Start a helper on each of `workers` that has none, unless its last one failed only lately."""
+    def start(self, workers: Iterable[WorkerInfo]) -> None:
+        """Start an executor on each of `workers` that has none, unless its last one failed only lately."""
         for worker in workers:
-            if worker.name not in self.helpers and monotonic() >= self._not_before.get(worker.session, 0):
-                helper = Helper(worker, self._cluster.start_helper(worker, self._entry, self._imports))
-                self.helpers[worker.name] = helper
-                helper.started.add_done_callback(lambda started, helper=helper: self._inbox.put((helper, started)))  # type: ignore[misc]
+            if worker.name not in self.executors and monotonic() >= self._not_before.get(worker.session, 0):
+                executor = Executor(worker, self._cluster.start_executor(worker, self._entry, self._imports))
+                self.executors[worker.name] = executor
+                executor.started.add_done_callback(partial(self._note_started, executor))
 
-    def dismiss(self, helper: Helper, strikes: int = 1) -> None:
-        """End `helper`. The more `strikes` its worker gathers, the longer until it is hired again."""
-        del self.helpers[helper.name]
-        session = helper.worker.session
-        self._strikes[session] += strikes
-        self._not_before[session] = monotonic() + min(2 ** min(self._strikes[session] - 1, 20) - 1, _LONGEST_PAUSE)
-        for link in helper.links:
+    def stop(self, executor: Executor, failures: int = 1) -> None:
+        """End `executor`. The more `failures` its worker gathers, the longer until it is hired again."""
+        del self.executors[executor.name]
+        session = executor.worker.session
+        self._failures[session] += failures
+        self._not_before[session] = monotonic() + min(2 ** min(self._failures[session] - 1, 20) - 1, _LONGEST_PAUSE)
+        for link in executor.links:
             link.close()
-        helper.started.add_done_callback(partial(self._stop, helper))
+        executor.started.add_done_callback(partial(self._stop, executor))
 
-    def forgive(self, helper: Helper) -> None:
-        self._strikes.pop(helper.worker.session, None)
+    def reset_backoff(self, executor: Executor) -> None:
+        self._failures.pop(executor.worker.session, None)
 
-    def wrap(self, content: Any, cuts: Callable[[Any], Iterable[memoryview]]) -> Parcel:
-        """`content` for `Attendant.unwrap`. Between machines, its `cuts` travel by hash, and so only once."""
-        return [content] if self.is_local else self._depot.wrap(cuts(content))
+    def wrap(self, content: Any, cuts: Callable[[Any], Iterable[memoryview]]) -> Manifest:
+        """`content` for `ExecutorContext.unwrap`. Between machines, its `cuts` travel by hash, and so only once."""
+        return [content] if self.is_local else self._blob_server.wrap(cuts(content))
 
     def tell_once(self, text: str) -> None:
         if text not in self._told:
@@ -130,40 +130,45 @@ class Gang:
         """From any thread: have `receive` return now."""
         self._inbox.put((None, None))
 
-    def receive(self) -> tuple[Helper, Any] | None:
+    def receive(self) -> tuple[Executor, Any] | None:
         """The next event: `Arrived`, a message, or `Lost`. None after a moment without one."""
         if frozen := self._find_frozen():
             return self._lose(frozen, f"gave no sign of life for {_SILENT_SECONDS} s")
         try:
-            source, message = self._inbox.get(timeout=a.PULSE_SECONDS)
+            source, message = self._inbox.get(timeout=a.HEARTBEAT_SECONDS)
         except Empty:
             return None
-        helper = next((helper for helper in self.helpers.values() if source in (helper, *helper.links)), None)
-        if helper is None:
+        executor = next(
+            (executor for executor in self.executors.values() if source in (executor, *executor.links)), None
+        )
+        if executor is None:
             return None
-        helper.silent_for = 0.0
+        executor.silent_for = 0.0
         match message:
             case Future():
-                return self._greet(helper)
+                return self._greet(executor)
             case Closed():
-                return self._lose(helper, "stopped answering")
-            case a.Pulse():
-                helper.has_spoken = True
+                return self._lose(executor, "stopped answering")
+            case a.Heartbeat():
+                executor.has_spoken = True
             case a.Notice(text):
                 self.tell_once(text)
             case a.Request():
-                helper.send(self._serve(message))
+                executor.send(self._serve(message))
             case _:
-                return helper, message
+                return executor, message
         return None
 
-    def _greet(self, helper: Helper) -> tuple[Helper, Any]:
-        if helper.started.cancelled() or helper.started.exception():
-            return self._lose(helper, "could not start")
-        helper.links = self._network.dial(helper.address), self._network.dial(helper.address)
-        helper.links[0].send(self._greeting)
-        helper.links[1].send(a.Pulse())
-        return helper, Arrived()
+    def _note_started(self, executor: Executor, started: Future[tuple[int, str]]) -> None:
+        self._inbox.put((executor, started))
+
+    def _greet(self, executor: Executor) -> tuple[Executor, Any]:
+        if executor.started.cancelled() or executor.started.exception():
+            return self._lose(executor, "could not start")
+        executor.links = self._network.dial(executor.address), self._network.dial(executor.address)
+        executor.links[0].send(self._greeting)
+        executor.links[1].send(a.Heartbeat())
+        return executor, Arrived()
 
     def _serve(self, request: a.Request) -> a.Reply:
         try:
@@ -171,25 +176,25 @@ class Gang:
         except (OSError, UserError) as error:
             return a.Reply(request.ticket, error=error)
 
-    def _lose(self, helper: Helper, reason: str) -> tuple[Helper, Lost]:
-        self.dismiss(helper)
-        if not helper.has_spoken and not self.is_local:
-            reason += f" (at {helper.worker.address}; check that its firewall admits the team's ports)"
-        return helper, Lost(reason)
+    def _lose(self, executor: Executor, reason: str) -> tuple[Executor, Lost]:
+        self.stop(executor)
+        if not executor.has_spoken and not self.is_local:
+            reason += f" (at {executor.worker.address}; check that its firewall admits the team's ports)"
+        return executor, Lost(reason)
 
-    def _stop(self, helper: Helper, started: Future[tuple[int, str]]) -> None:
+    def _stop(self, executor: Executor, started: Future[tuple[int, str]]) -> None:
         with suppress(Exception):  # it never started, or the team has closed
-            stopping = self._cluster.stop_helper(helper.worker, started.result()[0])
+            stopping = self._cluster.stop_executor(executor.worker, started.result()[0])
             self._stopping = [*(earlier for earlier in self._stopping if not earlier.done()), stopping]
 
-    def _find_frozen(self) -> Helper | None:
+    def _find_frozen(self) -> Executor | None:
         # Only time spent listening counts, so a caller that was itself busy or suspended blames nobody.
         now = monotonic()
-        listened, self._last_look = min(now - self._last_look, a.PULSE_SECONDS), now
-        linked = [helper for helper in self.helpers.values() if helper.links]
-        for helper in linked:
-            helper.silent_for += listened
-        silent = [helper for helper in linked if helper.silent_for > _SILENT_SECONDS]
+        listened, self._last_look = min(now - self._last_look, a.HEARTBEAT_SECONDS), now
+        linked = [executor for executor in self.executors.values() if executor.links]
+        for executor in linked:
+            executor.silent_for += listened
+        silent = [executor for executor in linked if executor.silent_for > _SILENT_SECONDS]
         # If all are silent, they are more likely inside a long call that holds the GIL, and nobody could take over.
-        someone_lives = any(helper.silent_for < _SILENT_SECONDS / 2 for helper in linked)
+        someone_lives = any(executor.silent_for < _SILENT_SECONDS / 2 for executor in linked)
         return silent[0] if silent and someone_lives else None

@@ -1,4 +1,4 @@
-"""A helper's end of a job: its link to the caller, its pulse, and what every kind of helper says and hears."""
+"""An executor's end of a job: its link to the caller, its heartbeat, and what every kind of executor says and hears."""
 
 import asyncio
 import itertools
@@ -21,11 +21,11 @@ import numpy as np
 from oxteam.errors import UserError, is_out_of_memory
 from oxteam.team.net.dask_tls import DIAL_SECONDS, TeamSecurity
 from oxteam.team.net.links import Closed, Link, Network
-from oxteam.team.transfer.fetch import Courier, Parcel, SharedFiles
+from oxteam.team.transfer.fetch import BlobFetcher, Manifest, SharedFiles
 from oxteam.team.transfer.remote_import import CallersModules
 
-PULSE_SECONDS = 1.0
-_UNCLAIMED_SECONDS = 60  # after which a helper whose caller never dialled ends
+HEARTBEAT_SECONDS = 1.0
+_UNCLAIMED_SECONDS = 60  # after which an executor whose caller never dialled ends
 _PROBE_SECONDS = 0.2
 _SHARD_BYTES, _COLD_BYTES = 2**21, 2**25  # like gradients, a probe comes from memory and not from the cache
 
@@ -45,7 +45,7 @@ class OtherMachine:
 
 
 @dataclass(frozen=True)
-class Pulse:
+class Heartbeat:
     """Has a link of its own, so that it never queues behind a model."""
 
 
@@ -94,13 +94,13 @@ class Failed:
         return cls(text, "".join(traceback.format_exception(error)), is_out_of_memory(error), missing)
 
 
-class Attendant:
+class ExecutorContext:
     """The job's own messages go to `inbox`, unless `intercept` deals with them on the network's thread."""
 
     def __init__(self, security: TeamSecurity, host: str, ports: Sequence[int], scratch: str) -> None:
         self.inbox: SimpleQueue[Any] = SimpleQueue()
         self.intercept: Callable[[Link, Any], bool] = lambda link, message: False
-        self.courier: Courier | None = None
+        self.fetcher: BlobFetcher | None = None
         self.host = host
         self._scratch = scratch
         self._caller: Link | None = None
@@ -110,7 +110,7 @@ class Attendant:
         self.network = Network(security, self._deliver)
         self.address = self.network.listen(host, ports)
 
-    def run(self, work: Callable[["Attendant"], None]) -> None:
+    def run(self, work: Callable[["ExecutorContext"], None]) -> None:
         try:
             greeting = self._greeted.result(_UNCLAIMED_SECONDS)
         except TimeoutError:
@@ -131,11 +131,11 @@ class Attendant:
         self.send(Request(ticket, service, arguments))
         return answer
 
-    def unwrap(self, parcel: Parcel) -> Any:
-        return self.courier.unwrap(parcel) if self.courier else parcel[0]
+    def unwrap(self, manifest: Manifest) -> Any:
+        return self.fetcher.unwrap(manifest) if self.fetcher else manifest[0]
 
     def measure_link(self, address: str) -> float:
-        """Bytes a second to the helper at `address`; 0 if it cannot be reached."""
+        """Bytes a second to the executor at `address`; 0 if it cannot be reached."""
         link, size = self.network.dial(address), 0
         with closing(link), suppress(OSError):
             while True:
@@ -155,16 +155,16 @@ class Attendant:
         warnings.showwarning = lambda message, *_, **__: self.send(Notice(str(message)))
         if isinstance(greeting, SameMachine):
             if sys.platform == "linux":
-                os.setsid()  # Linux shares cores out by session: on a busy machine, all helpers would split one share
+                os.setsid()  # Linux shares cores out by session: on a busy machine, all executors would split one share
             os.chdir(greeting.folder)
             sys.path[:] = greeting.import_path
-            sys.meta_path.append(CallersModules(greeting.own_modules, Courier(self.ask).module))
+            sys.meta_path.append(CallersModules(greeting.own_modules, BlobFetcher(self.ask).module))
             return
         # An empty folder, so that a relative path cannot find some other file of that name.
         (empty := Path(self._scratch, "work")).mkdir(exist_ok=True)
         os.chdir(empty)
-        SharedFiles.courier = self.courier = Courier(self.ask)
-        sys.meta_path.insert(0, CallersModules(greeting.own_modules, self.courier.module))
+        SharedFiles.fetcher = self.fetcher = BlobFetcher(self.ask)
+        sys.meta_path.insert(0, CallersModules(greeting.own_modules, self.fetcher.module))
 
     def _deliver(self, link: Link, message: Any) -> None:
         match message:
@@ -173,7 +173,7 @@ class Attendant:
                 self._greeted.set_result(message)
             case Closed() if link is self._caller:
                 os._exit(0)
-            case Pulse():
+            case Heartbeat():
                 self.network.loop.submit(_beat(link))
             case Reply(ticket, value, None):
                 self._awaited.pop(ticket).set_result(value)
@@ -192,5 +192,5 @@ class Attendant:
 
 async def _beat(link: Link) -> None:
     while True:
-        link.send(Pulse())
-        await asyncio.sleep(PULSE_SECONDS)
+        link.send(Heartbeat())
+        await asyncio.sleep(HEARTBEAT_SECONDS)

@@ -17,7 +17,7 @@ from oxteam.team.auth.credentials import Membership
 from oxteam.team.jobs.records import Room
 from oxteam.team.jobs.task import Site, Task
 from oxteam.team.net.dask_tls import TeamSecurity
-from oxteam.team.net.rpc import POLL_SECONDS, Line
+from oxteam.team.net.rpc import POLL_SECONDS, RpcClient
 
 
 class Agent:
@@ -25,7 +25,9 @@ class Agent:
         folder = storage.private_folder(storage.cache_folder() / "jobs") / f"{standing.pin[:16]}-{standing.name}"
         shutil.rmtree(folder, ignore_errors=True)  # what a killed agent left
         self._scheduler, self._connected = "", asyncio.Event()
-        self._site = Site(standing.team, standing.name, "", room, folder, lambda: Line(self._address, security, True))
+        self._site = Site(
+            standing.team, standing.name, "", room, folder, lambda: RpcClient(self._address, security, True)
+        )
         self._is_away = is_away
         self._tasks: dict[str, Task] = {}
 

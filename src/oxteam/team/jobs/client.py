@@ -16,7 +16,7 @@ from oxteam.team.jobs import file_transfer, working_dir
 from oxteam.team.jobs.records import Launch, Spec, State
 from oxteam.team.net.dask_tls import TeamSecurity, quieten_dask
 from oxteam.team.net.event_loop import BackgroundLoop
-from oxteam.team.net.rpc import Line
+from oxteam.team.net.rpc import RpcClient
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ class Queue:
         needs = places[-1] if requirements else None
         spec = replace(spec, command=command, requirements=needs, submitter=self._standing.name)
 
-        async def work(line: Line) -> Any:
+        async def work(line: RpcClient) -> Any:
             return (await line.call("submit", asdict(replace(spec, files=await file_transfer.upload(line, tree))))).body
 
         shown: dict[str, Any] = self._with_line(work)
@@ -56,7 +56,7 @@ class Queue:
     def logs(self, job: int, follow: bool, show: Callable[[bytes], None]) -> dict[str, Any]:
         """Returns the job as it then stands."""
 
-        async def work(line: Line) -> Any:
+        async def work(line: RpcClient) -> Any:
             after = 0
             while True:
                 answer = await line.call("output", {"job": job, "after": after}, bulky=not follow)
@@ -73,7 +73,7 @@ class Queue:
     def fetch(self, job: int, folder: Path, overwrite: bool) -> list[Path]:
         """Where two machines wrote one name differently, the later one's goes under node-N/."""
 
-        async def work(line: Line) -> list[Path]:
+        async def work(line: RpcClient) -> list[Path]:
             files: dict[str, Any] = {}
             for node, bundle in enumerate((await line.call("written", job)).body):
                 for name, file in (await file_transfer.read_listing(line, bundle))["files"].items():
@@ -94,9 +94,9 @@ class Queue:
 
         return self._with_line(work)
 
-    def _with_line(self, work: Callable[[Line], Coroutine[Any, Any, T]], patient: bool = False) -> T:
+    def _with_line(self, work: Callable[[RpcClient], Coroutine[Any, Any, T]], patient: bool = False) -> T:
         async def run() -> T:
-            with closing(Line(lambda: self._scheduler, TeamSecurity(self._standing.identity), patient)) as line:
+            with closing(RpcClient(lambda: self._scheduler, TeamSecurity(self._standing.identity), patient)) as line:
                 return await work(line)
 
         try:

@@ -12,7 +12,7 @@ from typing import Any
 from distributed.comm import Comm
 
 from oxteam.errors import UserError
-from oxteam.team.cluster.scheduler import Entry
+from oxteam.team.cluster.scheduler import WorkerInfo
 from oxteam.team.jobs import placement
 from oxteam.team.jobs.leases import Guests
 from oxteam.team.jobs.lifecycle import Ledger
@@ -42,7 +42,7 @@ class Machine:
 class Dispatcher:
     """Lives on the leader's event loop."""
 
-    def __init__(self, folder: Path, workers: Callable[[], list[Entry]]) -> None:
+    def __init__(self, folder: Path, workers: Callable[[], list[WorkerInfo]]) -> None:
         self.ledger, self.guests, self.workers = Ledger(JobStore(folder)), Guests(), workers
         self.machines = {part.machine: Machine() for job in self.ledger.running() for part in job.parts}
         self._pieces = PieceStore(folder)

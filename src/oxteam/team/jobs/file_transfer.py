@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from oxteam import storage
 from oxteam.errors import UserError
 from oxteam.team.jobs.records import Bundle
-from oxteam.team.net.rpc import Line
+from oxteam.team.net.rpc import RpcClient
 from oxteam.team.transfer.blob_store import BlobCache, digest_of
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ class _Piece:
     digest: str
 
 
-async def upload(line: Line, tree: Tree) -> Bundle:
+async def upload(line: RpcClient, tree: Tree) -> Bundle:
     files, pieces = await asyncio.to_thread(_describe, tree)
     for batch in _batches(pieces.values(), lambda piece: 0):
         lacking = (await line.call("lacking", [piece.digest for piece in batch], bulky=True)).body
@@ -50,7 +50,7 @@ async def upload(line: Line, tree: Tree) -> Bundle:
     return [digest_of(part) for part in parts]
 
 
-async def read_listing(line: Line, bundle: Bundle) -> dict[str, Any]:
+async def read_listing(line: RpcClient, bundle: Bundle) -> dict[str, Any]:
     """`files`, by path, each with its `size`, `pieces` and whether it is `executable`; and `folders`."""
     if not bundle:
         return {"files": {}, "folders": []}
@@ -63,7 +63,7 @@ async def read_listing(line: Line, bundle: Bundle) -> dict[str, Any]:
     return listing
 
 
-async def download(line: Line, files: Mapping[str, Any], folder: Path, cache: BlobCache | None = None) -> None:
+async def download(line: RpcClient, files: Mapping[str, Any], folder: Path, cache: BlobCache | None = None) -> None:
     wanted = [
         _Piece(folder / name, at * _PIECE, min(_PIECE, file["size"] - at * _PIECE), digest)
         for name, file in files.items()

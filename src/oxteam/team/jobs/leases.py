@@ -8,7 +8,7 @@ from typing import Any
 
 from distributed.comm import Comm
 
-from oxteam.team.cluster.scheduler import Entry
+from oxteam.team.cluster.scheduler import WorkerInfo
 from oxteam.team.jobs.placement import Use, left_of
 from oxteam.team.jobs.records import Job, Launch, Room
 
@@ -95,7 +95,7 @@ class Guests:
             guest.seats = {name: seat for name, seat in guest.seats.items() if seat.machine not in away} or guest.seats
 
     def grant(
-        self, workers: Sequence[Entry], free: dict[str, Room], closed: Collection[str], jobs: Mapping[int, Job]
+        self, workers: Sequence[WorkerInfo], free: dict[str, Room], closed: Collection[str], jobs: Mapping[int, Job]
     ) -> None:
         """Give out what is `free`, to the earliest guest first. Nothing more goes from machines that are `closed`."""
         for guest in self.present.values():
@@ -116,7 +116,7 @@ class Guests:
                         guest.seats[worker.name], free[machine] = grant, room - grant.use.room
 
 
-def _grant(worker: Entry, room: Room, of_its_job: bool) -> Grant | None:
+def _grant(worker: WorkerInfo, room: Room, of_its_job: bool) -> Grant | None:
     gpu_is_free = worker.gpu in room.gpus
     if room.cores < 1 or (worker.gpu and worker.device and not gpu_is_free):
         return None

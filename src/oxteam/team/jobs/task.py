@@ -20,7 +20,7 @@ from oxteam import storage
 from oxteam.errors import UserError
 from oxteam.team.jobs import env_vars, file_transfer, working_dir
 from oxteam.team.jobs.records import Launch, Room, Spec
-from oxteam.team.net.rpc import Line
+from oxteam.team.net.rpc import RpcClient
 from oxteam.team.transfer.blob_store import BlobCache
 
 _SEND_SECONDS = 0.2
@@ -34,7 +34,7 @@ class Site:
     host: str
     room: Room
     folder: Path
-    dial: Callable[[], Line]
+    dial: Callable[[], RpcClient]
 
 
 class Task:

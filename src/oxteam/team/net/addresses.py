@@ -13,7 +13,7 @@ from oxteam.errors import UserError
 T = TypeVar("T")
 
 DEFAULT_PORT = 7340
-PORTS = 32  # the leader's own, then those that schedulers, workers and helpers take the first free one of
+PORTS = 32  # the leader's own, then those that schedulers, workers and executors take the first free one of
 ANY_PORT = (0,)
 _VIRTUAL = ("docker", "br-", "veth", "virbr", "vbox", "vmnet", "vmware", "tun", "utun", "tailscale")
 

@@ -42,7 +42,7 @@ def handler_for(services: Mapping[str, Service]) -> Callable[..., Awaitable[dict
     return handle
 
 
-class Line:
+class RpcClient:
     """One call at a time. It dials when it has to. OSError: the leader is lost."""
 
     def __init__(self, scheduler: Callable[[], str], security: TeamSecurity, patient: bool = False) -> None:

@@ -24,7 +24,7 @@ from oxteam import tls
 from oxteam.errors import UserError
 from oxteam.team.auth.credentials import Membership, Unreachable
 from oxteam.team.cluster.watch import follow_roll
-from oxteam.team.executors.launcher import Errand, Helpers
+from oxteam.team.executors.launcher import ExecutorSpec, Launcher
 from oxteam.team.jobs.agent import Agent
 from oxteam.team.jobs.records import Room
 from oxteam.team.net import addresses
@@ -39,9 +39,9 @@ _RETRY_SECONDS = 1
 
 class Host:
     def __init__(self) -> None:
-        # One folder for Dask's, multiprocessing's and helpers' temporary files, as none of them gets to tidy up.
+        # One folder for Dask's, multiprocessing's and executors' temporary files, as none of them gets to tidy up.
         self._scratch = tempfile.tempdir = tempfile.mkdtemp(prefix="oxteam-")
-        self._helpers = Helpers()
+        self._executors = Launcher()
         self._workers: list[Worker] = []
         self._agent: Agent | None = None
         self._duties: list[asyncio.Task[None]] = []
@@ -52,7 +52,7 @@ class Host:
             while line := await asyncio.to_thread(sys.stdin.readline):
                 order = json.loads(line)
                 if "preload" in order:
-                    self._helpers.preload(order["preload"])
+                    self._executors.preload(order["preload"])
                 elif "membership" in order:
                     seats = [Seat(**seat) for seat in order["seats"]]
                     self._work(Membership.from_json(order["membership"]), seats, Offer(**order["offer"]))
@@ -98,7 +98,7 @@ class Host:
     async def _stay_joined(
         self, membership: Membership, seats: list[Seat], security: TeamSecurity, agent: Agent
     ) -> None:
-        """Helpers and jobs outlive the connection: they go on while the leader restarts."""
+        """Executors and jobs outlive the connection: they go on while the leader restarts."""
         while True:
             joined = False
             with suppress(OSError, Unreachable):
@@ -111,7 +111,7 @@ class Host:
                     joined = True
                     _say(f"Working in the team {membership.team} as {', '.join(seat.name for seat in seats)}.")
                     async for entries in roll:
-                        self._helpers.revoke(security.guard.revoked)
+                        self._executors.revoke(security.guard.revoked)
                         if not {worker.id for worker in self._workers} <= {entry.session for entry in entries}:
                             break
             if joined:
@@ -121,13 +121,13 @@ class Host:
             await asyncio.sleep(0 if joined else _RETRY_SECONDS)
 
     async def _seat(self, seat: Seat, machine_name: str, scheduler: str, host: str, security: TeamSecurity) -> None:
-        async def start_helper(entry: str, imports: Sequence[str]) -> tuple[int, str]:
-            self._helpers.revoke(security.guard.revoked)
-            errand = Errand(entry, imports, host, self._ports, security.identity, self._scratch)
-            return await asyncio.to_thread(self._helpers.start, errand)
+        async def start_executor(entry: str, imports: Sequence[str]) -> tuple[int, str]:
+            self._executors.revoke(security.guard.revoked)
+            spec = ExecutorSpec(entry, imports, host, self._ports, security.identity, self._scratch)
+            return await asyncio.to_thread(self._executors.start, spec)
 
-        async def stop_helper(pid: int) -> None:
-            await asyncio.to_thread(self._helpers.stop, pid)
+        async def stop_executor(pid: int) -> None:
+            await asyncio.to_thread(self._executors.stop, pid)
 
         description = vars(seat) | {
             "machine": machine_name,
@@ -152,7 +152,7 @@ class Host:
             startup_information={"oxteam": lambda _: description},
             death_timeout=2 * DIAL_SECONDS,
         )
-        worker.handlers |= {"start_helper": start_helper, "stop_helper": stop_helper}
+        worker.handlers |= {"start_executor": start_executor, "stop_executor": stop_executor}
         self._workers.append(worker)
         try:
             await worker.start()
@@ -160,7 +160,7 @@ class Host:
             raise OSError(f"{seat.name} could not register: {error.__cause__}") from error
 
     def _exit(self, status: int) -> NoReturn:
-        self._helpers.stop()
+        self._executors.stop()
         if self._agent:
             self._agent.end_all()
         for child in psutil.Process().children():  # multiprocessing's own servers

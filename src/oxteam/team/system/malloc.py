@@ -1,4 +1,4 @@
-"""How helpers' memory is allocated under glibc. Elsewhere, these settings do nothing."""
+"""How executors' memory is allocated under glibc. Elsewhere, these settings do nothing."""
 
 import ctypes
 import platform

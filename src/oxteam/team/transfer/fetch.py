@@ -1,7 +1,7 @@
 """Getting a caller's files, modules and weights to workers that share no disk with it.
 
-A helper asks for what it lacks when it needs it, so work starts before everything has arrived. The caller answers
-with a hash, and the content follows only if the helper's cache does not hold it.
+An executor asks for what it lacks when it needs it, so work starts before everything has arrived. The caller answers
+with a hash, and the content follows only if the executor's cache does not hold it.
 """
 
 import weakref
@@ -14,17 +14,17 @@ from typing import Any, ClassVar
 from oxteam.team.transfer import remote_import
 from oxteam.team.transfer.blob_store import BlobCache, digest_of
 
-Parcel = Sequence[Any]  # pieces in order: each is content, or the hash of content
+Manifest = Sequence[Any]  # pieces in order: each is content, or the hash of content
 Stamp = tuple[int, int]
 
 _WORTH_HASHING = 32_768
 
 
 class SharedFiles:
-    """Files of the caller's that a job's helpers may read. It travels as their names."""
+    """Files of the caller's that a job's executors may read. It travels as their names."""
 
     _live: ClassVar[weakref.WeakSet["SharedFiles"]] = weakref.WeakSet()
-    courier: ClassVar["Courier | None"] = None  # set in a helper on a team of machines
+    fetcher: ClassVar["BlobFetcher | None"] = None  # set in an executor on a team of machines
 
     def __init__(self, paths: Iterable[str | Path]) -> None:
         self.paths = [str(Path(path).absolute()) for path in paths]
@@ -36,28 +36,28 @@ class SharedFiles:
 
     def read(self, number: int) -> bytes | None:
         """The file's content, or None if the file itself can be opened here."""
-        return self.courier.file(self.paths[number]) if self.courier else None
+        return self.fetcher.file(self.paths[number]) if self.fetcher else None
 
     @classmethod
     def offers(cls, path: str) -> bool:
         return any(path in files._offered for files in cls._live)
 
 
-class Depot:
-    """The caller's side. Its public methods answer helpers' requests of the same names."""
+class BlobServer:
+    """The caller's side. Its public methods answer executors' requests of the same names."""
 
     def __init__(self) -> None:
         self._content: dict[str, Callable[[], bytes | memoryview]] = {}
         self._digests: dict[str, str] = {}
 
-    def wrap(self, pieces: Iterable[memoryview]) -> Parcel:
+    def wrap(self, pieces: Iterable[memoryview]) -> Manifest:
         return [self._offer(piece) if len(piece) >= _WORTH_HASHING else bytes(piece) for piece in pieces]
 
     def blob(self, digest: str) -> bytes:
         return bytes(self._content[digest]())
 
     def file(self, path: str, their_stamp: Stamp | None) -> str | None:
-        """The file's hash, or None if the helper sees the very same file at that path."""
+        """The file's hash, or None if the executor sees the very same file at that path."""
         if not SharedFiles.offers(path):
             raise PermissionError(f"{path} is not one of this job's files")
         if their_stamp is not None and their_stamp == _stamp(path):
@@ -76,15 +76,15 @@ class Depot:
         return digest
 
 
-class Courier:
-    """The helper's side."""
+class BlobFetcher:
+    """The executor's side."""
 
     def __init__(self, ask: Callable[..., Future[Any]]) -> None:
         self._ask = ask
         self._cache = BlobCache()
 
-    def unwrap(self, parcel: Parcel) -> bytes:
-        return b"".join(self._blob(piece) if isinstance(piece, str) else piece for piece in parcel)
+    def unwrap(self, manifest: Manifest) -> bytes:
+        return b"".join(self._blob(piece) if isinstance(piece, str) else piece for piece in manifest)
 
     def file(self, path: str) -> bytes | None:
         digest = self._ask("file", path, _stamp(path)).result()

@@ -13,7 +13,7 @@ _ALIGNMENT = 16  # elements
 
 
 class Gradients:
-    """`own` is the sum over this worker's slices of a step. The exchange fills `total` with the whole team's.
+    """`own` is the sum over this worker's micro-batches of a step. The exchange fills `total` with the whole team's.
 
     `own` is never summed in place, so a step that loses a worker can be summed again with nothing recomputed.
     """
@@ -76,7 +76,7 @@ class Gradients:
         return views
 
     def hand_to_optimizer(self, scale: float, used: NDArray[np.bool_], exchanged: bool) -> None:
-        """Set each `grad` to the step's gradient. One that no slice used stays None, as in a plain loop."""
+        """Set each `grad` to the step's gradient. One that no micro-batch used stays None, as in a plain loop."""
         views = self.summed(scale, exchanged)
         for at in np.flatnonzero(used).tolist():
             gradient = views[at].to(self._parameters[at].dtype)

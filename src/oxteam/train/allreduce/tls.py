@@ -59,7 +59,7 @@ class Peers:
         return None
 
 
-class Exchange(Peers):
+class TlsAllReduce(Peers):
     def __init__(self, network: Network, gradients: Gradients, name: str, on_done: Callable[[int, str | None], None]):
         """`on_done` gets the round's number when `gradients.total` is whole, or with the reason why it cannot be."""
         super().__init__(network, name)
@@ -118,7 +118,7 @@ class Exchange(Peers):
             return
         del self._parts[bucket]
         sent = total = self._gradients.total[span := self._span(bucket, self._rank)]
-        with np.errstate(all="ignore"):  # the leader reports a run that diverges
+        with np.errstate(all="ignore"):  # the driver reports a run that diverges
             np.add(parts[0], parts[1], out=total)
             for later in range(2, self._size):
                 total += parts[later]

@@ -16,7 +16,7 @@ from oxteam.train.allreduce.buckets import Gradients
 from oxteam.train.allreduce.tls import Peers, Round
 
 _MEETING_SECONDS = 60
-_PATIENCE = timedelta(hours=2)  # a peer may compute for that long; the leader notices a lost one far sooner
+_PATIENCE = timedelta(hours=2)  # a peer may compute for that long; the driver notices a lost one far sooner
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class StoreEntry:
     value: bytes
 
 
-class _Noticeboard(dist.Store):
+class _LinkStore(dist.Store):
     """Where a group's members find each other. torch's own TCPStore would admit anyone, so entries go over TLS."""
 
     def __init__(self, publish: Callable[[str, bytes], None]) -> None:
@@ -57,14 +57,14 @@ class _Noticeboard(dist.Store):
                 raise TimeoutError("a member of the group did not appear")
 
 
-class Collective(Peers):
-    """Like `Exchange`. A group cannot be interrupted, so one that loses a member is abandoned with its thread."""
+class TorchAllReduce(Peers):
+    """Like `TlsAllReduce`. A group cannot be interrupted, so one that loses a member is abandoned with its thread."""
 
     def __init__(self, network: Network, gradients: Gradients, name: str, on_done: Callable[[int, str | None], None]):
         super().__init__(network, name)
         self._gradients, self._on_done = gradients, on_done
         self._round = Round(0, 0, {})
-        self._boards: dict[int, _Noticeboard] = {}
+        self._stores: dict[int, _LinkStore] = {}
         self._work: SimpleQueue[tuple[int, int] | None] = SimpleQueue()
 
     def use(self, backend: str, host: str, device: torch.device) -> None:
@@ -77,9 +77,9 @@ class Collective(Peers):
         if now.generation != self._round.generation:
             self._work.put(None)
             self._work = SimpleQueue()
-            self._boards = {number: board for number, board in self._boards.items() if number >= now.generation}
+            self._stores = {number: store for number, store in self._stores.items() if number >= now.generation}
             if len(now.roster) > 1:
-                arguments = (now, self._board(now.generation), self._work)
+                arguments = (now, self._store(now.generation), self._work)
                 threading.Thread(target=self._reduce, args=arguments, daemon=True).start()
         self._round, self._ready, self._next = now, set[int](), 0
 
@@ -91,23 +91,23 @@ class Collective(Peers):
 
     def receive(self, message: object) -> bool:
         if isinstance(message, StoreEntry) and message.generation >= self._round.generation:
-            self._board(message.generation).post(message.key, message.value)
+            self._store(message.generation).post(message.key, message.value)
         return isinstance(message, StoreEntry)
 
     def commit(self) -> None:
         """It keeps nothing between steps."""
 
-    def _board(self, generation: int) -> _Noticeboard:
+    def _store(self, generation: int) -> _LinkStore:
         def publish(key: str, value: bytes) -> None:
             for link in self._peers.values():
                 link.send(StoreEntry(generation, key, value))
 
-        return self._boards.setdefault(generation, _Noticeboard(publish))
+        return self._stores.setdefault(generation, _LinkStore(publish))
 
-    def _reduce(self, first: Round, board: _Noticeboard, work: SimpleQueue[tuple[int, int] | None]) -> None:
+    def _reduce(self, first: Round, store: _LinkStore, work: SimpleQueue[tuple[int, int] | None]) -> None:
         buckets, own = self._gradients.buckets, torch.from_numpy(self._gradients.own)
         try:
-            group = self._group(board, list(first.roster).index(self.name), len(first.roster))
+            group = self._group(store, list(first.roster).index(self.name), len(first.roster))
             scratch = torch.empty_like(own, device=self._device)  # a failed all-reduce leaves it half summed
             while task := work.get():
                 number, bucket = task
@@ -117,14 +117,14 @@ class Collective(Peers):
         except Exception as error:
             self.network.loop.call(self._fail, first.generation, f"{self._backend} failed: {error}")
 
-    def _group(self, board: _Noticeboard, rank: int, size: int) -> Any:
+    def _group(self, store: _LinkStore, rank: int, size: int) -> Any:
         if self._backend == "nccl":
             torch.cuda.set_device(self._device)
-            return dist.ProcessGroupNCCL(board, rank, size, dist.ProcessGroupNCCL.Options())
+            return dist.ProcessGroupNCCL(store, rank, size, dist.ProcessGroupNCCL.Options())
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
         options._devices, options._timeout = [gloo.create_device(hostname=self._host)], _PATIENCE
-        return gloo(board, rank, size, options)
+        return gloo(store, rank, size, options)
 
     def _accept(self, number: int, bucket: int, summed: torch.Tensor) -> None:
         if number == self._round.number:

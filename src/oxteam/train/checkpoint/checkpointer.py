@@ -17,7 +17,7 @@ CHECKPOINT_VERSION = 1
 STEPS_VERSION = 1
 
 
-class Journal:
+class Checkpointer:
     def __init__(self, folder: Path) -> None:
         self._checkpoint = folder / CHECKPOINT
         self._steps = folder / STEPS

@@ -19,8 +19,8 @@ _generators_lock = threading.RLock()
 
 
 @dataclass(frozen=True)
-class Slice:
-    """The unit of work. Any worker that is given it computes the same thing."""
+class MicroBatch:
+    """The unit of work, which users know as a slice (`slice_size`). Any worker computes the same thing from it."""
 
     index: int
     rows: tuple[int, ...]
@@ -42,7 +42,7 @@ def seed_generators(seed: int) -> None:
 
 @contextmanager
 def generators_kept() -> Iterator[None]:
-    """Leave the caller's global generators as they were found."""
+    """Leave the driver's global generators as they were found."""
     with _generators_lock:  # folds are led from several threads
         python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
         try:
@@ -70,15 +70,17 @@ def cut(
     *seed_path: int | str,
     join_lone: bool = False,
     costs: NDArray[np.float64] | None = None,
-) -> list[Slice]:
-    """Cut `rows` into slices of `size`. With `join_lone`, one row left over joins the slice before it."""
+) -> list[MicroBatch]:
+    """Cut `rows` into micro-batches of `size`. With `join_lone`, one row left over joins the micro-batch before it."""
     every = tuple(rows)
     starts = list(range(0, len(every), size))
     if join_lone and len(starts) > 1 and len(every) % size == 1:
         starts.pop()
     parts = (every[start:end] for start, end in itertools.pairwise([*starts, len(every)]))
     return [
-        Slice(at, part, derive_seed(*seed_path, at), len(part) if costs is None else float(costs[list(part)].sum()))
+        MicroBatch(
+            at, part, derive_seed(*seed_path, at), len(part) if costs is None else float(costs[list(part)].sum())
+        )
         for at, part in enumerate(parts)
     ]
 
@@ -108,14 +110,14 @@ class Batches:
     def epoch_of(self, step: int) -> int:
         return -(-step // self.steps_per_epoch)
 
-    def slices(self, step: int) -> list[Slice]:
+    def micro_batches(self, step: int) -> list[MicroBatch]:
         start = (step - 1) % self.steps_per_epoch * self.batch_size
         rows = self._order(self.epoch_of(step))[start : start + self.batch_size].tolist()
         return cut(rows, self.slice_size, self.seed, "step", step, join_lone=self.join_lone, costs=self.costs)
 
-    def trial_slice(self) -> Slice:
+    def trial_micro_batch(self) -> MicroBatch:
         """One to measure workers on. Of unequal rows it has the costliest, as memory must hold those too."""
-        first = self.slices(1)[0]
+        first = self.micro_batches(1)[0]
         if self.costs is None:
             return first
         return cut(np.argsort(-self.costs)[: len(first.rows)].tolist(), len(first.rows), costs=self.costs)[0]

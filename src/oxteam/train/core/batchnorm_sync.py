@@ -1,7 +1,7 @@
 """A model's buffers, kept the same on every worker.
 
-Each slice starts from the step's buffers and reports what it did to them. The leader replays those changes in slice
-order, which gives what one machine would hold had it run the slices one after another.
+Each micro-batch starts from the step's buffers and reports what it did to them. The driver replays those changes
+in order, which gives what one machine would hold had it run the micro-batches one after another.
 """
 
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 @dataclass
 class Buffers:
-    """BatchNorm's statistics are joined into one array, as a model has dozens and each slice copies them."""
+    """BatchNorm's statistics are joined into one array, as a model has dozens and each micro-batch copies them."""
 
     statistics: NDArray[np.float64]  # every layer's running mean, then its running variance
     updates: NDArray[np.int64]  # every layer's num_batches_tracked
@@ -41,7 +41,7 @@ def _read(layers: Sequence[Any]) -> Buffers:
 
 
 class BufferKeeper:
-    """A trainer's side: reports and undoes each slice's changes, and adopts the committed ones."""
+    """A trainer's side: reports and undoes each micro-batch's changes, and adopts the committed ones."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -61,7 +61,7 @@ class BufferKeeper:
         return replace(_read(self._layers), others=others)
 
     def take_changes(self) -> tuple[Buffers, Buffers] | None:
-        """The buffers before and after the slice, if it changed any. The model returns to the former."""
+        """The buffers before and after the micro-batch, if it changed any. The model returns to the former."""
         after = _read(self._layers)
         for name, start in self._start.others.items():
             if not torch.equal(now := self._model.get_buffer(name), start):
@@ -116,7 +116,7 @@ def average(ends: Sequence[tuple[int, Buffers]]) -> Buffers | None:
 
 
 class BufferCombiner:
-    """The leader's side."""
+    """The driver's side."""
 
     def __init__(self, model: nn.Module) -> None:
         layers = _tracking_layers(model)
@@ -125,11 +125,11 @@ class BufferCombiner:
         self._retained = self._spread([1 - (layer.momentum or 0.0) for layer in layers])
 
     def combine(self, changes: Sequence[tuple[Buffers, Buffers]]) -> Buffers:
-        """Replay `changes`, given in slice order. Of a buffer that is not BatchNorm's, the last change stands."""
+        """Replay `changes`, given in micro-batch order. Of a buffer that is not BatchNorm's, the last change stands."""
         start = changes[0][0]
         combined = Buffers(start.statistics, start.updates, {})
         for _, after in changes:
-            # An update is affine, so a slice that took `start` to `after` takes `start + d` to `after + kept * d`.
+            # An update is affine, so one that took `start` to `after` takes `start + d` to `after + kept * d`.
             calls = after.updates - start.updates
             moving = after.statistics + self._retained ** self._spread(calls) * (combined.statistics - start.statistics)
             totals = self._totals(combined) + self._totals(after) - self._totals(start)

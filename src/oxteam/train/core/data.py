@@ -1,4 +1,4 @@
-"""Batches for a trainer: loaded where it runs if that works, and otherwise by the caller and streamed."""
+"""Batches for a trainer: loaded where it runs if that works, and otherwise by the driver and streamed."""
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -10,25 +10,25 @@ from torch.utils import _pytree as pytree
 from torch.utils.data import default_collate
 
 from oxteam.errors import UserError, is_out_of_memory, some
-from oxteam.train.core.batches import Slice, seed_generators
+from oxteam.train.core.batches import MicroBatch, seed_generators
 from oxteam.train.core.serialization import Packed, unpack
-from oxteam.train.core.spec import Job
+from oxteam.train.core.spec import TrainSpec
 
 
-def load_batch(job: Job, dataset: str, piece: Slice) -> Any:
-    seed_generators(piece.seed)
-    source = job.datasets[dataset]
-    where = f"rows {some(piece.rows)}"
+def load_batch(spec: TrainSpec, dataset: str, micro_batch: MicroBatch) -> Any:
+    seed_generators(micro_batch.seed)
+    source = spec.datasets[dataset]
+    where = f"rows {some(micro_batch.rows)}"
     try:
         if getattr(source, "__getitems__", None):
-            samples = source.__getitems__(list(piece.rows))
+            samples = source.__getitems__(list(micro_batch.rows))
         else:
             samples = []
-            for row in piece.rows:
+            for row in micro_batch.rows:
                 where = f"row {row}"
                 samples.append(source[row])
-        where = f"collating rows {some(piece.rows)}"
-        return (job.collate_fn or default_collate)(samples)
+        where = f"collating rows {some(micro_batch.rows)}"
+        return (spec.collate_fn or default_collate)(samples)
     except Exception as error:
         if isinstance(error, UserError) or is_out_of_memory(error):
             raise
@@ -40,46 +40,49 @@ def prefetch(dataset: Any, rows: Sequence[int]) -> None:
         dataset.prefetch_rows(rows)
 
 
-class Feeder:
-    """`job.datasets` holds those that can be loaded here. `ask` has the caller load a slice."""
+class BatchLoader:
+    """`spec.datasets` holds those that can be loaded here. `ask` has the driver load a micro-batch."""
 
     def __init__(
-        self, job: Job, ask: Callable[[str, Slice], Future[Packed]], tell: Callable[[str, BaseException], None] | None
+        self,
+        spec: TrainSpec,
+        ask: Callable[[str, MicroBatch], Future[Packed]],
+        tell: Callable[[str, BaseException], None] | None,
     ) -> None:
-        """With `tell`, this is another machine than the caller's: it is told of each dataset that fails here."""
-        self._job, self._ask, self._tell = job, ask, tell
-        self._unchecked = set(job.datasets) if tell else set()
-        self._asked: dict[tuple[str, Slice], Future[Packed]] = {}
+        """With `tell`, this is another machine than the driver's: it is told of each dataset that fails here."""
+        self._spec, self._ask, self._tell = spec, ask, tell
+        self._unchecked = set(spec.datasets) if tell else set()
+        self._asked: dict[tuple[str, MicroBatch], Future[Packed]] = {}
 
-    def expect(self, dataset: str, slices: Sequence[Slice], likely_next: Sequence[int] = ()) -> None:
+    def expect(self, dataset: str, micro_batches: Sequence[MicroBatch], likely_next: Sequence[int] = ()) -> None:
         """Begin to fetch these. Does not block."""
-        if (source := self._job.datasets.get(dataset)) is not None:
-            prefetch(source, [*(row for piece in slices for row in piece.rows), *likely_next])
+        if (source := self._spec.datasets.get(dataset)) is not None:
+            prefetch(source, [*(row for micro_batch in micro_batches for row in micro_batch.rows), *likely_next])
         else:
-            self._asked |= {(dataset, piece): self._ask(dataset, piece) for piece in slices}
+            self._asked |= {(dataset, micro_batch): self._ask(dataset, micro_batch) for micro_batch in micro_batches}
 
-    def batch(self, dataset: str, piece: Slice) -> Any:
-        if dataset not in self._job.datasets:
-            return self._streamed(dataset, piece)
+    def batch(self, dataset: str, micro_batch: MicroBatch) -> Any:
+        if dataset not in self._spec.datasets:
+            return self._streamed(dataset, micro_batch)
         try:
-            batch = load_batch(self._job, dataset, piece)
+            batch = load_batch(self._spec, dataset, micro_batch)
         except UserError as error:
             if self._tell is None:
                 raise
-            return self._stream_from_now(dataset, self._streamed(dataset, piece), error.__cause__ or error)
+            return self._stream_from_now(dataset, self._streamed(dataset, micro_batch), error.__cause__ or error)
         if dataset in self._unchecked:
             # A dataset may read another file of the same name here, or hide a missing one.
             self._unchecked.remove(dataset)
-            if not _alike(batch, callers := self._streamed(dataset, piece)):
+            if not _alike(batch, callers := self._streamed(dataset, micro_batch)):
                 return self._stream_from_now(dataset, callers, ValueError("its samples differ there"))
         return batch
 
-    def _streamed(self, dataset: str, piece: Slice) -> Any:
-        return unpack((self._asked.pop((dataset, piece), None) or self._ask(dataset, piece)).result())
+    def _streamed(self, dataset: str, micro_batch: MicroBatch) -> Any:
+        return unpack((self._asked.pop((dataset, micro_batch), None) or self._ask(dataset, micro_batch)).result())
 
     def _stream_from_now(self, dataset: str, batch: Any, cause: BaseException) -> Any:
         assert self._tell is not None
-        self._job.datasets = {name: source for name, source in self._job.datasets.items() if name != dataset}
+        self._spec.datasets = {name: source for name, source in self._spec.datasets.items() if name != dataset}
         self._tell(dataset, cause)
         return batch
 

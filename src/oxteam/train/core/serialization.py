@@ -51,7 +51,7 @@ def unpack(packed: Packed | bytes) -> Any:
 
 
 def cut_at_tensors(packed: Packed) -> Iterator[memoryview]:
-    """`packed` in pieces, each tensor's bytes one of them: the same weights then hash the same in any job."""
+    """`packed` in pieces, each tensor's bytes one of them: the same weights then hash the same in any run."""
     content, cuts = packed.data, [0]
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
         for record in archive.infolist():

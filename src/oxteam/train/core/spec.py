@@ -8,13 +8,13 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from oxteam.train.core.sync_config import Syncing
+from oxteam.train.core.sync_config import SyncConfig
 
 TRAINING = "training"
 
 
 @dataclass
-class Job:
+class TrainSpec:
     """Sent as one piece, so that the optimizer, the loss and the model still share their parameters on arrival."""
 
     model: nn.Module
@@ -24,7 +24,7 @@ class Job:
     step: Callable[..., Any] | None = None
     collate_fn: Callable[..., Any] | None = None
     clip_grad_norm: float | None = None
-    syncing: Syncing = field(default_factory=Syncing)
+    sync_config: SyncConfig = field(default_factory=SyncConfig)
     default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
     matmul_precision: str = field(default_factory=torch.get_float32_matmul_precision)
 
@@ -41,8 +41,8 @@ class Job:
     def gradient_bytes(self) -> int:
         return sum(parameter.nbytes for parameter in self.trained_parameters())
 
-    def wire_bytes(self, syncing: Syncing) -> float:
-        return syncing.wire_bytes(sum(p.numel() for p in self.trained_parameters()), self.gradient_bytes())
+    def wire_bytes(self, sync_config: SyncConfig) -> float:
+        return sync_config.wire_bytes(sum(p.numel() for p in self.trained_parameters()), self.gradient_bytes())
 
     def state(self) -> dict[str, Any]:
         assert self.optimizer is not None

@@ -10,7 +10,7 @@ TRANSPORTS = ("tls", "gloo", "nccl")
 
 
 @dataclass(frozen=True)
-class Syncing:
+class SyncConfig:
     every: int | Literal["auto"] = 1
     compress: str | None = None
     transport: str = "tls"

@@ -12,13 +12,13 @@ from oxteam.errors import UserError
 from oxteam.report.progress import Progress, StepView, WorkerView
 from oxteam.train import inference
 from oxteam.train.callbacks import Run
-from oxteam.train.checkpoint.checkpointer import Journal
+from oxteam.train.checkpoint.checkpointer import Checkpointer
 from oxteam.train.core.batches import cut
 from oxteam.train.core.spec import TRAINING
 from oxteam.train.driver.interrupts import deferred_interrupt
-from oxteam.train.driver.replica_group import Crew
-from oxteam.train.driver.scaling import staffing_for
-from oxteam.train.driver.state import Course
+from oxteam.train.driver.replica_group import ReplicaGroup
+from oxteam.train.driver.scaling import start_scaling
+from oxteam.train.driver.state import TrainState
 from oxteam.train.driver.step import Committed, Stepper
 from oxteam.train.planner.local_sizing import Workload
 
@@ -29,25 +29,27 @@ _CHECKPOINT_SECONDS = 60
 _CHECKPOINT_COST_RATIO = 50
 
 
-class Leader:
-    def __init__(self, course: Course, crew: Crew, journal: Journal | None, progress: Progress) -> None:
-        self._course, self._crew, self._journal, self._progress = course, crew, journal, progress
-        self._batches, self._result = course.batches, course.result
-        self._stepper = Stepper(crew)
-        self._run = Run(course.job, course.result, course.batches.epoch_of, self._stepper.update_caller)
-        self._began = monotonic() - course.result.elapsed
+class Driver:
+    def __init__(
+        self, state: TrainState, replicas: ReplicaGroup, checkpointer: Checkpointer | None, progress: Progress
+    ) -> None:
+        self._state, self._replicas, self._checkpointer, self._progress = state, replicas, checkpointer, progress
+        self._batches, self._result = state.batches, state.result
+        self._stepper = Stepper(replicas)
+        self._run = Run(state.spec, state.result, state.batches.epoch_of, self._stepper.update_caller)
+        self._began = monotonic() - state.result.elapsed
         self._saved = self._position()
         self._interrupted = Event()
 
-    def lead(self) -> None:
+    def run(self) -> None:
         if self._steps_remain() or self._epoch_is_open():
-            self._staff()
+            self._scale()
         self._next_checkpoint = monotonic() + _CHECKPOINT_SECONDS
         with deferred_interrupt() as self._interrupted:
             while True:
-                if self._epoch_is_open() and self._course.step % self._batches.steps_per_epoch == 0:
+                if self._epoch_is_open() and self._state.step % self._batches.steps_per_epoch == 0:
                     self._close_epoch()
-                    self._course.advance_scheduler("epoch")
+                    self._state.advance_scheduler("epoch")
                     self._save()
                 self._pause_if_interrupted()
                 if not self._steps_remain():
@@ -58,90 +60,98 @@ class Leader:
             self._close_epoch()
         self._stepper.update_caller()
         self._result.elapsed = monotonic() - self._began
-        for callback in self._course.callbacks:
+        for callback in self._state.callbacks:
             callback.on_end(self._run)
 
     def _steps_remain(self) -> bool:
-        return self._course.step < self._course.last_step and not self._result.stopped_early
+        return self._state.step < self._state.last_step and not self._result.stopped_early
 
     def _epoch_is_open(self) -> bool:
-        return self._course.step > int(self._run.metrics.get("step", 0))
+        return self._state.step > int(self._run.metrics.get("step", 0))
 
     def _position(self) -> tuple[int, int]:
-        return self._course.step, len(self._result.history)
+        return self._state.step, len(self._result.history)
 
-    def _staff(self) -> None:
-        batches, crew = self._batches, self._crew
-        slices, steps = batches.slices(1), self._course.last_step - self._course.step
-        batch_size = sum(len(piece.rows) for piece in slices)
-        workload = Workload(batch_size, batches.slice_size, steps, crew.job.gradient_bytes())
-        self._staffing = staffing_for(crew, TRAINING, batches.trial_slice(), workload)
-        for line in self._staffing.describe():
+    def _scale(self) -> None:
+        batches, replicas = self._batches, self._replicas
+        micro_batches, steps = batches.micro_batches(1), self._state.last_step - self._state.step
+        batch_size = sum(len(micro_batch.rows) for micro_batch in micro_batches)
+        workload = Workload(batch_size, batches.slice_size, steps, replicas.spec.gradient_bytes())
+        self._scaling = start_scaling(replicas, TRAINING, batches.trial_micro_batch(), workload)
+        for line in self._scaling.describe():
             self._progress.status(line)
 
     def _step(self) -> None:
         """Take the steps up to the next exchange: one, unless the user asked for more."""
-        self._stepper.surviving(self._staffing.review)
-        course, batches, started = self._course, self._batches, monotonic()
-        steps = range(course.step + 1, course.step + 1 + self._steps_to_next_exchange())
-        next_slices = batches.slices(steps.stop) if steps.stop <= course.last_step else []
-        advance = partial(course.advance_scheduler, "step")
-        committed = self._stepper.take(steps.start, [batches.slices(step) for step in steps], next_slices, advance)
+        self._stepper.surviving(self._scaling.review)
+        state, batches, started = self._state, self._batches, monotonic()
+        steps = range(state.step + 1, state.step + 1 + self._steps_to_next_exchange())
+        next_micro_batches = batches.micro_batches(steps.stop) if steps.stop <= state.last_step else []
+        advance = partial(state.advance_scheduler, "step")
+        committed = self._stepper.take(
+            steps.start, [batches.micro_batches(step) for step in steps], next_micro_batches, advance
+        )
         advance()
         seconds = (monotonic() - started) / len(steps)
         for done, step in enumerate(committed, 1):
             self._record(step, started + done * seconds)
-            for callback in course.callbacks:
+            for callback in state.callbacks:
                 callback.on_step(self._run)
         if monotonic() > self._next_checkpoint:
-            self._save(even_without_folder=not self._crew.gang.is_local)  # it bounds the steps to replay
+            self._save(even_without_folder=not self._replicas.pool.is_local)  # it bounds the steps to replay
 
     def _steps_to_next_exchange(self) -> int:
         """An epoch ends with an exchange, and is cut into runs of about equal length."""
-        if len(self._crew.members) == 1:
+        if len(self._replicas.active) == 1:
             return 1
-        step, per_epoch = self._course.step, self._batches.steps_per_epoch
-        left = min(per_epoch - step % per_epoch, self._course.last_step - step)
-        return math.ceil(left / math.ceil(left / self._staffing.sync_every))
+        step, per_epoch = self._state.step, self._batches.steps_per_epoch
+        left = min(per_epoch - step % per_epoch, self._state.last_step - step)
+        return math.ceil(left / math.ceil(left / self._scaling.sync_every))
 
     def _record(self, committed: Committed, ended: float) -> None:
         result, run = self._result, self._run
         result.losses.append(committed.loss)
         workers = {}
-        for name, slices in committed.slices.items():
-            samples = sum(piece.samples for piece in slices)
+        for name, micro_batches in committed.micro_batches.items():
+            samples = sum(micro_batch.samples for micro_batch in micro_batches)
             result.bytes_sent[name] = result.bytes_sent.get(name, 0) + committed.bytes_sent.get(name, 0)
             result.samples[name] = result.samples.get(name, 0) + samples
-            result.seconds[name] = result.seconds.get(name, 0.0) + sum(piece.seconds for piece in slices)
-            member = self._crew.members.get(name)
-            pace = member.pace.seconds_per_sample if member else None
-            workers[name] = WorkerView(member.device if member else "lost", samples, pace and 1 / pace)
-        if self._journal:
+            result.seconds[name] = result.seconds.get(name, 0.0) + sum(
+                micro_batch.seconds for micro_batch in micro_batches
+            )
+            member = self._replicas.active.get(name)
+            throughput = member.throughput.seconds_per_sample if member else None
+            workers[name] = WorkerView(member.device if member else "lost", samples, throughput and 1 / throughput)
+        if self._checkpointer:
             shares = {name: worker.samples for name, worker in workers.items()}
             now = round(ended - self._began, 4)
-            self._journal.log_step(step=run.step, epoch=run.epoch, loss=run.loss, time=now, samples=shares)
-        last = self._course.last_step
+            self._checkpointer.log_step(step=run.step, epoch=run.epoch, loss=run.loss, time=now, samples=shares)
+        last = self._state.last_step
         view = StepView(run.step, last, run.epoch, self._batches.epoch_of(last), run.loss, workers)
         self._progress.step(view, ended)
-        self._crew.team._cluster.tell(vars(view) | {"workers": {name: vars(each) for name, each in workers.items()}})
+        self._replicas.team._cluster.tell(
+            vars(view) | {"workers": {name: vars(each) for name, each in workers.items()}}
+        )
 
     def _close_epoch(self) -> None:
         run = self._run
         losses = self._result.losses[(run.epoch - 1) * self._batches.steps_per_epoch :]
         entry = {"epoch": run.epoch, "step": run.step, "loss": fmean(losses)}
-        if VALIDATION in self._course.job.datasets:
+        if VALIDATION in self._state.spec.datasets:
             entry |= self._stepper.surviving(self._validate)
         self._result.history.append(entry)
         self._progress.epoch(entry)
-        for callback in self._course.callbacks:
+        for callback in self._state.callbacks:
             callback.on_epoch(run)
 
     def _validate(self) -> dict[str, Any]:
-        metrics, batches = self._course.metrics, self._batches
-        slices = cut(range(len(self._course.job.datasets[VALIDATION])), batches.slice_size, batches.seed, VALIDATION)
-        finished = inference.spread(self._crew, VALIDATION, slices, keep_outputs=bool(metrics))
+        metrics, batches = self._state.metrics, self._batches
+        micro_batches = cut(
+            range(len(self._state.spec.datasets[VALIDATION])), batches.slice_size, batches.seed, VALIDATION
+        )
+        finished = inference.spread(self._replicas, VALIDATION, micro_batches, keep_outputs=bool(metrics))
         results, scored = [], Counter(self._result.validated)
-        for name, result in self._progress.track("validating", finished, len(slices)):
+        for name, result in self._progress.track("validating", finished, len(micro_batches)):
             self._pause_if_interrupted()
             results.append(result)
             scored[name] += result.samples
@@ -163,17 +173,17 @@ class Leader:
         if self._interrupted.is_set():
             self._stepper.update_caller()
             self._save()
-            if self._journal:
-                self._progress.note(f"Interrupted. Step {self._course.step} is saved; resume to carry on.")
+            if self._checkpointer:
+                self._progress.note(f"Interrupted. Step {self._state.step} is saved; resume to carry on.")
             raise KeyboardInterrupt
 
     def _save(self, even_without_folder: bool = False) -> None:
-        if not (self._journal or even_without_folder) or self._saved == self._position():
+        if not (self._checkpointer or even_without_folder) or self._saved == self._position():
             return
         started = monotonic()
         self._stepper.update_caller()
         self._result.elapsed = monotonic() - self._began
-        if self._journal:
-            self._journal.save_checkpoint(self._course.checkpoint())
+        if self._checkpointer:
+            self._checkpointer.save_checkpoint(self._state.checkpoint())
         self._saved, cost = self._position(), monotonic() - started
         self._next_checkpoint = monotonic() + max(_CHECKPOINT_SECONDS, _CHECKPOINT_COST_RATIO * cost)

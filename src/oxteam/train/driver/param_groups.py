@@ -1,4 +1,4 @@
-"""Schedulers and callbacks act on the caller's optimizer. This keeps track of what the trainers have yet to hear."""
+"""Schedulers and callbacks act on the driver's optimizer. This keeps track of what the trainers have yet to hear."""
 
 import copy
 from collections.abc import Iterator

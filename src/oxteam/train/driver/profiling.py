@@ -1,4 +1,4 @@
-"""Measuring a team's workers on the job itself: memory, speed and links."""
+"""Measuring a team's workers on the run itself: memory, speed and links."""
 
 import math
 from dataclasses import dataclass
@@ -7,8 +7,8 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from oxteam.train import protocol as m
-from oxteam.train.core.batches import Slice
-from oxteam.train.driver.replica_group import Crew, Member
+from oxteam.train.core.batches import MicroBatch
+from oxteam.train.driver.replica_group import ReplicaGroup, ReplicaHandle
 from oxteam.train.planner.cost_model import Candidate
 
 _RETIME_SECONDS = 120  # a worker that sits out may have been slow only for a while
@@ -16,50 +16,50 @@ _PROBES = 2  # a machine's link is the best that it shows with this many others,
 
 
 @dataclass
-class Card:
+class WorkerProfile:
     """What is known of one trainer."""
 
-    weighed: m.Weighed | None = None
+    estimate: m.MemoryEstimate | None = None
     fits: bool = True
     warm: bool = False
     timed_at: float | None = None
     loopback: float | None = None
 
 
-class Audition:
-    """Recruits are weighed and timed in the background. Links are measured between steps, on a quiet network."""
+class Profiler:
+    """Standbys are weighed and timed in the background. Links are measured between steps, on a quiet network."""
 
-    def __init__(self, crew: Crew, dataset: str, sample: Slice, timed: bool) -> None:
-        self._crew, self._dataset, self._sample, self._timed = crew, dataset, sample, timed
-        self.cards: WeakKeyDictionary[Member, Card] = WeakKeyDictionary()
+    def __init__(self, replicas: ReplicaGroup, dataset: str, sample: MicroBatch, timed: bool) -> None:
+        self._replicas, self._dataset, self._sample, self._timed = replicas, dataset, sample, timed
+        self.profiles: WeakKeyDictionary[ReplicaHandle, WorkerProfile] = WeakKeyDictionary()
         self._links: dict[str, float] = {}
         self._probed: dict[str, set[str]] = {}
-        crew.on_recruit = self._hear
+        replicas.on_standby = self._hear
 
-    def is_over(self, recruit: Member) -> bool:
-        card = self.cards.get(recruit, Card())
-        return card.weighed is not None and (card.timed_at is not None or not self._timed or not card.fits)
+    def is_over(self, standby: ReplicaHandle) -> bool:
+        profile = self.profiles.get(standby, WorkerProfile())
+        return profile.estimate is not None and (profile.timed_at is not None or not self._timed or not profile.fits)
 
-    def known(self) -> list[Member]:
-        return [*self._crew.members.values(), *filter(self.is_over, self._crew.recruits.values())]
+    def known(self) -> list[ReplicaHandle]:
+        return [*self._replicas.active.values(), *filter(self.is_over, self._replicas.standbys.values())]
 
     def retime_the_idle(self) -> None:
-        for recruit in self._crew.recruits.values():
-            card = self.cards.get(recruit, Card())
-            if card.timed_at is not None and monotonic() - card.timed_at > _RETIME_SECONDS:
-                card.timed_at = monotonic()
-                recruit.send(m.Time(self._dataset, self._sample))
+        for standby in self._replicas.standbys.values():
+            profile = self.profiles.get(standby, WorkerProfile())
+            if profile.timed_at is not None and monotonic() - profile.timed_at > _RETIME_SECONDS:
+                profile.timed_at = monotonic()
+                standby.send(m.MeasureSpeed(self._dataset, self._sample))
 
     def time_again(self) -> None:
         """Wait for one more timing of everyone. Speeds are the median of the last three."""
-        waiting = {member for member in self.known() if self.cards[member].fits}
+        waiting = {member for member in self.known() if self.profiles[member].fits}
         for member in waiting:
-            member.send(m.Time(self._dataset, self._sample))
+            member.send(m.MeasureSpeed(self._dataset, self._sample))
         while waiting.intersection(self.known()):
-            sender, message = self._crew.receive()
-            if isinstance(message, m.Timed):
+            sender, message = self._replicas.receive()
+            if isinstance(message, m.Timing):
                 waiting.discard(sender)
-                if sender.name in self._crew.members:
+                if sender.name in self._replicas.active:
                     self._hear(sender, message)
 
     def candidates(self) -> list[Candidate]:
@@ -68,59 +68,61 @@ class Audition:
         return [
             Candidate(
                 member.name,
-                member.helper.worker.machine,
-                member.pace.seconds_per_sample or math.inf,
-                member.pace.overhead,
-                self._links.get(member.helper.worker.machine, math.inf),
-                self.cards[member].loopback or math.inf,
+                member.executor.worker.machine,
+                member.throughput.seconds_per_sample or math.inf,
+                member.throughput.overhead,
+                self._links.get(member.executor.worker.machine, math.inf),
+                self.profiles[member].loopback or math.inf,
                 member.device == "cpu",
-                self.cards[member].fits,
+                self.profiles[member].fits,
             )
             for member in self.known()
         ]
 
-    def _hear(self, recruit: Member, message: Any) -> None:
-        card, samples = self.cards.setdefault(recruit, Card()), len(self._sample.rows)
+    def _hear(self, standby: ReplicaHandle, message: Any) -> None:
+        profile, samples = self.profiles.setdefault(standby, WorkerProfile()), len(self._sample.rows)
         match message:
             case m.Ready():
-                recruit.send(m.UseThreads(recruit.helper.worker.threads or recruit.helper.worker.cores))
-                recruit.send(m.Weigh(self._dataset, self._sample))
-            case m.Weighed(footprint, free_memory):
-                card.weighed, card.fits = message, footprint.of_slice(samples) <= free_memory
-                recruit.send(m.ExpectActivations(footprint.per_sample * samples))
-                if card.fits and self._timed:
-                    recruit.send(m.Time(self._dataset, self._sample))
-            case m.Timed() if not card.warm:  # the first pass plans the convolutions and fetches the images
-                card.warm = True
-                recruit.send(m.Time(self._dataset, self._sample))
-            case m.Timed(seconds, update_seconds):
-                recruit.pace.record(self._sample.cost, seconds, update_seconds)
-                card.timed_at = monotonic()
+                standby.send(m.UseThreads(standby.executor.worker.threads or standby.executor.worker.cores))
+                standby.send(m.MeasureMemory(self._dataset, self._sample))
+            case m.MemoryEstimate(footprint, free_memory):
+                profile.estimate, profile.fits = message, footprint.of_slice(samples) <= free_memory
+                standby.send(m.ExpectActivations(footprint.per_sample * samples))
+                if profile.fits and self._timed:
+                    standby.send(m.MeasureSpeed(self._dataset, self._sample))
+            case m.Timing() if not profile.warm:  # the first pass plans the convolutions and fetches the images
+                profile.warm = True
+                standby.send(m.MeasureSpeed(self._dataset, self._sample))
+            case m.Timing(seconds, update_seconds):
+                standby.throughput.record(self._sample.cost, seconds, update_seconds)
+                profile.timed_at = monotonic()
 
-    def _next_to_measure(self) -> tuple[Member, Member] | None:
-        able = sorted((k for k in self.known() if self.cards[k].fits), key=lambda k: k.pace.seconds_per_sample or 0)
+    def _next_to_measure(self) -> tuple[ReplicaHandle, ReplicaHandle] | None:
+        able = sorted(
+            (k for k in self.known() if self.profiles[k].fits), key=lambda k: k.throughput.seconds_per_sample or 0
+        )
         if len(able) < 2:
             return None
         for one in able:
-            if self.cards[one].loopback is None:
+            if self.profiles[one].loopback is None:
                 return one, one
-            probed = self._probed.setdefault(machine := one.helper.worker.machine, set())
-            others = (other for other in able if other.helper.worker.machine not in {machine, *probed})
+            probed = self._probed.setdefault(machine := one.executor.worker.machine, set())
+            others = (other for other in able if other.executor.worker.machine not in {machine, *probed})
             if len(probed) < _PROBES and (other := next(others, None)):
                 return one, other
         return None
 
-    def _measure(self, one: Member, other: Member) -> None:
+    def _measure(self, one: ReplicaHandle, other: ReplicaHandle) -> None:
         speeds = []
         for sender, receiver in {(one, other), (other, one)}:
-            sender.send(m.MeasureLink(receiver.helper.address))
-            if (answer := self._crew.answer_of(sender, m.LinkSpeed)) is None:
+            sender.send(m.MeasureLink(receiver.executor.address))
+            if (answer := self._replicas.answer_of(sender, m.LinkSpeed)) is None:
                 return
             speeds.append(answer.bytes_per_second)
         if one is other:
-            self.cards[one].loopback = speeds[0] or math.inf
+            self.profiles[one].loopback = speeds[0] or math.inf
             return
-        machines = one.helper.worker.machine, other.helper.worker.machine
+        machines = one.executor.worker.machine, other.executor.worker.machine
         for machine, partner in (machines, machines[::-1]):
             self._links[machine] = max(self._links.get(machine, 0.0), min(speeds))
             self._probed.setdefault(machine, set()).add(partner)

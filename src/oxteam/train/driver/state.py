@@ -1,4 +1,4 @@
-"""The leader's half of a run: all that never goes to workers, and its form in a checkpoint."""
+"""The driver's half of a run: all that never goes to workers, and its form in a checkpoint."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -10,13 +10,13 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from oxteam.errors import UserError
 from oxteam.train.callbacks import Callback
 from oxteam.train.core.batches import Batches
-from oxteam.train.core.spec import Job
+from oxteam.train.core.spec import TrainSpec
 from oxteam.train.result import Result
 
 
 @dataclass
-class Course:
-    job: Job
+class TrainState:
+    spec: TrainSpec
     batches: Batches
     last_step: int
     scheduler: Any
@@ -33,7 +33,7 @@ class Course:
         """Called after each "step" and each "epoch"."""
         if self.scheduler is None:
             return
-        self.job.optimizer._opt_called = True  # type: ignore[union-attr]  # or torch warns: the steps were the workers'
+        self.spec.optimizer._opt_called = True  # type: ignore[union-attr]  # or torch warns: the steps were the workers'
         if not isinstance(self.scheduler, ReduceLROnPlateau):
             if after == self.schedule_every:
                 self.scheduler.step()
@@ -44,7 +44,7 @@ class Course:
     def checkpoint(self) -> dict[str, Any]:
         return {
             "settings": self._settings(),
-            **self.job.state(),
+            **self.spec.state(),
             "scheduler": None if self.scheduler is None else self.scheduler.state_dict(),
             "callbacks": [[type(callback).__name__, callback.state_dict()] for callback in self.callbacks],
             "result": asdict(self.result) | {"losses": np.array(self.result.losses, dtype=np.float64)},
@@ -58,7 +58,7 @@ class Course:
                     "Use the same data and settings, or start a new run in another folder."
                 )
         try:
-            self.job.load_state(checkpoint)
+            self.spec.load_state(checkpoint)
         except (RuntimeError, ValueError) as error:
             raise UserError(f"Cannot resume: the checkpoint is of another model or optimizer. {error}") from error
         if self.scheduler is not None:
@@ -80,6 +80,6 @@ class Course:
             "slice_size": batches.slice_size,
             "seed": batches.seed,
             "shuffle": batches.shuffle,
-            "optimizer": type(self.job.optimizer).__name__,
+            "optimizer": type(self.spec.optimizer).__name__,
             "scheduler": None if self.scheduler is None else type(self.scheduler).__name__,
         }

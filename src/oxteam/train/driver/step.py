@@ -1,4 +1,4 @@
-"""The leader's side of a step: share out, wait, commit."""
+"""The driver's side of a step: share out, wait, commit."""
 
 import itertools
 import math
@@ -13,15 +13,15 @@ from oxteam.team.executors.pool import Lost
 from oxteam.train import protocol as m
 from oxteam.train.allreduce.tls import Round
 from oxteam.train.core import batchnorm_sync
-from oxteam.train.core.batches import Slice
+from oxteam.train.core.batches import MicroBatch
 from oxteam.train.core.serialization import pack, unpack
 from oxteam.train.driver.param_groups import Groups, Hyperparameters
-from oxteam.train.driver.replica_group import Crew
+from oxteam.train.driver.replica_group import ReplicaGroup
 from oxteam.train.planner.load_balance import Shares, share_out, share_out_in_turn
 
 T = TypeVar("T")
 
-_MOST_SPOILT_ROUNDS = 3
+_MOST_FAILED_ROUNDS = 3
 _MOST_RESTARTS = 2  # for one piece of work, which may be what kills the workers
 
 Reports = dict[str, m.Computed]
@@ -30,26 +30,26 @@ Reports = dict[str, m.Computed]
 @dataclass(frozen=True)
 class Committed:
     loss: float
-    slices: dict[str, list[m.SliceResult]]  # by worker
+    micro_batches: dict[str, list[m.MicroBatchResult]]  # by worker
     bytes_sent: dict[str, int]
 
 
 class Stepper:
-    def __init__(self, crew: Crew) -> None:
-        assert crew.job.optimizer is not None
-        self._crew = crew
-        self._hyperparameters = Hyperparameters(crew.job.optimizer)
-        self._combiner = batchnorm_sync.BufferCombiner(crew.job.model)
+    def __init__(self, replicas: ReplicaGroup) -> None:
+        assert replicas.spec.optimizer is not None
+        self._replicas = replicas
+        self._hyperparameters = Hyperparameters(replicas.spec.optimizer)
+        self._combiner = batchnorm_sync.BufferCombiner(replicas.spec.model)
         self._rounds = itertools.count(1)
         self._last_whole_round: Round | None = None
         self._caller_is_current = True
-        self._since_caller: list[tuple[Sequence[Sequence[Slice]], tuple[m.LocalStep, ...], Groups]] = []
+        self._since_caller: list[tuple[Sequence[Sequence[MicroBatch]], tuple[m.LocalStep, ...], Groups]] = []
 
     def take(
         self,
         first_step: int,
-        steps: Sequence[Sequence[Slice]],
-        next_slices: Sequence[Slice],
+        steps: Sequence[Sequence[MicroBatch]],
+        next_micro_batches: Sequence[MicroBatch],
         between: Callable[[], None],
     ) -> list[Committed]:
         """Compute and commit one step, whoever is lost on the way. No trainer changes its state before the commit.
@@ -58,91 +58,96 @@ class Stepper:
         `between` then advances the scheduler from each to the next.
         """
         numbers = itertools.count()
-        steps = [[replace(piece, index=next(numbers)) for piece in step] for step in steps]
+        steps = [[replace(micro_batch, index=next(numbers)) for micro_batch in step] for step in steps]
         local_steps = []
         for at, step in enumerate(steps if len(steps) > 1 else []):
             if at:
                 between()
             local_steps.append(m.LocalStep(frozenset(p.index for p in step), pack(self._hyperparameters.current())))
 
-        reports = self.surviving(lambda: self._sum(steps, next_slices, tuple(local_steps)))
+        reports = self.surviving(lambda: self._sum(steps, next_micro_batches, tuple(local_steps)))
         committed = [self._account(first_step + at, step, reports, at == 0) for at, step in enumerate(steps)]
         self._commit(reports, bool(local_steps), self._hyperparameters.take_news(everything=bool(local_steps)))
-        if not self._crew.gang.is_local:
+        if not self._replicas.pool.is_local:
             self._since_caller.append((steps, tuple(local_steps), self._hyperparameters.sent))
         return committed
 
     def surviving(self, work: Callable[[], T]) -> T:
-        """Do `work`. If all who held the state are lost, one that sat out replays the steps since the caller's copy."""
+        """Do `work`. If all who held the state are lost, one that sat out replays the steps since the driver's copy."""
         for restarts in itertools.count():
             try:
                 for steps, local_steps, hyperparameters in self._since_caller if restarts else []:
                     self._commit(self._sum(steps, [], local_steps), bool(local_steps), hyperparameters)
                 return work()
             except NoWorkerLeft:
-                if self._crew.gang.is_local or restarts == _MOST_RESTARTS or not self._crew.start_over():
+                if self._replicas.pool.is_local or restarts == _MOST_RESTARTS or not self._replicas.start_over():
                     raise
-                self._crew.notify(f"Every working machine is lost. {next(iter(self._crew.members))} takes over.")
+                self._replicas.notify(f"Every working machine is lost. {next(iter(self._replicas.active))} takes over.")
         raise AssertionError
 
     def update_caller(self) -> None:
-        """Bring the caller's own model and optimizer up to the last commit."""
+        """Bring the driver's own model and optimizer up to the last commit."""
         if self._caller_is_current:
             return
-        state, job = unpack(self.surviving(lambda: self._crew.ask(m.Fetch(), m.State)).state), self._crew.job
-        weights = [state["model"].get(name) for name, _ in job.model.named_parameters()]
+        state, spec = unpack(self.surviving(lambda: self._replicas.ask(m.Fetch(), m.State)).state), self._replicas.spec
+        weights = [state["model"].get(name) for name, _ in spec.model.named_parameters()]
         if not all(weight.isfinite().all() for weight in weights if weight is not None):
             raise UserError(
                 "The weights became NaN or infinite, so they were not saved and no checkpoint was touched. "
                 "Lower the learning rate, or clip the gradients."
             )
         with self._hyperparameters.kept_ahead():
-            job.load_state(state)
+            spec.load_state(state)
         self._caller_is_current, self._since_caller = True, []
 
     def _sum(
-        self, steps: Sequence[Sequence[Slice]], next_slices: Sequence[Slice], local_steps: tuple[m.LocalStep, ...]
+        self,
+        steps: Sequence[Sequence[MicroBatch]],
+        next_micro_batches: Sequence[MicroBatch],
+        local_steps: tuple[m.LocalStep, ...],
     ) -> Reports:
-        batch_size = sum(len(piece.rows) for piece in steps[0])
-        slices, divide = list(itertools.chain(*steps)), share_out_in_turn if local_steps else share_out
+        batch_size = sum(len(micro_batch.rows) for micro_batch in steps[0])
+        micro_batches, divide = list(itertools.chain(*steps)), share_out_in_turn if local_steps else share_out
         shares: Shares = {}
-        spoilt = 0
+        failure = 0
         while True:
-            paces = {name: member.pace for name, member in self._crew.members.items()}
-            shares = divide(slices, paces, shares)
-            now, next_shares = self._new_round(), share_out(next_slices, paces)
-            for name, member in self._crew.members.items():
-                likely_next = tuple(row for piece in next_shares[name] for row in piece.rows)
+            throughputs = {name: member.throughput for name, member in self._replicas.active.items()}
+            shares = divide(micro_batches, throughputs, shares)
+            now, next_shares = self._new_round(), share_out(next_micro_batches, throughputs)
+            for name, member in self._replicas.active.items():
+                likely_next = tuple(row for micro_batch in next_shares[name] for row in micro_batch.rows)
                 member.send(m.Compute(now, shares[name], batch_size, likely_next, local_steps))
-            outcome = self._await_reports(now, sum(piece.cost for piece in slices))
+            outcome = self._await_reports(now, sum(micro_batch.cost for micro_batch in micro_batches))
             if isinstance(outcome, dict):
                 self._last_whole_round = now
                 return outcome
-            if outcome and (spoilt := spoilt + 1) > _MOST_SPOILT_ROUNDS + len(paces):
+            if outcome and (failure := failure + 1) > _MOST_FAILED_ROUNDS + len(throughputs):
                 raise UserError(f"The workers cannot exchange gradients: {outcome}. Use the default transport, tls.")
 
     def _new_round(self) -> Round:
         number, last = next(self._rounds), self._last_whole_round
-        roster = {name: member.helper.address for name, member in self._crew.members.items()}
+        roster = {name: member.executor.address for name, member in self._replicas.active.items()}
         unbroken = last is not None and last.number == number - 1 and [*last.roster.items()] == [*roster.items()]
         return Round(number, last.generation if last and unbroken else number, roster)
 
     def _await_reports(self, now: Round, samples: float) -> Reports | str:
-        """Every member's report; or, if the round must be tried again, why it was spoilt ("" for a lost member)."""
+        """Every member's report; or, if the round must be tried again, why it was failed ("" for a lost member)."""
         reports: Reports = {}
         while len(reports) < len(now.roster):
-            sender, message = self._crew.receive(samples)
+            sender, message = self._replicas.receive(samples)
             if isinstance(message, Lost) and sender.name in now.roster:
                 return ""
             if isinstance(message, m.Computed) and message.round == now.number:
-                if message.spoilt:
-                    return message.spoilt
+                if message.failure:
+                    return message.failure
                 reports[sender.name] = message
         return {name: reports[name] for name in now.roster}
 
-    def _account(self, step: int, slices: Sequence[Slice], reports: Reports, with_traffic: bool) -> Committed:
-        wanted = [piece.index for piece in slices]
-        by_worker = {name: [r for r in report.slices if r.index in wanted] for name, report in reports.items()}
+    def _account(
+        self, step: int, micro_batches: Sequence[MicroBatch], reports: Reports, with_traffic: bool
+    ) -> Committed:
+        wanted = [micro_batch.index for micro_batch in micro_batches]
+        by_worker = {name: [r for r in report.micro_batches if r.index in wanted] for name, report in reports.items()}
         results = sorted(itertools.chain(*by_worker.values()), key=lambda result: result.index)
         assert [result.index for result in results] == wanted, "no slice is lost or counted twice"
         weight = sum(result.weight for result in results)
@@ -155,13 +160,15 @@ class Stepper:
         return Committed(loss, by_worker, {name: report.bytes_sent for name, report in reports.items() if with_traffic})
 
     def _commit(self, reports: Reports, averaging: bool, news: Groups) -> None:
-        results = sorted((result for report in reports.values() for result in report.slices), key=lambda r: r.index)
+        results = sorted(
+            (result for report in reports.values() for result in report.micro_batches), key=lambda r: r.index
+        )
         weight = sum(result.weight for result in results)
         used = np.any([report.used for report in reports.values()], axis=0)
         if weight and not used.any():
             raise UserError("The loss gave no parameter a gradient. Look for detach() or no_grad() on its way.")
         if averaging:
-            ends = [(sum(r.samples for r in each.slices), each.buffers) for each in reports.values()]
+            ends = [(sum(r.samples for r in each.micro_batches), each.buffers) for each in reports.values()]
             merged = batchnorm_sync.average([(samples, unpack(end)) for samples, end in ends if end is not None])
             scale = 1 / weight if weight else 0.0
         else:
@@ -169,11 +176,11 @@ class Stepper:
             merged = self._combiner.combine(changes) if changes else None
             scale = sum(result.samples for result in results) / weight if weight else 1.0
         packed = None if merged is None else pack(merged)
-        self._crew.broadcast(m.Commit(scale, used, packed, pack(news) if any(news) else None))
+        self._replicas.broadcast(m.Commit(scale, used, packed, pack(news) if any(news) else None))
         self._caller_is_current = False
         for name, report in reports.items():
-            member = self._crew.members[name]
-            member.pace.record(
-                sum(r.cost for r in report.slices), sum(r.seconds for r in report.slices), report.overhead
+            member = self._replicas.active[name]
+            member.throughput.record(
+                sum(r.cost for r in report.micro_batches), sum(r.seconds for r in report.micro_batches), report.overhead
             )
-            self._crew.gang.forgive(member.helper)
+            self._replicas.pool.reset_backoff(member.executor)

@@ -1,4 +1,4 @@
-"""Who computes which slices. Pure functions of numbers."""
+"""Who computes which micro-batches. Pure functions of numbers."""
 
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
@@ -6,12 +6,12 @@ from statistics import median
 from typing import Self
 
 from oxteam.errors import count
-from oxteam.train.core.batches import Slice
+from oxteam.train.core.batches import MicroBatch
 
-Shares = dict[str, list[Slice]]
+Shares = dict[str, list[MicroBatch]]
 
 
-class Pace:
+class Throughput:
     """A worker's recent timings. A median of three ignores one hiccup, and follows a real change in two steps.
 
     A sample is one of average cost.
@@ -23,9 +23,9 @@ class Pace:
 
     @classmethod
     def steady(cls, seconds_per_sample: float, overhead: float) -> Self:
-        pace = cls()
-        pace.record(1, seconds_per_sample, overhead)
-        return pace
+        throughput = cls()
+        throughput.record(1, seconds_per_sample, overhead)
+        return throughput
 
     def record(self, samples: float, seconds: float, overhead: float) -> None:
         if samples:
@@ -42,51 +42,66 @@ class Pace:
         return median(self._overhead) if self._overhead else 0.0
 
 
-def share_out(slices: Sequence[Slice], paces: Mapping[str, Pace], held: Shares | None = None) -> Shares:
-    """Give each slice to the worker that would finish it first. Workers keep the slices that they have `held`.
+def share_out(
+    micro_batches: Sequence[MicroBatch], throughputs: Mapping[str, Throughput], held: Shares | None = None
+) -> Shares:
+    """Give each micro-batch to the worker that would finish it first. Workers keep those that they have `held`.
 
-    While slices last, every worker gets one: that is also how its speed stays known.
+    While micro-batches last, every worker gets one: that is also how its speed stays known.
     """
-    known = [pace.seconds_per_sample for pace in paces.values() if pace.seconds_per_sample is not None]
+    known = [
+        throughput.seconds_per_sample
+        for throughput in throughputs.values()
+        if throughput.seconds_per_sample is not None
+    ]
     hopeful = 0.99 * min(known, default=1.0)  # an unmeasured worker gets tried
-    speed = {name: pace.seconds_per_sample or hopeful for name, pace in paces.items()}
-    shares = {name: list((held or {}).get(name, [])) for name in paces}
-    finish = {name: paces[name].overhead + speed[name] * sum(s.cost for s in shares[name]) for name in paces}
+    speed = {name: throughput.seconds_per_sample or hopeful for name, throughput in throughputs.items()}
+    shares = {name: list((held or {}).get(name, [])) for name in throughputs}
+    finish = {
+        name: throughputs[name].overhead + speed[name] * sum(s.cost for s in shares[name]) for name in throughputs
+    }
 
-    taken = {piece.index for share in shares.values() for piece in share}
-    waiting = sorted((piece for piece in slices if piece.index not in taken), key=lambda piece: -piece.cost)
-    takers: dict[float, list[str]] = {}  # by the slice's cost
+    taken = {micro_batch.index for share in shares.values() for micro_batch in share}
+    waiting = sorted(
+        (micro_batch for micro_batch in micro_batches if micro_batch.index not in taken),
+        key=lambda micro_batch: -micro_batch.cost,
+    )
+    takers: dict[float, list[str]] = {}  # by the micro-batch's cost
     idle = [name for name, share in shares.items() if not share]
-    for position, piece in enumerate(waiting):
+    for position, micro_batch in enumerate(waiting):
         candidates = idle if len(idle) >= len(waiting) - position else list(shares)
-        chosen = min(candidates, key=lambda name: finish[name] + speed[name] * piece.cost)
-        takers.setdefault(piece.cost, []).append(chosen)
+        chosen = min(candidates, key=lambda name: finish[name] + speed[name] * micro_batch.cost)
+        takers.setdefault(micro_batch.cost, []).append(chosen)
         idle = [name for name in idle if name != chosen]
-        finish[chosen] += speed[chosen] * piece.cost
-    # Like slices are dealt in the roster's order, so that a wobble in speed does not waste what was decoded ahead.
+        finish[chosen] += speed[chosen] * micro_batch.cost
+    # Those of equal cost go out in the roster's order, so that a wobble in speed does not waste what was loaded ahead.
     dealt = (name for names in takers.values() for name in sorted(names, key=list(shares).index))
-    for name, piece in zip(dealt, waiting, strict=True):
-        shares[name].append(piece)
+    for name, micro_batch in zip(dealt, waiting, strict=True):
+        shares[name].append(micro_batch)
     return shares
 
 
-def share_out_in_turn(slices: Sequence[Slice], paces: Mapping[str, Pace], held: Shares | None = None) -> Shares:
-    """The same for the slices of several local steps, in their order. Workers need only finish the last together."""
-    totals = share_out(slices, paces, held)
-    shares = {name: list((held or {}).get(name, [])) for name in paces}
-    owed = {name: Counter(piece.cost for piece in share[len(shares[name]) :]) for name, share in totals.items()}
-    taken = {piece.index for share in shares.values() for piece in share}
-    for piece in (piece for piece in slices if piece.index not in taken):
-        # Each worker's slices are spread evenly, so that it takes part in as many of the steps as it can.
-        takers = (name for name in shares if owed[name][piece.cost])
+def share_out_in_turn(
+    micro_batches: Sequence[MicroBatch], throughputs: Mapping[str, Throughput], held: Shares | None = None
+) -> Shares:
+    """The same for the micro-batches of several local steps, in order. Only the last must end together."""
+    totals = share_out(micro_batches, throughputs, held)
+    shares = {name: list((held or {}).get(name, [])) for name in throughputs}
+    owed = {
+        name: Counter(micro_batch.cost for micro_batch in share[len(shares[name]) :]) for name, share in totals.items()
+    }
+    taken = {micro_batch.index for share in shares.values() for micro_batch in share}
+    for micro_batch in (micro_batch for micro_batch in micro_batches if micro_batch.index not in taken):
+        # Each worker's micro-batches are spread evenly, so that it takes part in as many of the steps as it can.
+        takers = (name for name in shares if owed[name][micro_batch.cost])
         chosen = min(takers, key=lambda name: (len(shares[name]) + 0.5) / len(totals[name]))
-        owed[chosen][piece.cost] -= 1
-        shares[chosen].append(piece)
+        owed[chosen][micro_batch.cost] -= 1
+        shares[chosen].append(micro_batch)
     return shares
 
 
-def idle_workers_advice(workers: int, slices: int, batch_size: int, slice_size: int) -> str | None:
-    if workers <= slices:
+def idle_workers_advice(workers: int, micro_batches: int, batch_size: int, slice_size: int) -> str | None:
+    if workers <= micro_batches:
         return None
     enough = workers * slice_size
     cure = (
@@ -94,6 +109,5 @@ def idle_workers_advice(workers: int, slices: int, batch_size: int, slice_size: 
         if enough > batch_size
         else f"The data set is too small for a batch size of {enough}, which would give every worker a slice."
     )
-    return (
-        f"{workers} workers outnumber the {count(slices, 'slice')} of a batch, so some will be idle each step. {cure}"
-    )
+    cut = count(micro_batches, "slice")
+    return f"{workers} workers outnumber the {cut} of a batch, so some will be idle each step. {cure}"

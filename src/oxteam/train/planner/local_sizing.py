@@ -1,4 +1,4 @@
-"""How many processes suit a machine, and whether a slice fits its memory. Pure functions of numbers."""
+"""How many processes suit a machine, and whether a micro-batch fits its memory. Pure functions of numbers."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -41,7 +41,7 @@ def process_counts(cores: int, workload: Workload, footprint: Footprint, memory:
 
 
 def fastest_count(seconds_per_slice: Mapping[int, float], workload: Workload) -> int:
-    """Choose a number of processes, given how long a slice takes with each number's share of the threads."""
+    """Choose a number of processes, given how long a micro-batch takes with each number's share of the threads."""
 
     def seconds(processes: int) -> float:
         compute = -(-workload.slices_per_step // processes) * seconds_per_slice[processes]

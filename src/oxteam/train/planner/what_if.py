@@ -1,46 +1,50 @@
-"""What a team would do with a job, and what would make it faster."""
+"""What a team would do with a run, and what would make it faster."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from oxteam.codecs import CODECS
-from oxteam.train.core.spec import Job
-from oxteam.train.core.sync_config import Syncing
+from oxteam.train.core.spec import TrainSpec
+from oxteam.train.core.sync_config import SyncConfig
 from oxteam.train.planner import cost_model
-from oxteam.train.planner.cost_model import Candidate, Demand
+from oxteam.train.planner.cost_model import Candidate, StepSpec
 
 
-def slow_link_remedies(job: Job, candidates: Sequence[Candidate], demand: Demand) -> dict[str, float]:
+def slow_link_remedies(spec: TrainSpec, candidates: Sequence[Candidate], step_spec: StepSpec) -> dict[str, float]:
     """Samples a second with each of the flags for slow links."""
-    changed = {f"--compress {name}": replace(demand, wire_bytes=job.wire_bytes(Syncing(1, name))) for name in CODECS}
-    changed["--sync-every auto"] = replace(demand, sync_every=cost_model.local_steps(candidates, demand))
+    changed = {
+        f"--compress {name}": replace(step_spec, wire_bytes=spec.wire_bytes(SyncConfig(1, name))) for name in CODECS
+    }
+    changed["--sync-every auto"] = replace(step_spec, sync_every=cost_model.local_steps(candidates, step_spec))
     return {flag: cost_model.choose(candidates, each).samples_per_second for flag, each in changed.items()}
 
 
-def outline(job: Job, candidates: Sequence[Candidate], demand: Demand) -> dict[str, Any]:
+def outline(spec: TrainSpec, candidates: Sequence[Candidate], step_spec: StepSpec) -> dict[str, Any]:
     """What `oxteam plan --json` prints."""
-    best = cost_model.choose(candidates, demand)
+    best = cost_model.choose(candidates, step_spec)
     able = [candidate for candidate in candidates if candidate.fits]
     fastest = min(able, key=lambda candidate: candidate.seconds_per_sample)
     link = min(fastest.link, 1e9 / 8) if len({candidate.machine for candidate in able}) == 1 else fastest.link
     linked = [replace(candidate, link=min(candidate.link, link)) for candidate in able]
     another = replace(fastest, name="another worker", machine="another machine", link=link)
 
-    def speed(team: Sequence[Candidate], changed: Demand = demand) -> float:
+    def speed(team: Sequence[Candidate], changed: StepSpec = step_spec) -> float:
         return cost_model.choose(team, changed).samples_per_second if team else 0.0
 
     what_if = {
         f"one more machine like {fastest.name}": speed([*linked, another]),
-        f"a batch size of {2 * demand.batch_size}": speed(able, replace(demand, batch_size=2 * demand.batch_size)),
+        f"a batch size of {2 * step_spec.batch_size}": speed(
+            able, replace(step_spec, batch_size=2 * step_spec.batch_size)
+        ),
         "a switch ten times as fast": speed([replace(candidate, link=10 * candidate.link) for candidate in able]),
-        **(slow_link_remedies(job, able, demand) if best.link_bound else {}),
+        **(slow_link_remedies(spec, able, step_spec) if best.link_bound else {}),
     }
     return {
         "samples_per_second": best.samples_per_second,
         "step_seconds": best.step_seconds,
         "bottleneck": best.bottleneck,
-        "sync_every": demand.sync_every,
+        "sync_every": step_spec.sync_every,
         "workers": [
             {
                 "name": candidate.name,

@@ -5,9 +5,9 @@ from time import perf_counter
 
 import torch
 
-from oxteam.train.core.batches import Slice
+from oxteam.train.core.batches import MicroBatch
 from oxteam.train.core.serialization import unpack
-from oxteam.train.protocol import Commit, LocalStep, SliceResult
+from oxteam.train.protocol import Commit, LocalStep, MicroBatchResult
 from oxteam.train.worker.replica import LearningReplica
 
 
@@ -20,16 +20,16 @@ class LocalSteps:
         self._weight = 0.0
         self.update_seconds = 0.0
 
-    def take(self, steps: Sequence[LocalStep], slices: Sequence[Slice]) -> dict[int, SliceResult]:
-        """Take those of `steps` that hold any of `slices`. The gradients then hold the weighted move so far."""
+    def take(self, steps: Sequence[LocalStep], micro_batches: Sequence[MicroBatch]) -> dict[int, MicroBatchResult]:
+        """Take those of `steps` that hold any of `micro_batches`. The gradients then hold the weighted move so far."""
         replica = self._replica
-        done: dict[int, SliceResult] = {}
+        done: dict[int, MicroBatchResult] = {}
         replica.gradients.clear()
         for step in steps:
-            if not (own := [piece for piece in slices if piece.index in step.slices]):
+            if not (own := [micro_batch for micro_batch in micro_batches if micro_batch.index in step.micro_batches]):
                 continue
-            samples = sum(len(piece.rows) for piece in own)
-            results = [replica.compute(piece, samples, keep_buffers=True) for piece in own]
+            samples = sum(len(micro_batch.rows) for micro_batch in own)
+            results = [replica.compute(micro_batch, samples, keep_buffers=True) for micro_batch in own]
             weight, started = sum(result.weight for result in results), perf_counter()
             update = Commit(samples / weight if weight else 1.0, replica.gradients.used, None, step.hyperparameters)
             replica.commit(update, exchanged=False)

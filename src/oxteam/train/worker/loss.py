@@ -12,7 +12,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from oxteam.errors import UserError, some
-from oxteam.train.core.spec import Job
+from oxteam.train.core.spec import TrainSpec
 
 _TARGET_KEYS = ("target", "targets", "label", "labels", "y")
 _WEIGHTED_LOSSES = {loss: inspect.signature(loss) for loss in (F.cross_entropy, F.nll_loss)}
@@ -39,19 +39,19 @@ class InexactLossWarning(UserWarning):
     pass
 
 
-def evaluate(job: Job, batch: Any, samples: int) -> Outcome:
+def evaluate(spec: TrainSpec, batch: Any, samples: int) -> Outcome:
     """Run the user's step function, or their model and loss, on `batch`."""
     watcher = _Denominators(samples)
-    if job.step is not None:
+    if spec.step is not None:
         output = target = None
         with watcher:
-            answer = job.step(job.model, batch)
-    elif job.loss is not None:
-        output, target = _forward(job.model, batch)
+            answer = spec.step(spec.model, batch)
+    elif spec.loss is not None:
+        output, target = _forward(spec.model, batch)
         with watcher:
-            answer = job.loss(output, target)
+            answer = spec.loss(output, target)
     else:
-        return Outcome(None, samples, job.model(batch), None)
+        return Outcome(None, samples, spec.model(batch), None)
 
     if isinstance(answer, tuple) and len(answer) == 2:
         answer = {"loss": answer[0], "weight": answer[1]}
@@ -104,7 +104,7 @@ class _Denominators(TorchFunctionMode):
 
     def weight(self) -> float:
         weight = self._denominators[0] if self._denominators else self._samples
-        # Terms can share one weight only if their denominators keep in proportion from slice to slice.
+        # Terms can share one weight only if their denominators keep in proportion from micro-batch to micro-batch.
         uneven = {denominator for denominator in self._denominators if denominator % self._samples or not denominator}
         if uneven and (self._has_plain_term or len(set(self._denominators)) > 1):
             warnings.warn(

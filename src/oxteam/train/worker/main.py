@@ -1,4 +1,4 @@
-"""The process that computes for one worker during one job. It does as the job's leader says."""
+"""The process that computes for one worker during one run. It does as the run's driver says."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -8,15 +8,15 @@ from typing import Any
 import torch
 
 from oxteam.errors import is_out_of_memory
-from oxteam.team.executors.runtime import Attendant, Notice
+from oxteam.team.executors.runtime import ExecutorContext, Notice
 from oxteam.team.net.links import Closed, Link
 from oxteam.team.system import malloc
 from oxteam.train import protocol as m
-from oxteam.train.allreduce.tls import Exchange
-from oxteam.train.allreduce.torch_dist import Collective
-from oxteam.train.core.data import Feeder
+from oxteam.train.allreduce.tls import TlsAllReduce
+from oxteam.train.allreduce.torch_dist import TorchAllReduce
+from oxteam.train.core.data import BatchLoader
 from oxteam.train.core.serialization import pack, unpack
-from oxteam.train.core.spec import TRAINING, Job
+from oxteam.train.core.spec import TRAINING, TrainSpec
 from oxteam.train.worker import devices, memory
 from oxteam.train.worker.local_sgd import LocalSteps
 from oxteam.train.worker.replica import LearningReplica, Replica
@@ -28,58 +28,58 @@ class _Summed:
     failure: str | None
 
 
-def serve(attendant: Attendant) -> None:
-    trainer = Trainer(attendant, attendant.inbox.get())
+def serve(context: ExecutorContext) -> None:
+    trainer = Trainer(context, context.inbox.get())
     while True:
-        trainer.obey(attendant.inbox.get())
+        trainer.handle(context.inbox.get())
 
 
 class Trainer:
-    def __init__(self, attendant: Attendant, setup: m.Setup) -> None:
-        self._attendant, self._send, self._network = attendant, attendant.send, attendant.network
+    def __init__(self, context: ExecutorContext, setup: m.TrainerSetup) -> None:
+        self._context, self._send, self._network = context, context.send, context.network
         self._name = setup.name
         self._order: m.Compute | None = None
-        self._done: dict[int, m.SliceResult] = {}  # this step's slices, whose gradients are held
+        self._done: dict[int, m.MicroBatchResult] = {}  # this step's micro-batches, whose gradients are held
         self._expected: set[int] = set()
         self._overhead, self._bytes_reported = 0.0, 0
         self._handover: tuple[Link, str] | None = None
-        self._exchange: Exchange | Collective | None = None
+        self._allreduce: TlsAllReduce | TorchAllReduce | None = None
         self._local_steps: LocalSteps | None = None
 
-        job = self._receive_job(setup)
-        needs_float64 = any(parameter.dtype == torch.float64 for parameter in job.model.parameters())
+        spec = self._receive_spec(setup)
+        needs_float64 = any(parameter.dtype == torch.float64 for parameter in spec.model.parameters())
         device = devices.choose(setup.device, setup.slot, needs_float64)
-        tell = self._tell_of_streaming if attendant.courier else None
-        self._feeder = Feeder(job, partial(attendant.ask, "batch"), tell)
-        self._replica = (Replica if job.optimizer is None else LearningReplica)(job, device, self._feeder.batch)
-        if job.optimizer is not None:
-            self._exchange = self._make_exchange(job, device)
-        attendant.intercept = self._intercept
+        tell = self._tell_of_streaming if context.fetcher else None
+        self._loader = BatchLoader(spec, partial(context.ask, "batch"), tell)
+        self._replica = (Replica if spec.optimizer is None else LearningReplica)(spec, device, self._loader.batch)
+        if spec.optimizer is not None:
+            self._allreduce = self._make_allreduce(spec, device)
+        context.intercept = self._intercept
         self._send(m.Ready(str(device), torch.cuda.device_count() if device.type == "cuda" else 0))
 
-    def obey(self, message: Any) -> None:
+    def handle(self, message: Any) -> None:
         match message:
             case m.UseThreads(threads):
                 torch.set_num_threads(threads)
             case m.ExpectActivations(size) if size > malloc.LARGE_ACTIVATIONS:
                 malloc.hand_back_large_blocks()
-            case m.Weigh(dataset, piece):
+            case m.MeasureMemory(dataset, micro_batch):
                 free = devices.free_memory(self._replica.device)
-                self._send(m.Weighed(memory.weigh(self._replica, dataset, piece, free), free))
-            case m.Time(dataset, piece):
+                self._send(m.MemoryEstimate(memory.estimate_memory(self._replica, dataset, micro_batch, free), free))
+            case m.MeasureSpeed(dataset, micro_batch):
                 started = perf_counter()
-                self._replica.rehearse(dataset, piece)
-                self._send(m.Timed(perf_counter() - started, self._replica.time_update()))
+                self._replica.dry_run(dataset, micro_batch)
+                self._send(m.Timing(perf_counter() - started, self._replica.time_update()))
             case m.MeasureLink(address):
-                self._send(m.LinkSpeed(self._attendant.measure_link(address)))
+                self._send(m.LinkSpeed(self._context.measure_link(address)))
             case m.Compute():
                 self._compute(message)
             case _Summed():
                 self._report(message.round, message.failure)
             case m.Commit():
                 self._commit(message)
-            case m.Infer(ticket, dataset, piece, keep_outputs):
-                self._send(m.Inferred(ticket, self._replica.infer(dataset, piece, keep_outputs)))
+            case m.Infer(ticket, dataset, micro_batch, keep_outputs):
+                self._send(m.Inferred(ticket, self._replica.infer(dataset, micro_batch, keep_outputs)))
             case m.Idle():
                 self._send(message)
             case m.Fetch(to):
@@ -88,76 +88,76 @@ class Trainer:
                 self._learner.load_state(unpack(state))
                 self._send(m.CaughtUp())
 
-    def _receive_job(self, setup: m.Setup) -> Job:
-        job: Job = unpack(self._attendant.unwrap(setup.job))
-        torch.set_default_dtype(job.default_dtype)
-        torch.set_float32_matmul_precision(job.matmul_precision)
+    def _receive_spec(self, setup: m.TrainerSetup) -> TrainSpec:
+        spec: TrainSpec = unpack(self._context.unwrap(setup.spec))
+        torch.set_default_dtype(spec.default_dtype)
+        torch.set_float32_matmul_precision(spec.matmul_precision)
         datasets = {}
-        for name, parcel in setup.datasets.items():
+        for name, manifest in setup.datasets.items():
             try:
-                datasets[name] = unpack(self._attendant.unwrap(parcel))
+                datasets[name] = unpack(self._context.unwrap(manifest))
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
                 self._tell_of_streaming(name, error)
-        job.datasets = datasets
-        return job
+        spec.datasets = datasets
+        return spec
 
     def _tell_of_streaming(self, dataset: str, cause: BaseException) -> None:
         text = f"{self._name} cannot load the {dataset} data ({cause}), so it is sent batches from here."
         if isinstance(cause, ModuleNotFoundError) and cause.name:
-            text += f" To load them itself, it needs: {self._attendant.ask('install_line', cause.name).result()}"
+            text += f" To load them itself, it needs: {self._context.ask('install_line', cause.name).result()}"
         self._send(Notice(text))
 
-    def _make_exchange(self, job: Job, device: torch.device) -> Exchange | Collective:
+    def _make_allreduce(self, spec: TrainSpec, device: torch.device) -> TlsAllReduce | TorchAllReduce:
         def on_done(number: int, failure: str | None) -> None:
-            self._attendant.inbox.put(_Summed(number, failure))
+            self._context.inbox.put(_Summed(number, failure))
 
         parts = (self._network, self._learner.gradients, self._name, on_done)
-        if job.syncing.transport != "tls":
-            collective = Collective(*parts)
-            collective.use(job.syncing.transport, self._attendant.host, device)
+        if spec.sync_config.transport != "tls":
+            collective = TorchAllReduce(*parts)
+            collective.use(spec.sync_config.transport, self._context.host, device)
             return collective
-        exchange = Exchange(*parts)
-        if job.syncing.compress:
-            exchange.compress_with(job.syncing.compress)
+        exchange = TlsAllReduce(*parts)
+        if spec.sync_config.compress:
+            exchange.compress_with(spec.sync_config.compress)
         return exchange
 
     def _intercept(self, link: Link, message: Any) -> bool:
         """On the network's thread, which starts on the data while the main thread is still busy."""
         match message:
             case Closed() if self._handover and link is self._handover[0]:
-                self._send(m.Unreachable(self._handover[1]))
-            case Closed() if self._exchange and (address := self._exchange.forget(link)):
-                self._send(m.Unreachable(address))
-            case m.Infer() | m.Time():
-                self._feeder.expect(message.dataset, [message.piece])
+                self._send(m.PeerUnreachable(self._handover[1]))
+            case Closed() if self._allreduce and (address := self._allreduce.forget(link)):
+                self._send(m.PeerUnreachable(address))
+            case m.Infer() | m.MeasureSpeed():
+                self._loader.expect(message.dataset, [message.micro_batch])
             case m.Compute():
-                new = [piece for piece in message.slices if piece.index not in self._expected]
-                self._expected.update(piece.index for piece in new)
-                self._feeder.expect(TRAINING, new, message.likely_next)
+                new = [micro_batch for micro_batch in message.micro_batches if micro_batch.index not in self._expected]
+                self._expected.update(micro_batch.index for micro_batch in new)
+                self._loader.expect(TRAINING, new, message.likely_next)
             case m.Commit():
                 self._expected.clear()
-        return self._exchange is not None and self._exchange.receive(message)
+        return self._allreduce is not None and self._allreduce.receive(message)
 
     def _compute(self, order: m.Compute) -> None:
-        assert self._exchange is not None
+        assert self._allreduce is not None
         self._order = order
         self._end_handover()
         gradients, on_network = self._learner.gradients, self._network.loop.call
-        on_network(self._exchange.begin, order.round)
+        on_network(self._allreduce.begin, order.round)
         alone = len(order.round.roster) == 1
-        waiting = [piece for piece in order.slices if piece.index not in self._done]
+        waiting = [micro_batch for micro_batch in order.micro_batches if micro_batch.index not in self._done]
         if order.local_steps:
             self._local_steps = self._local_steps or LocalSteps(self._learner)
             self._done |= self._local_steps.take(order.local_steps, waiting)
             waiting = []
-        for piece in waiting[:-1]:
-            self._done[piece.index] = self._learner.compute(piece, order.batch_size)
+        for micro_batch in waiting[:-1]:
+            self._done[micro_batch.index] = self._learner.compute(micro_batch, order.batch_size)
         if not alone:
-            gradients.send_when_whole(partial(on_network, self._exchange.contribute))
-        for piece in waiting[-1:]:
-            self._done[piece.index] = self._learner.compute(piece, order.batch_size)
+            gradients.send_when_whole(partial(on_network, self._allreduce.contribute))
+        for micro_batch in waiting[-1:]:
+            self._done[micro_batch.index] = self._learner.compute(micro_batch, order.batch_size)
         if alone:
             self._report(order.round.number, None)
         else:
@@ -177,15 +177,15 @@ class Trainer:
         self._send(m.Computed(number, [*self._done.values()], gradients.used.copy(), overhead, sent, failure, buffers))
 
     def _commit(self, commit: m.Commit) -> None:
-        assert self._order is not None and self._exchange is not None
+        assert self._order is not None and self._allreduce is not None
         started = perf_counter()
         if exchanged := len(self._order.round.roster) > 1:
-            self._network.loop.call(self._exchange.commit)
+            self._network.loop.call(self._allreduce.commit)
         (self._local_steps or self._learner).commit(commit, exchanged)
         self._order, self._done, self._local_steps, self._overhead = None, {}, None, perf_counter() - started
 
     def _hand_over(self, address: str | None) -> None:
-        state = m.State(pack(self._replica.job.state()))
+        state = m.State(pack(self._replica.spec.state()))
         if address is None:
             self._send(state)
         else:

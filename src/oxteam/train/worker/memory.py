@@ -1,4 +1,4 @@
-"""The memory that a slice needs, found from a few samples: running it whole could get the process killed."""
+"""The memory that a micro-batch needs, found from a few samples: running it whole could get the process killed."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from oxteam.errors import UserError, is_out_of_memory
-from oxteam.train.core.batches import Slice
+from oxteam.train.core.batches import MicroBatch
 from oxteam.train.planner.local_sizing import Footprint
 from oxteam.train.worker.replica import LearningReplica, Replica
 
@@ -23,23 +23,23 @@ class _OverBudget(BaseException):
     """Not an Exception, so that users' code does not swallow it."""
 
 
-def weigh(replica: Replica, dataset: str, piece: Slice, budget: int) -> Footprint:
-    job = replica.job
-    fixed = sum(parameter.nbytes for parameter in job.model.parameters())
-    fixed += _COPIES_OF_TRAINED_WEIGHTS * job.gradient_bytes()
+def estimate_memory(replica: Replica, dataset: str, micro_batch: MicroBatch, budget: int) -> Footprint:
+    spec = replica.spec
+    fixed = sum(parameter.nbytes for parameter in spec.model.parameters())
+    fixed += _COPIES_OF_TRAINED_WEIGHTS * spec.gradient_bytes()
     sizes: dict[int, int] = {}
-    for samples in sorted({min(2, len(piece.rows)), min(4, len(piece.rows))}):
+    for samples in sorted({min(2, len(micro_batch.rows)), min(4, len(micro_batch.rows))}):
         tally = {0: 0}
         watch = _saved_activations if isinstance(replica, LearningReplica) else _widest_output
         try:
             with watch(replica, tally, budget):
-                replica.rehearse(dataset, replace(piece, rows=piece.rows[:samples]))
+                replica.dry_run(dataset, replace(micro_batch, rows=micro_batch.rows[:samples]))
         except _OverBudget:
             return Footprint(fixed, sum(tally.values()) // samples)
         except Exception as error:
             if isinstance(error, UserError) or is_out_of_memory(error):
                 raise
-            return Footprint(fixed, 0)  # some losses need a whole slice; a real fault shows again in step 1
+            return Footprint(fixed, 0)  # some losses need a whole micro-batch; a real fault shows again in step 1
         sizes[samples] = sum(tally.values())
     few, more = min(sizes), max(sizes)
     per_sample = max(0, sizes[more] - sizes[few]) // (more - few) if more > few else sizes[few] // few
@@ -48,7 +48,7 @@ def weigh(replica: Replica, dataset: str, piece: Slice, budget: int) -> Footprin
 
 @contextmanager
 def _saved_activations(replica: Replica, tally: dict[int, int], budget: int) -> Iterator[None]:
-    weights = {parameter.untyped_storage().data_ptr() for parameter in replica.job.model.parameters()}
+    weights = {parameter.untyped_storage().data_ptr() for parameter in replica.spec.model.parameters()}
 
     def note(tensor: torch.Tensor) -> torch.Tensor:
         if tensor.layout == torch.strided and (storage := tensor.untyped_storage()).data_ptr() not in weights:

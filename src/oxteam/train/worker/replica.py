@@ -1,4 +1,4 @@
-"""One worker's copy of the model, and what it can do with a slice."""
+"""One worker's copy of the model, and what it can do with a micro-batch."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,43 +10,45 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from oxteam.train.allreduce.buckets import Gradients
-from oxteam.train.core.batches import Slice, derive_seed, seed_generators
+from oxteam.train.core.batches import MicroBatch, derive_seed, seed_generators
 from oxteam.train.core.batchnorm_sync import BufferKeeper
 from oxteam.train.core.serialization import Packed, pack, unpack
-from oxteam.train.core.spec import TRAINING, Job
-from oxteam.train.protocol import Commit, SliceResult
+from oxteam.train.core.spec import TRAINING, TrainSpec
+from oxteam.train.protocol import Commit, MicroBatchResult
 from oxteam.train.worker import devices, loss
 
 _TRIAL_PARAMETERS = 4_000_000
 
 
 class Replica:
-    """Runs slices in evaluation mode."""
+    """Runs micro-batches in evaluation mode."""
 
-    def __init__(self, job: Job, device: torch.device, load: Callable[[str, Slice], Any]) -> None:
-        self.job = job
+    def __init__(self, spec: TrainSpec, device: torch.device, load: Callable[[str, MicroBatch], Any]) -> None:
+        self.spec = spec
         self.device = device
         self._load = load
-        for module in (job.model, job.loss, job.step):
+        for module in (spec.model, spec.loss, spec.step):
             if isinstance(module, nn.Module):
                 module.to(device)
 
-    def infer(self, dataset: str, piece: Slice, keep_outputs: bool) -> SliceResult:
+    def infer(self, dataset: str, micro_batch: MicroBatch, keep_outputs: bool) -> MicroBatchResult:
         started = perf_counter()
         with self._evaluating(), torch.no_grad():
-            outcome = self.forward(dataset, piece)
+            outcome = self.forward(dataset, micro_batch)
         loss_sum = outcome.loss.item() * outcome.weight if outcome.loss is not None and outcome.weight else 0.0
         outputs = pack((outcome.output, outcome.target)) if keep_outputs else None
         seconds = perf_counter() - started
-        return SliceResult(piece.index, len(piece.rows), piece.cost, loss_sum, outcome.weight, seconds, None, outputs)
+        return MicroBatchResult(
+            micro_batch.index, len(micro_batch.rows), micro_batch.cost, loss_sum, outcome.weight, seconds, None, outputs
+        )
 
-    def rehearse(self, dataset: str, piece: Slice) -> None:
-        """Do a slice's work, and keep nothing of it."""
-        self.infer(dataset, piece, keep_outputs=False)
+    def dry_run(self, dataset: str, micro_batch: MicroBatch) -> None:
+        """Do a micro-batch's work, and keep nothing of it."""
+        self.infer(dataset, micro_batch, keep_outputs=False)
 
     def time_update(self) -> float:
         """About how long the optimizer's step takes, from one on scratch weights."""
-        if not (numbers := sum(parameter.numel() for parameter in self.job.trained_parameters())):
+        if not (numbers := sum(parameter.numel() for parameter in self.spec.trained_parameters())):
             return 0.0
         weights = torch.zeros(min(numbers, _TRIAL_PARAMETERS), dtype=torch.float32, device=self.device)
         weights.grad = torch.ones_like(weights)
@@ -57,19 +59,19 @@ class Replica:
             ends.append(perf_counter())
         return (ends[-1] - ends[0]) / 3 * numbers / len(weights)
 
-    def forward(self, dataset: str, piece: Slice) -> loss.Outcome:
-        batch = self._load(dataset, piece)
+    def forward(self, dataset: str, micro_batch: MicroBatch) -> loss.Outcome:
+        batch = self._load(dataset, micro_batch)
         if self.device.type != "cpu":
             batch = pytree.tree_map(lambda leaf: leaf.to(self.device) if hasattr(leaf, "to") else leaf, batch)
         # Seeded afresh, so that dropout does not depend on where the batch was loaded.
-        seed_generators(model_seed := derive_seed(piece.seed, "model"))
+        seed_generators(model_seed := derive_seed(micro_batch.seed, "model"))
         devices.seed(self.device, model_seed)
-        return loss.evaluate(self.job, batch, len(piece.rows))
+        return loss.evaluate(self.spec, batch, len(micro_batch.rows))
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
-        modes = {module: module.training for module in self.job.model.modules()}
-        self.job.model.eval()
+        modes = {module: module.training for module in self.spec.model.modules()}
+        self.spec.model.eval()
         try:
             yield
         finally:
@@ -80,25 +82,25 @@ class Replica:
 class LearningReplica(Replica):
     """Computes gradients too. Its weights, buffers and optimizer change only at a commit."""
 
-    def __init__(self, job: Job, device: torch.device, load: Callable[[str, Slice], Any]) -> None:
-        super().__init__(job, device, load)
-        assert job.optimizer is not None
-        self._optimizer = job.optimizer
-        for parameter in job.loose_parameters():
+    def __init__(self, spec: TrainSpec, device: torch.device, load: Callable[[str, MicroBatch], Any]) -> None:
+        super().__init__(spec, device, load)
+        assert spec.optimizer is not None
+        self._optimizer = spec.optimizer
+        for parameter in spec.loose_parameters():
             parameter.data = parameter.data.to(device)
-        if not job.model.training:
-            job.model.train()
-        self.parameters = job.trained_parameters()
+        if not spec.model.training:
+            spec.model.train()
+        self.parameters = spec.trained_parameters()
         self.gradients = Gradients(self.parameters, device, staged=device.type != "cpu")
-        embeddings = [module for module in job.model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
+        embeddings = [module for module in spec.model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
         self.gradients.expect_sparse({embedding.weight for embedding in embeddings if embedding.sparse})
-        self.buffers = BufferKeeper(job.model)
-        self.load_state(job.state())  # moves the optimizer's state to the device
+        self.buffers = BufferKeeper(spec.model)
+        self.load_state(spec.state())  # moves the optimizer's state to the device
 
-    def compute(self, piece: Slice, batch_size: int, keep_buffers: bool = False) -> SliceResult:
-        """Add a slice's gradient, times its weight over `batch_size`, to those held."""
+    def compute(self, micro_batch: MicroBatch, batch_size: int, keep_buffers: bool = False) -> MicroBatchResult:
+        """Add a micro-batch's gradient, times its weight over `batch_size`, to those held."""
         started = perf_counter()
-        outcome = self.forward(TRAINING, piece)
+        outcome = self.forward(TRAINING, micro_batch)
         assert outcome.loss is not None
         loss_sum = 0.0
         if outcome.weight or outcome.loss.isfinite():
@@ -108,11 +110,13 @@ class LearningReplica(Replica):
         changes = None if keep_buffers else self.buffers.take_changes()
         buffers = None if changes is None else pack(changes)
         seconds = perf_counter() - started
-        return SliceResult(piece.index, len(piece.rows), piece.cost, loss_sum, outcome.weight, seconds, buffers)
+        return MicroBatchResult(
+            micro_batch.index, len(micro_batch.rows), micro_batch.cost, loss_sum, outcome.weight, seconds, buffers
+        )
 
-    def rehearse(self, dataset: str, piece: Slice) -> None:
+    def dry_run(self, dataset: str, micro_batch: MicroBatch) -> None:
         try:
-            self.compute(piece, len(piece.rows))
+            self.compute(micro_batch, len(micro_batch.rows))
         finally:
             self.buffers.take_changes()
             self.gradients.clear()
@@ -125,13 +129,13 @@ class LearningReplica(Replica):
     def commit(self, commit: Commit, exchanged: bool) -> None:
         self.set_hyperparameters(commit.hyperparameters)
         self.gradients.hand_to_optimizer(commit.scale, commit.used, exchanged)
-        if self.job.clip_grad_norm is not None:
-            nn.utils.clip_grad_norm_(self.parameters, self.job.clip_grad_norm)
+        if self.spec.clip_grad_norm is not None:
+            nn.utils.clip_grad_norm_(self.parameters, self.spec.clip_grad_norm)
         self._optimizer.step()
         self.gradients.clear()
         if commit.buffers is not None:
             self.buffers.adopt(unpack(commit.buffers))
 
     def load_state(self, state: dict[str, Any]) -> None:
-        self.job.load_state(state)
+        self.spec.load_state(state)
         self.buffers.rebase()

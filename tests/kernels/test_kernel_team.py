@@ -16,6 +16,7 @@ from labs import Lab
 import oxteam
 from oxteam import UserError, kernel
 from oxteam.kernels.distributed import devices, lineage
+from oxteam.team.team import one_worker_of
 
 SEEDS = np.arange(301) * 7
 
@@ -149,14 +150,14 @@ def test_workers_gpus_compute_on_request(team):
 
 def test_a_local_team_and_a_leader_that_works(team_of):
     reports, expected = [], churned(SEEDS, 37, 100)
-    with team_of(2)._just("") as team:  # so that its executors end with this test
+    with one_worker_of(team_of(2), "") as team:  # so that its executors end with this test
         found = churn.over((301, 37), team, spread=True, on_progress=reports.append)(SEEDS, 100)
     assert (found == expected).all() and sorted(reports[-1].cells) == ["worker-1", "worker-2"]
     with oxteam.Team.lead(host="127.0.0.1", port=0, name="solo", threads=1) as team:
         found = churn.over((301, 37), team, workers=1, on_progress=reports.append)(SEEDS, 100)
         assert (found == expected).all() and list(reports[-1].cells) == ["solo"]
         assert not devices.roster_of(team).fleet._posts
-    with team_of(2)._just("") as team:
+    with one_worker_of(team_of(2), "") as team:
         launch = churn.over((301, 37), team, spread=True)
     assert (launch(SEEDS, 100) == expected).all() and team not in devices._rosters
 

@@ -14,6 +14,7 @@ from labs import Faulty, FaultySGD, Heavy, Lab, arm
 from toys import assert_same, points, seeded
 
 import oxteam
+from oxteam.team.team import handle_of
 
 PHASES = ["compute", "exchange", "commit", "validation"]
 KILL = "os.kill(os.getpid(), signal.SIGKILL)"
@@ -109,7 +110,7 @@ def test_a_worker_that_arrives(growing_team, check, tmp_path, phase):
 
     def grow():
         asked.read_text()
-        team._cluster.grow_to(size)
+        handle_of(team).cluster.grow_to(size)
         team.wait_for(size)
         answered.write_text("")
 

@@ -11,6 +11,7 @@ from torch import nn
 from toys import adamw, assert_same, mlp, plain_loop, points, seeded
 
 import oxteam
+from oxteam.team.team import handle_of
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 
@@ -21,8 +22,8 @@ SETTINGS = {"loss": partial(F.cross_entropy, weight=torch.tensor([1.0, 2.0, 0.5]
 def mixed_team():
     """A GPU and a CPU."""
     with oxteam.Team.local(1, threads=1, device="cuda") as team:
-        team._cluster.device = "cpu"
-        team._cluster.grow_to(2)
+        handle_of(team).cluster.device = "cpu"
+        handle_of(team).cluster.grow_to(2)
         yield team
 
 

@@ -27,10 +27,12 @@ def counts(shares):
 def test_an_epoch_holds_each_row_once_and_any_step_can_be_asked_for_first(rows, batch, size, seed, join_lone):
     batches = Batches(rows, batch, size, seed, True, join_lone=join_lone)
     second = range(batches.steps_per_epoch + 1, 2 * batches.steps_per_epoch + 1)
-    slices = [piece for step in second for piece in batches.slices(step)]
+    slices = [piece for step in second for piece in batches.micro_batches(step)]
     assert sorted(row for piece in slices for row in piece.rows) == list(range(rows))
     assert max(len(piece.rows) for piece in slices) <= size + join_lone
-    assert Batches(rows, batch, size, seed, True, join_lone=join_lone).slices(second[-1]) == batches.slices(second[-1])
+    assert Batches(rows, batch, size, seed, True, join_lone=join_lone).micro_batches(
+        second[-1]
+    ) == batches.micro_batches(second[-1])
 
 
 def test_a_lone_row_joins_the_slice_before_it():

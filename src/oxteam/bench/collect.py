@@ -8,11 +8,11 @@ from typing import Any
 
 from oxteam.bench.request import Request
 from oxteam.errors import UserError
-from oxteam.team.cluster.client import LocalCluster
 from oxteam.team.cluster.scheduler import WorkerInfo
 from oxteam.team.executors.pool import Arrived, Executor, ExecutorPool, Lost, error_of
 from oxteam.team.executors.runtime import ExecutorContext, Failed, Notice
-from oxteam.team.team import Team
+from oxteam.team.local import LocalCluster
+from oxteam.team.team import Team, handle_of
 from oxteam.train import TRAINER_IMPORTS
 
 
@@ -53,12 +53,12 @@ def serve(context: ExecutorContext) -> None:
 
 
 def machine_of(team: Team, worker: WorkerInfo) -> str:
-    return (platform.node() or "this machine") if isinstance(team._cluster, LocalCluster) else worker.machine
+    return (platform.node() or "this machine") if handle_of(team).local else worker.machine
 
 
 def visit(team: Team, request: Request, say: Callable[[str], None]) -> tuple[list[dict[str, Any]], list[str]]:
     """Each device's figures, and notes of what was not measured. A machine's workers take turns."""
-    cluster = team._cluster
+    cluster = handle_of(team).cluster
     if not (roll := cluster.granted()):
         raise UserError("The team has no workers. Run `oxteam join` on a machine, or pass --local.")
     every = isinstance(cluster, LocalCluster) and not cluster.fixed_size and cluster.device is None

@@ -11,6 +11,7 @@ from oxteam import storage
 from oxteam.bench.cost import Tariff
 from oxteam.bench.request import TITLES, Request
 from oxteam.errors import UserError
+from oxteam.team.team import handle_of
 
 if TYPE_CHECKING:
     from oxteam.team.team import Team
@@ -22,11 +23,11 @@ _COMPARED = ("graph", "cnn")
 def gather(team: "Team", request: Request, tariff: Tariff, say: Callable[[str], None]) -> dict[str, Any]:
     from oxteam.bench import collect
 
-    machines = {worker.name: collect.machine_of(team, worker) for worker in team._cluster.workers()}
+    machines = {worker.name: collect.machine_of(team, worker) for worker in handle_of(team).cluster.workers()}
     for given in (tariff.prices, tariff.watts):
         given.check(set(machines.values()))
     together = []
-    with team._cluster.leasing(say):
+    with handle_of(team).cluster.leasing(say):
         devices, notes = collect.visit(team, request, say)
         if not any(device["workloads"] for device in devices):
             raise UserError(" ".join(["Nothing could be measured.", *notes]))
@@ -46,7 +47,7 @@ def gather(team: "Team", request: Request, tariff: Tariff, say: Callable[[str], 
         workload["epoch"] = tariff.of_team(workload, devices, machines)
     return {
         "version": _VERSION,
-        "name": team._standing.team if team._standing else devices[0]["machine"],
+        "name": team.status()["team"] or devices[0]["machine"],
         "date": datetime.now(UTC).isoformat(timespec="seconds"),
         "software": {name: version(name) for name in ("oxteam", *request.frameworks)},
         "size": asdict(request.size),

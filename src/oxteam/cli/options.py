@@ -52,13 +52,13 @@ def open_team(team: str | None, processes: int | None, device: str | None) -> "T
 
 def local_team(processes: int | None, device: str | None) -> "Team":
     """Call this before importing torch: the workers then import it at the same time."""
-    from oxteam.team.cluster.client import LocalCluster
-    from oxteam.team.team import Team
+    from oxteam.team.team import Team, handle_of
     from oxteam.train import TRAINER_IMPORTS
 
     team = Team.local(processes, device=device)
-    assert isinstance(team._cluster, LocalCluster)
-    team._cluster.preload([*TRAINER_IMPORTS, "oxteam.vision.linear_probe", "oxteam.vision.data.dataset"])
+    cluster = handle_of(team).local
+    assert cluster is not None
+    cluster.preload([*TRAINER_IMPORTS, "oxteam.vision.linear_probe", "oxteam.vision.data.dataset"])
     return team
 
 

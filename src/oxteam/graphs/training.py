@@ -18,7 +18,7 @@ from oxteam.graphs.network import InteractionNetwork
 from oxteam.graphs.request import Plan
 from oxteam.graphs.scoring import score_graphs
 from oxteam.report.progress import Progress
-from oxteam.team.team import Team
+from oxteam.team.team import Team, handle_of
 from oxteam.train.checkpoint import run_folder
 from oxteam.train.checkpoint.run_folder import REPORT, RESULT, RESULT_VERSION
 from oxteam.train.core.batches import derive_seed, generators_kept, seed_generators
@@ -36,7 +36,7 @@ def train(plan: Plan, team: Team) -> dict[str, Any]:
         seed_generators(derive_seed(recipe.seed, "weights"))
         network = InteractionNetwork(recompute=plan.request.recompute)
     held_out = sorted({event.collision for event in plan.held_out})
-    with run_folder.locked(out), team._cluster.leasing(Progress().note):
+    with run_folder.locked(out), handle_of(team).cluster.leasing(Progress().note):
         plan.claim_folder()
         Progress().status(
             f"{count(len(plan.training), 'graph')} of {sum(graph.edges for graph in plan.training):,} edges to train "

@@ -12,9 +12,10 @@ from typing import Any
 import cloudpickle
 
 from oxteam.errors import UserError
-from oxteam.team.cluster.client import Cluster, LocalCluster
+from oxteam.team.cluster.client import Cluster
 from oxteam.team.executors.pool import Arrived, Executor, ExecutorPool, Lost, WorkerTraceback, error_of
 from oxteam.team.executors.runtime import ExecutorContext, Failed
+from oxteam.team.local import LocalCluster
 from oxteam.team.system import resources
 
 _CHUNK_SECONDS = 0.05  # quick items travel together, as a round trip costs a millisecond

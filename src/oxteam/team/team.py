@@ -2,8 +2,9 @@
 
 import atexit
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -12,7 +13,9 @@ from oxteam.team import INVITE_HOURS, leader
 from oxteam.team.auth import credentials
 from oxteam.team.auth.authority import Registry
 from oxteam.team.auth.credentials import Membership
-from oxteam.team.cluster.client import Cluster, LocalCluster
+from oxteam.team.cluster.client import Cluster
+from oxteam.team.handle import TeamHandle
+from oxteam.team.local import LocalCluster
 from oxteam.team.map import map_over
 from oxteam.team.node import supervisor
 from oxteam.team.system.limits import Offer
@@ -26,9 +29,8 @@ _OWN_WORKER_SECONDS = 120
 class Team:
     """Workers that share out jobs. Get one from `local`, `connect` or `lead`, and close it or use it in a `with`."""
 
-    def __init__(self, cluster: Cluster, standing: Membership | None, held: ExitStack, only: str | None = None) -> None:
-        self._open_cluster: Cluster | None = cluster
-        self._standing, self._held, self._only = standing, held, only
+    def __init__(self, handle: TeamHandle) -> None:
+        self._handle, self._closed = handle, False
         self._links: dict[str, str] = {}
         atexit.register(self.close)
 
@@ -42,14 +44,14 @@ class Team:
         require_positive(workers=workers, threads=threads)
         with ExitStack() as held:
             cluster = LocalCluster(workers, threads, None if device is None else str(device), held)
-            return cls(cluster, None, held.pop_all())
+            return cls(TeamHandle(cluster, None, held.pop_all()))
 
     @classmethod
     def connect(cls, invite: str | os.PathLike[str] | None = None) -> Self:
         """Use a running team: that of `invite` (a token, a file or a team's name), or the one this machine is in."""
         standing = credentials.for_calling(None if invite is None else os.fspath(invite))
         with ExitStack() as held:
-            return cls(_cluster_of(standing, held), standing, held.pop_all())
+            return cls(TeamHandle(_cluster_of(standing, held), standing, held.pop_all()))
 
     @classmethod
     def lead(
@@ -75,7 +77,7 @@ class Team:
             if work:
                 supervisor.Supervisor(standing, offer, held)
                 cluster.wait_until(lambda roll: any(e.machine == standing.name for e in roll), _OWN_WORKER_SECONDS)
-            team = cls(cluster, standing, held.pop_all())
+            team = cls(TeamHandle(cluster, standing, held.pop_all()))
             team._links = links
             return team
 
@@ -97,7 +99,7 @@ class Team:
     def status(self) -> dict[str, Any]:
         """What `oxteam status --json` prints."""
         shown = ("name", "machine", "device", "threads", "cores", "memory", "system", "address")
-        standing = self._standing
+        standing = self._handle.membership
         return {
             "team": standing.team if standing else None,
             "leader": f"{standing.host}:{standing.port}" if standing else None,
@@ -125,9 +127,9 @@ class Team:
 
     def close(self) -> None:
         """End every process that this object started. A team that was only connected to goes on."""
-        self._open_cluster = None
+        self._closed = True
         atexit.unregister(self.close)
-        self._held.close()
+        self._handle.cleanup.close()
 
     def __enter__(self) -> Self:
         return self
@@ -135,25 +137,29 @@ class Team:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    @contextmanager
-    def _just(self, worker: str) -> Iterator["Team"]:
-        """One of the workers, as a team of its own."""
-        with Team(self._cluster, self._standing, ExitStack(), only=worker) as part:
-            yield part
-
     @property
     def _cluster(self) -> Cluster:
-        if self._open_cluster is None:
-            raise UserError("This team is closed. Start a new one, or use it inside its `with` block.")
-        return self._open_cluster
+        return handle_of(self).cluster
 
     def _link(self, page: str) -> str | None:
         return f"{self._links[page]}{Registry().page_token(page)}/" if page in self._links else None
 
     def _require_leading(self) -> None:
         authority = Registry().read()["authority"]["certificate"]
-        if self._standing is None or self._standing.identity.authority != authority:
+        if (own := self._handle.membership) is None or own.identity.authority != authority:
             raise UserError("This machine does not lead that team. Invite and revoke on its leader.")
+
+
+def handle_of(team: Team) -> TeamHandle:
+    """The way in for oxteam's other packages."""
+    if team._closed:
+        raise UserError("This team is closed. Start a new one, or use it inside its `with` block.")
+    return team._handle
+
+
+def one_worker_of(team: Team, worker: str) -> Team:
+    """One of the workers, as a team of its own. Closing it leaves `team` open."""
+    return Team(replace(handle_of(team), cleanup=ExitStack(), only=worker))
 
 
 def _cluster_of(standing: Membership, held: ExitStack) -> Cluster:

@@ -1,69 +1,25 @@
-"""Running a model over a dataset without gradients. Each row is scored once, by whichever worker is free."""
+"""A model's outputs for a whole dataset, computed across a team or in this process."""
 
-import itertools
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
-from torch.utils import _pytree as pytree
 
 from oxteam.report.progress import Progress
-from oxteam.team.executors.pool import Lost
 from oxteam.team.team import Team
 from oxteam.train import protocol as m
 from oxteam.train.core import data
-from oxteam.train.core.batches import MicroBatch, cut, generators_kept
-from oxteam.train.core.serialization import unpack
+from oxteam.train.core.batches import cut, generators_kept
 from oxteam.train.core.spec import TrainSpec
+from oxteam.train.driver.evaluation import QUEUED, joined_outputs, spread
 from oxteam.train.driver.replica_group import ReplicaGroup
 from oxteam.train.driver.scaling import start_scaling
 from oxteam.train.planner.local_sizing import Workload
 from oxteam.train.worker import devices
 from oxteam.train.worker.replica import Replica
 
-_QUEUED = 2  # micro-batches a worker: one is decoded while the other is computed
 _INPUT = "input"
-_tickets = itertools.count()
-
-
-def spread(
-    replicas: ReplicaGroup, dataset: str, micro_batches: Sequence[MicroBatch], keep_outputs: bool
-) -> Iterator[tuple[str, m.MicroBatchResult]]:
-    """Yield each micro-batch's result and its worker, as they finish. A lost worker's share goes to the others."""
-    waiting = deque(micro_batches)
-    out: dict[int, tuple[str, MicroBatch]] = {}
-    while waiting or out:
-        for depth, member in itertools.product(range(_QUEUED), replicas.active.values()):
-            # The last micro-batches wait for a free worker, so that a slow one does not sit on two.
-            worth_queueing = len(waiting) > depth * len(replicas.active)
-            if worth_queueing and sum(name == member.name for name, _ in out.values()) == depth:
-                ticket = next(_tickets)
-                out[ticket] = member.name, waiting.popleft()
-                member.send(m.Infer(ticket, dataset, out[ticket][1], keep_outputs))
-        sender, message = replicas.receive(len(micro_batches[0].rows))
-        if isinstance(message, Lost):
-            waiting.extend(out.pop(ticket)[1] for ticket, (name, _) in list(out.items()) if name == sender.name)
-        elif isinstance(message, m.Inferred) and message.ticket in out:
-            del out[message.ticket]
-            yield sender.name, message.result
-
-
-def joined_outputs(results: Sequence[m.MicroBatchResult]) -> tuple[Any, Any]:
-    """The outputs and the targets of `results`, in the dataset's order."""
-
-    def join(*parts: Any) -> Any:
-        if not all(isinstance(part, torch.Tensor) for part in parts):
-            return None if parts[0] is None else list(parts)
-        if len({part.shape[1:] for part in parts}) > 1:  # padded to different lengths: one tensor a sample
-            return [row for part in parts for row in part]
-        return torch.cat([torch.atleast_1d(part) for part in parts])
-
-    ordered = sorted(results, key=lambda result: result.index)
-    output, target = pytree.tree_map(join, *(unpack(r.outputs) for r in ordered if r.outputs is not None))
-    return output, target
 
 
 def infer(model: nn.Module, dataset: Any, slice_size: int, team: Team, progress: Progress, title: str) -> Any:
@@ -87,7 +43,7 @@ def infer_here(
         for micro_batch in micro_batches:
             data.prefetch(
                 dataset,
-                [row for ahead in micro_batches[micro_batch.index : micro_batch.index + _QUEUED] for row in ahead.rows],
+                [row for ahead in micro_batches[micro_batch.index : micro_batch.index + QUEUED] for row in ahead.rows],
             )
             yield replica.infer(_INPUT, micro_batch, keep_outputs=True)
 

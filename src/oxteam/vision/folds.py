@@ -14,9 +14,8 @@ from oxteam import storage
 from oxteam.errors import NoWorkerLeft, UserError
 from oxteam.report.progress import Progress
 from oxteam.tables import csv_text
-from oxteam.team.cluster.client import LocalCluster
 from oxteam.team.system import resources
-from oxteam.team.team import Team
+from oxteam.team.team import Team, handle_of, one_worker_of
 from oxteam.train.callbacks import Run
 from oxteam.train.checkpoint import state_dict
 from oxteam.train.checkpoint.run_folder import REPORT, RESULT, RESULT_VERSION
@@ -66,11 +65,11 @@ class CrossValidation:
         self._lock, self._ending = threading.Lock(), threading.Event()
 
     def run(self) -> dict[str, Any]:
-        cluster = self._team._cluster
-        if isinstance(cluster, LocalCluster) and not cluster.fixed_size:
-            cluster.grow_to(1 if resources.may_have_gpu() else min(len(self._rows), max(1, resources.cores() // 4)))
+        team = handle_of(self._team)
+        if team.local and not team.local.fixed_size:
+            team.local.grow_to(1 if resources.may_have_gpu() else min(len(self._rows), max(1, resources.cores() // 4)))
         while len(self._done) < len(self._rows):
-            workers, before = [worker.name for worker in cluster.granted()], len(self._done)
+            workers, before = [worker.name for worker in team.granted()], len(self._done)
             with ThreadPoolExecutor(max(1, len(workers))) as threads:
                 try:
                     losses = list(threads.map(self._work, workers))
@@ -103,9 +102,7 @@ class CrossValidation:
             fold = min(
                 set(range(len(self._rows))) - self._done.keys(), key=lambda f: (len(self._takers[f]), -f), default=None
             )
-            shares_cores = isinstance(
-                self._team._cluster, LocalCluster
-            )  # there, a second try would only slow the first
+            shares_cores = handle_of(self._team).local  # there, a second try would only slow the first
             if fold is None or self._ending.is_set() or (shares_cores and self._takers[fold]):
                 return None
             self._takers[fold].add(worker)
@@ -120,7 +117,7 @@ class CrossValidation:
         self._progress.status(f"fold {fold + 1} starts on {worker}")
         rest = every.select([row for row in range(len(every)) if row not in held_out])
         catalog = Catalog(plan.catalog.classes, rest, every.select([]), every.select(self._rows[fold]))
-        with self._team._just(worker) as alone:
+        with one_worker_of(self._team, worker) as alone:
             return Learner(self._start.copy(), catalog, plan.recipe, plan.request, alone).learn_blind(check)
 
     def _finish(self, fold: int, worker: str, logits: torch.Tensor) -> None:

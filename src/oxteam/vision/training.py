@@ -7,7 +7,7 @@ from typing import Any
 from oxteam import storage
 from oxteam.errors import count
 from oxteam.report.progress import Progress
-from oxteam.team.team import Team
+from oxteam.team.team import Team, handle_of
 from oxteam.train.checkpoint import run_folder
 from oxteam.train.checkpoint.run_folder import CHECKPOINT, REPORT, RESULT, RESULT_VERSION
 from oxteam.train.result import describe_workers
@@ -31,7 +31,7 @@ def train(plan: Plan, team: Team) -> dict[str, Any]:
         lr=recipe.lr or optimization.default_lr(recipe, classifier.network),
         weights=recipe.weights and str(Path(recipe.weights).absolute()),
     )
-    with run_folder.locked(out), team._cluster.leasing(Progress().note):
+    with run_folder.locked(out), handle_of(team).cluster.leasing(Progress().note):
         claim_folder(request)
         recipe.save(out, catalog.fingerprint())
         _tell_of_faults(catalog, out)

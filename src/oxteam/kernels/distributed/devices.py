@@ -27,19 +27,21 @@ _lock = threading.Lock()
 def roster_of(team: "Team | None") -> "Roster":
     if team is None:
         return _alone()
-    cluster = team._cluster
+    from oxteam.team.team import handle_of  # a kernel with no team is spared Dask's import
+
+    handle = handle_of(team)
     with _lock:
         if team not in _rosters:
 
             def open_fleet() -> "Fleet":
                 from oxteam.kernels.distributed.pool import Fleet
 
-                fleet = Fleet(cluster, team._standing.name if team._standing else None)
-                team._held.callback(fleet.close)
+                fleet = Fleet(handle.cluster, handle.machine)
+                handle.cleanup.callback(fleet.close)
                 return fleet
 
-            _rosters[team] = Roster(open_fleet, stands_by=getattr(cluster, "fixed_size", True))
-            team._held.callback(lambda: _rosters.pop(team).retire())
+            _rosters[team] = Roster(open_fleet, stands_by=handle.local is None or handle.local.fixed_size)
+            handle.cleanup.callback(lambda: _rosters.pop(team).retire())
         return _rosters[team]
 
 

@@ -5,20 +5,18 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, aclosing, contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from oxteam import tls
 from oxteam.errors import UserError
 from oxteam.team.cluster import watch
 from oxteam.team.cluster.lease import Lease
-from oxteam.team.cluster.scheduler import TeamScheduler, WorkerInfo
+from oxteam.team.cluster.scheduler import WorkerInfo
 from oxteam.team.net import addresses
-from oxteam.team.net.dask_tls import DIAL_SECONDS, LOOPBACK, TeamSecurity, quieten_dask
+from oxteam.team.net.dask_tls import DIAL_SECONDS, TeamSecurity, quieten_dask
 from oxteam.team.net.event_loop import BackgroundLoop
 from oxteam.team.net.rpc import RpcClient
-from oxteam.team.node.supervisor import HostProcess
-from oxteam.team.system.resources import Seat
 
 _START_SECONDS = 300  # importing torch from a cold network disk takes minutes
 _RETRY_SECONDS = 1
@@ -27,6 +25,8 @@ _PATIENT_SECONDS = 3
 
 class Cluster:
     """Follows the roll in the background, until `held` closes. If the leader is lost, the last roll stands."""
+
+    is_local = False
 
     def __init__(
         self, identity: tls.Identity, find_scheduler: Callable[[], str], held: ExitStack, caller: str = ""
@@ -138,46 +138,3 @@ class Cluster:
                             self._entries = sorted(entries, key=lambda entry: (entry.machine, entry.slot))
                             self._changed.notify_all()
             await asyncio.sleep(_RETRY_SECONDS)
-
-
-class LocalCluster(Cluster):
-    """A team of this machine alone. It listens on loopback, and admits only a key that is made for it."""
-
-    def __init__(self, workers: int | None, threads: int | None, device: str | None, held: ExitStack) -> None:
-        self.fixed_size, self.threads, self.device = workers is not None, threads, device
-        self._size = 0
-        # In a session of its own, it can tidy up even after the caller's whole group is killed.
-        self._host = HostProcess(own_session=True)
-        held.callback(self._host.stop)
-        quieten_dask()
-        identity = tls.Authority.create().new_identity()
-        head, loop = TeamScheduler(TeamSecurity(identity)), BackgroundLoop("oxteam-scheduler")
-        held.callback(loop.close)
-        # A paused caller (Ctrl-Z, a closed lid) must not lose its workers.
-        self._address = loop.submit(head.open(LOOPBACK, addresses.ANY_PORT, evict_silent=False)).result()
-        held.callback(lambda: loop.submit(head.shut()).result())
-        held.callback(self._host.stop)
-        super().__init__(identity, lambda: self._address, held)
-        self.grow_to(workers or 1)
-
-    @contextmanager
-    def leasing(self, notify: Callable[[str], None] | None) -> Iterator[None]:
-        yield  # nobody else can use it
-
-    def preload(self, imports: Sequence[str]) -> None:
-        self._host.order(preload=list(imports))
-
-    def grow_to(self, size: int) -> None:
-        """Add workers until there are `size`."""
-        while self._size < size:
-            self._size += 1
-            seat = Seat(f"worker-{self._size}", self.device, self.threads)
-            self._host.order(scheduler=self._address, identity=asdict(self.security.identity), seat=vars(seat))
-
-    def workers(self) -> list[WorkerInfo]:
-        entries = super().workers()
-        while len(entries) < self._size:
-            if self._host.process.poll() is not None:
-                raise UserError("The process that holds this team's workers has ended. Start a new team.")
-            entries = self.wait_until(lambda entries: len(entries) >= self._size, 0.5)
-        return entries

@@ -13,7 +13,7 @@ from oxteam.team.doctor.findings import Finding
 from oxteam.team.executors.pool import Arrived, ExecutorPool, Lost
 from oxteam.team.executors.runtime import ExecutorContext, Failed
 from oxteam.team.net import addresses
-from oxteam.team.team import Team
+from oxteam.team.team import Team, handle_of
 
 _HERE = "this machine"
 
@@ -33,8 +33,7 @@ def diagnose(team: str | None) -> dict[str, Any]:
     if team or credentials.is_known():
         try:
             with Team.connect(team) as connected:
-                assert connected._standing is not None
-                here = connected._standing.name
+                here = handle_of(connected).machine or here
                 found += _visit(connected, facts, links)
         except UserError as error:
             found.append(Finding(here, "It cannot use its team.", str(error)))
@@ -51,10 +50,11 @@ def diagnose(team: str | None) -> dict[str, Any]:
 
 
 def _visit(team: Team, facts: dict[str, Facts], links: dict[tuple[str, str], float]) -> list[Finding]:
-    assert team._standing is not None
-    workers = {worker.machine: worker for worker in team._cluster.workers()}
-    ports, found = [team._standing.port, *addresses.ports_after(team._standing.port)], []
-    with closing(ExecutorPool(team._cluster, f"{__name__}:serve", (), lambda text: None)) as pool:
+    membership = handle_of(team).membership
+    assert membership is not None
+    workers = {worker.machine: worker for worker in handle_of(team).cluster.workers()}
+    ports, found = [membership.port, *addresses.ports_after(membership.port)], []
+    with closing(ExecutorPool(handle_of(team).cluster, f"{__name__}:serve", (), lambda text: None)) as pool:
 
         def hear() -> tuple[str, Any]:
             while not (event := pool.receive()) or isinstance(event[1], Arrived):

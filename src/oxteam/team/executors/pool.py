@@ -13,7 +13,7 @@ from time import monotonic
 from typing import Any
 
 from oxteam.errors import UserError
-from oxteam.team.cluster.client import Cluster, LocalCluster
+from oxteam.team.cluster.client import Cluster
 from oxteam.team.cluster.scheduler import WorkerInfo
 from oxteam.team.executors import runtime as a
 from oxteam.team.net.links import Closed, Link, Network
@@ -73,7 +73,7 @@ def error_of(executor: Executor, failed: a.Failed) -> UserError:
 class ExecutorPool:
     def __init__(self, cluster: Cluster, entry: str, imports: Sequence[str], notify: Callable[[str], None]) -> None:
         self.executors: dict[str, Executor] = {}
-        self.is_local = isinstance(cluster, LocalCluster)
+        self.is_local = cluster.is_local
         self._blob_server = BlobServer()
         self.services: dict[str, Callable[..., Any]] = {
             name: getattr(self._blob_server, name) for name in ("blob", "file", "module")

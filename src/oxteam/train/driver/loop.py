@@ -10,11 +10,11 @@ from typing import Any
 
 from oxteam.errors import UserError
 from oxteam.report.progress import Progress, StepView, WorkerView
-from oxteam.train import inference
 from oxteam.train.callbacks import Run
 from oxteam.train.checkpoint.checkpointer import Checkpointer
 from oxteam.train.core.batches import cut
 from oxteam.train.core.spec import TRAINING
+from oxteam.train.driver import evaluation
 from oxteam.train.driver.interrupts import deferred_interrupt
 from oxteam.train.driver.replica_group import ReplicaGroup
 from oxteam.train.driver.scaling import start_scaling
@@ -129,9 +129,7 @@ class Driver:
         last = self._state.last_step
         view = StepView(run.step, last, run.epoch, self._batches.epoch_of(last), run.loss, workers)
         self._progress.step(view, ended)
-        self._replicas.team._cluster.tell(
-            vars(view) | {"workers": {name: vars(each) for name, each in workers.items()}}
-        )
+        self._replicas.team.cluster.tell(vars(view) | {"workers": {name: vars(each) for name, each in workers.items()}})
 
     def _close_epoch(self) -> None:
         run = self._run
@@ -149,7 +147,7 @@ class Driver:
         micro_batches = cut(
             range(len(self._state.spec.datasets[VALIDATION])), batches.slice_size, batches.seed, VALIDATION
         )
-        finished = inference.spread(self._replicas, VALIDATION, micro_batches, keep_outputs=bool(metrics))
+        finished = evaluation.spread(self._replicas, VALIDATION, micro_batches, keep_outputs=bool(metrics))
         results, scored = [], Counter(self._result.validated)
         for name, result in self._progress.track("validating", finished, len(micro_batches)):
             self._pause_if_interrupted()
@@ -161,7 +159,7 @@ class Driver:
         weight = sum(result.weight for result in results)
         figures = {"val_loss": sum(result.loss_sum for result in results) / weight if weight else 0.0}
         if metrics:
-            output, target = inference.joined_outputs(results)
+            output, target = evaluation.joined_outputs(results)
             if output is None:
                 raise UserError("metrics need the step function to return a dict with 'loss', 'output' and 'target'.")
             for name, metric in metrics.items():

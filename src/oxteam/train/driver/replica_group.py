@@ -11,7 +11,7 @@ from oxteam.errors import NoWorkerLeft, UserError, size_in_words
 from oxteam.team.cluster.scheduler import WorkerInfo
 from oxteam.team.executors.pool import Arrived, Executor, ExecutorPool, Lost, error_of
 from oxteam.team.executors.runtime import Failed
-from oxteam.team.team import Team
+from oxteam.team.team import Team, handle_of
 from oxteam.team.transfer.fetch import Manifest
 from oxteam.train import TRAINER_IMPORTS
 from oxteam.train import protocol as m
@@ -48,15 +48,15 @@ class ReplicaGroup:
     """`active` hold the run's current state. `standbys` do not, and become members between steps."""
 
     def __init__(self, team: Team, spec: TrainSpec, notify: Callable[[str], None]) -> None:
-        self.team, self.spec, self.notify = team, spec, notify
+        self.team, self.spec, self.notify = handle_of(team), spec, notify
         self.active: dict[str, ReplicaHandle] = {}
         self.standbys: dict[str, ReplicaHandle] = {}
         self.on_standby: Callable[[ReplicaHandle, Any], None] = lambda standby, message: None
         self.under_way = False  # until then, every trainer has the state that it was set up with
         imports = [*TRAINER_IMPORTS, *(name for name in ("torchvision", "timm") if name in sys.modules)]
         self._held = ExitStack()
-        self._held.enter_context(team._cluster.leasing(notify))
-        self.pool = ExecutorPool(team._cluster, _ENTRY, imports, notify)
+        self._held.enter_context(self.team.cluster.leasing(notify))
+        self.pool = ExecutorPool(self.team.cluster, _ENTRY, imports, notify)
         self.pool.services["batch"] = self._load_for_worker
         self._manifests: tuple[Manifest, dict[str, Manifest]] | None = None
 
@@ -66,9 +66,6 @@ class ReplicaGroup:
 
     def __exit__(self, *exception: object) -> None:
         self._held.close()
-
-    def workers(self) -> list[WorkerInfo]:
-        return [worker for worker in self.team._cluster.granted() if self.team._only in (None, worker.name)]
 
     def start(self, workers: Iterable[WorkerInfo]) -> None:
         self.pool.start(workers)
@@ -105,7 +102,7 @@ class ReplicaGroup:
 
     def give_back(self) -> None:
         """Between steps: leave the workers that the driver has taken away, unless nobody else holds the state."""
-        cluster = self.team._cluster
+        cluster = self.team.cluster
         taken = {worker.name for worker in cluster.workers()} - {worker.name for worker in cluster.granted()}
         for member in [each for each in (*self.standbys.values(), *self.active.values()) if each.name in taken]:
             if [*self.active] != [member.name]:
@@ -121,7 +118,7 @@ class ReplicaGroup:
 
     def ask(self, question: object, answer_type: type[T]) -> T:
         """Put `question` to the nearest, then fastest, member, and to the next if that one is lost."""
-        here = self.team._standing and self.team._standing.name
+        here = self.team.machine
 
         def remoteness(member: ReplicaHandle) -> tuple[bool, float]:
             return member.executor.worker.machine != here, member.throughput.seconds_per_sample or 0.0

@@ -6,7 +6,6 @@ from dataclasses import replace
 from time import monotonic
 
 from oxteam.errors import NoWorkerLeft, UserError, count
-from oxteam.team.cluster.client import LocalCluster
 from oxteam.team.system import resources
 from oxteam.team.team import Team
 from oxteam.train import protocol as m
@@ -51,10 +50,10 @@ class OneMachine:
     def __init__(
         self, replicas: ReplicaGroup, dataset: str, sample: MicroBatch, workload: local_sizing.Workload
     ) -> None:
-        assert isinstance(replicas.team._cluster, LocalCluster)
-        self._replicas, self._cluster = replicas, replicas.team._cluster
+        assert replicas.team.local is not None
+        self._replicas, self._cluster = replicas, replicas.team.local
         self._dataset, self._sample, self._workload = dataset, sample, workload
-        self._wanted: int | None = None if self._cluster.fixed_size or replicas.team._only else 1
+        self._wanted: int | None = None if self._cluster.fixed_size or replicas.team.only else 1
         self._activations = 0
         every = replicas.spec.sync_config.every
         self.sync_every = 1 if every == "auto" else every
@@ -84,7 +83,7 @@ class OneMachine:
 
     def review(self) -> None:
         replicas = self._replicas
-        replicas.start(replicas.workers()[: self._wanted])
+        replicas.start(replicas.team.granted()[: self._wanted])
         for standby in [standby for standby in replicas.standbys.values() if standby.device]:
             if standby.name in replicas.standbys:  # it may have been lost while another caught up
                 replicas.activate(standby)
@@ -94,7 +93,7 @@ class OneMachine:
 
     def _wait_for_all(self) -> None:
         replicas = self._replicas
-        replicas.start(replicas.workers()[: self._wanted])
+        replicas.start(replicas.team.granted()[: self._wanted])
         while not all(standby.device for standby in replicas.standbys.values()):
             replicas.receive()
         for standby in list(replicas.standbys.values()):
@@ -106,7 +105,7 @@ class OneMachine:
         self._replicas.broadcast(m.ExpectActivations(self._activations))
 
     def _threads(self, workers: int) -> int:
-        sharing = len(self._cluster.workers()) if self._replicas.team._only else workers
+        sharing = len(self._cluster.workers()) if self._replicas.team.only else workers
         return self._cluster.threads or max(1, resources.cores() // sharing)
 
     def _best_for_cpu(self, estimate: m.MemoryEstimate) -> int:
@@ -130,7 +129,7 @@ class ManyMachines:
         self, replicas: ReplicaGroup, dataset: str, sample: MicroBatch, workload: local_sizing.Workload
     ) -> None:
         self._replicas, self._slice_size = replicas, len(sample.rows)
-        self._selective = replicas.spec.optimizer is not None and replicas.team._only is None
+        self._selective = replicas.spec.optimizer is not None and replicas.team.only is None
         self._profiler = Profiler(replicas, dataset, sample, timed=self._selective)
         self._step_spec = StepSpec(
             workload.batch_size, workload.slice_size, replicas.spec.wire_bytes(replicas.spec.sync_config)
@@ -144,7 +143,7 @@ class ManyMachines:
 
     def gather(self) -> None:
         replicas = self._replicas
-        if not (workers := replicas.workers()):
+        if not (workers := replicas.team.granted()):
             raise NoWorkerLeft("The team has no workers. Run `oxteam join` on a machine, or lead without --no-work.")
         replicas.start(workers)
         while not all(map(self._profiler.is_over, replicas.standbys.values())):
@@ -175,7 +174,7 @@ class ManyMachines:
 
     def review(self) -> None:
         self._replicas.give_back()
-        self._replicas.start(self._replicas.workers())
+        self._replicas.start(self._replicas.team.granted())
         self._profiler.retime_the_idle()
         newcomers = set(self._profiler.known()) - self._considered
         if newcomers or monotonic() - self._reviewed > _REVIEW_SECONDS:

@@ -1,0 +1,31 @@
+"""What oxteam's other packages may use of a team. None of it is public."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from oxteam.team.auth.credentials import Membership
+from oxteam.team.cluster.client import Cluster
+from oxteam.team.cluster.scheduler import WorkerInfo
+from oxteam.team.local import LocalCluster
+
+
+@dataclass(frozen=True)
+class TeamHandle:
+    cluster: Cluster
+    membership: Membership | None  # None for `Team.local`
+    cleanup: ExitStack  # unwound when the team closes
+    only: str | None = None  # the one worker that this view of the team is limited to
+
+    @property
+    def machine(self) -> str | None:
+        """This machine's name in a team of several."""
+        return self.membership.name if self.membership else None
+
+    @property
+    def local(self) -> LocalCluster | None:
+        """The cluster, if it is this machine alone and so can be resized."""
+        return self.cluster if isinstance(self.cluster, LocalCluster) else None
+
+    def granted(self) -> list[WorkerInfo]:
+        """The workers that may be used now."""
+        return [worker for worker in self.cluster.granted() if self.only in (None, worker.name)]

@@ -85,8 +85,8 @@ def test_a_lost_worker(team_of, check, tmp_path, capsys, fault, reason, workers_
 
 @pytest.mark.parametrize("phase", ["compute", "commit", "validation"])
 def test_a_worker_that_hangs_though_its_process_lives(team_of, check, tmp_path, capsys, monkeypatch, phase):
-    monkeypatch.setattr("oxteam.train.driver.watchdog.LEAST_SECONDS", 0.5)
-    monkeypatch.setattr("oxteam.train.driver.watchdog.ANSWER_SECONDS", 1)
+    monkeypatch.setattr("oxteam.timeouts.TIMEOUTS.stuck_step", 0.5)
+    monkeypatch.setattr("oxteam.timeouts.TIMEOUTS.stuck_answer", 1)
     hang = "import threading; threading.Event().wait()"
     watch = Watch(lambda: arm(tmp_path, phase, hang), 3, lambda: not (tmp_path / phase).exists())
     model, result = train(team_of(3), tmp_path, watch, epochs=200)

@@ -15,9 +15,10 @@ from tornado.websocket import WebSocketClosedError, WebSocketHandler
 
 from oxteam.errors import UserError
 from oxteam.kernels.gpu.device import MOST_RESULT_BYTES
-from oxteam.team.net.rpc import POLL_SECONDS, Message
+from oxteam.team.net.rpc import Message
 from oxteam.team.page.plugin import Annex
 from oxteam.team.page.server import has_token
+from oxteam.timeouts import TIMEOUTS
 
 MOST_BROWSERS = 64
 _MOST_TEXT = 2**20
@@ -58,7 +59,7 @@ class _Gate:
     async def listing(self, call: Message) -> Message:
         if sorted(self._ready()) == call.body:
             with suppress(TimeoutError):
-                async with asyncio.timeout(POLL_SECONDS):
+                async with asyncio.timeout(TIMEOUTS.long_poll):
                     await self._changed.wait()
         return Message({name: socket.limits for name, socket in self._ready().items()})
 

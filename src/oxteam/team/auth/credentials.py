@@ -20,9 +20,9 @@ from oxteam.team.auth import versions
 from oxteam.team.auth.authority import check_name
 from oxteam.team.auth.enrol_server import LINE_BYTES, NameTaken
 from oxteam.team.net import addresses
+from oxteam.timeouts import TIMEOUTS
 
 MEMBERSHIP_VERSION = 1
-_VISIT_SECONDS = 5
 
 
 class Unreachable(UserError):
@@ -164,7 +164,7 @@ def _enrol(invite: tls.Invite, name: str) -> Membership:
 def _visit(host: str, port: int, pin: str, context: ssl.SSLContext, request: dict[str, Any]) -> tuple[Any, str]:
     impostor = f"The machine at {host}:{port} is not the leader that gave this invite. Ask the leader for a new one."
     try:
-        with context.wrap_socket(socket.create_connection((host, port), _VISIT_SECONDS)) as connection:
+        with context.wrap_socket(socket.create_connection((host, port), TIMEOUTS.enrolment)) as connection:
             if tls.pin_of(connection.getpeercert(binary_form=True) or b"").hex() != pin:
                 raise UserError(impostor)
             connection.sendall(json.dumps(request | {"versions": versions.installed()}).encode() + b"\n")

@@ -14,9 +14,9 @@ from oxteam.errors import UserError
 from oxteam.team.auth import versions
 from oxteam.team.auth.authority import Registry
 from oxteam.team.cluster.scheduler import TeamScheduler
+from oxteam.timeouts import TIMEOUTS
 
 LINE_BYTES = 16_384
-_VISIT_SECONDS = 5
 
 
 class NameTaken(UserError):
@@ -33,12 +33,12 @@ class Desk:
         context = self._identity.context(server=True)
         context.verify_mode = ssl.CERT_OPTIONAL
         return await asyncio.start_server(
-            self._receive, host, port, ssl=context, ssl_handshake_timeout=_VISIT_SECONDS, limit=LINE_BYTES
+            self._receive, host, port, ssl=context, ssl_handshake_timeout=TIMEOUTS.enrolment, limit=LINE_BYTES
         )
 
     async def _receive(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with suppress(Exception):  # garbage gets no answer
-            async with asyncio.timeout(_VISIT_SECONDS):
+            async with asyncio.timeout(TIMEOUTS.enrolment):
                 request = json.loads(await reader.readline())
                 try:
                     answer = await self._answer(request, tls.peer_serial(writer.get_extra_info("ssl_object")))

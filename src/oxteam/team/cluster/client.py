@@ -1,6 +1,7 @@
 """A team as one of its callers sees it: who is on the roll, and starting executors on them."""
 
 import asyncio
+import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
@@ -14,12 +15,11 @@ from oxteam.team.cluster import watch
 from oxteam.team.cluster.lease import Lease
 from oxteam.team.cluster.scheduler import WorkerInfo
 from oxteam.team.net import addresses
-from oxteam.team.net.dask_tls import DIAL_SECONDS, TeamSecurity, quieten_dask
+from oxteam.team.net.dask_tls import TeamSecurity, quieten_dask
 from oxteam.team.net.event_loop import BackgroundLoop
 from oxteam.team.net.rpc import RpcClient
+from oxteam.timeouts import TIMEOUTS
 
-_START_SECONDS = 300  # importing torch from a cold network disk takes minutes
-_RETRY_SECONDS = 1
 _PATIENT_SECONDS = 3
 
 
@@ -43,7 +43,7 @@ class Cluster:
         self._loop.submit(self._follow(find_scheduler))
 
     def workers(self) -> list[WorkerInfo]:
-        return self.wait_until(lambda entries: True, 2 * DIAL_SECONDS)
+        return self.wait_until(lambda entries: True, 2 * TIMEOUTS.connect)
 
     def wait_until(self, condition: Callable[[list[WorkerInfo]], bool], seconds: float | None) -> list[WorkerInfo]:
         """Returns the roll once it meets `condition`, or the time is up."""
@@ -80,7 +80,7 @@ class Cluster:
                 last, self._claim = (None, self._claim) if self._claimants else (self._claim, None)
             if last:
                 self._loop.call(claim.release)
-                wait([last[1]], _RETRY_SECONDS)
+                wait([last[1]], TIMEOUTS.retry)
                 last[1].cancel()
 
     def line(self) -> RpcClient:
@@ -110,16 +110,16 @@ class Cluster:
     def start_executor(self, worker: WorkerInfo, entry: str, imports: Sequence[str]) -> Future[tuple[int, str]]:
         """Run `entry` in a new process of `worker`. The future gives its process id and address."""
         return self._loop.submit(
-            self._call(worker, _START_SECONDS, "start_executor", entry=entry, imports=list(imports))
+            self._call(worker, TIMEOUTS.executor_start, "start_executor", entry=entry, imports=list(imports))
         )
 
     def stop_executor(self, worker: WorkerInfo, pid: int) -> Future[None]:
-        return self._loop.submit(self._call(worker, DIAL_SECONDS, "stop_executor", pid=pid))
+        return self._loop.submit(self._call(worker, TIMEOUTS.connect, "stop_executor", pid=pid))
 
-    async def _call(self, worker: WorkerInfo, seconds: int, op: str, **arguments: Any) -> Any:
+    async def _call(self, worker: WorkerInfo, seconds: float, op: str, **arguments: Any) -> Any:
         calling = asyncio.ensure_future(watch.call(worker.address, self.security, op, **arguments))
         try:
-            for _ in range(seconds):
+            for _ in range(math.ceil(seconds)):
                 if (await asyncio.wait([calling], timeout=1))[0]:
                     return calling.result()
                 if all(entry.session != worker.session for entry in self._entries or []):
@@ -137,4 +137,4 @@ class Cluster:
                         with self._changed:
                             self._entries = sorted(entries, key=lambda entry: (entry.machine, entry.slot))
                             self._changed.notify_all()
-            await asyncio.sleep(_RETRY_SECONDS)
+            await asyncio.sleep(TIMEOUTS.retry)

@@ -10,9 +10,9 @@ from typing import Any
 
 from oxteam.errors import UserError
 from oxteam.team.net.rpc import RpcClient
+from oxteam.timeouts import TIMEOUTS
 
 JOB_VARIABLE = "OXTEAM_JOB"
-_RETRY_SECONDS = 1
 
 
 class Lease:
@@ -49,7 +49,7 @@ class Lease:
         try:
             self.seats = (await self._line.call("claim", self._report())).body
         except (OSError, UserError):
-            await asyncio.sleep(_RETRY_SECONDS)
+            await asyncio.sleep(TIMEOUTS.retry)
         self.answered = True
         self._on_change()
 

@@ -12,9 +12,7 @@ from distributed import Scheduler, SchedulerPlugin
 from oxteam.team.net.addresses import on_first_free
 from oxteam.team.net.dask_tls import DASK_SETTINGS, UNUSED_HTTP_PORT, TeamSecurity
 from oxteam.team.net.rpc import Service, handler_for
-
-ROLL_SECONDS = 2  # an unchanged roll is sent this often, which tells members that the leader lives
-_WORKER_SILENT_SECONDS = 15  # safe, as no work runs in a Dask worker's own process
+from oxteam.timeouts import TIMEOUTS
 
 
 @dataclass(frozen=True)
@@ -62,7 +60,7 @@ class TeamScheduler(SchedulerPlugin):
                     security=self._security,
                     dashboard=False,
                     dashboard_address=UNUSED_HTTP_PORT,
-                    worker_ttl=_WORKER_SILENT_SECONDS if evict_silent else 1e8,
+                    worker_ttl=TIMEOUTS.worker_silence if evict_silent else 1e8,
                     plugins=[self],
                 )
             scheduler.handlers["roll_call"] = self._roll_call
@@ -112,7 +110,7 @@ class TeamScheduler(SchedulerPlugin):
     async def _roll_call(self, known: int) -> dict[str, Any]:
         if known == self._edition:
             with suppress(TimeoutError):
-                async with asyncio.timeout(ROLL_SECONDS):
+                async with asyncio.timeout(TIMEOUTS.long_poll):
                     await self._changed.wait()
         workers = [vars(entry) for entry in self.entries()]
         return {"edition": self._edition, "workers": workers, "revoked": list(self._security.guard.revoked)}

@@ -8,13 +8,14 @@ from typing import Any
 from distributed.comm import Comm, connect
 from distributed.core import send_recv
 
-from oxteam.team.cluster.scheduler import ROLL_SECONDS, WorkerInfo
-from oxteam.team.net.dask_tls import DIAL_SECONDS, TeamSecurity
+from oxteam.team.cluster.scheduler import WorkerInfo
+from oxteam.team.net.dask_tls import TeamSecurity
+from oxteam.timeouts import TIMEOUTS
 
 
 @asynccontextmanager
 async def _connected(address: str, security: TeamSecurity) -> AsyncIterator[Comm]:
-    async with asyncio.timeout(DIAL_SECONDS):
+    async with asyncio.timeout(TIMEOUTS.connect):
         comm = await connect(address, **security.get_connection_args("client"))
     try:
         yield comm
@@ -32,7 +33,7 @@ async def follow_roll(scheduler: str, security: TeamSecurity) -> AsyncGenerator[
     async with _connected(scheduler, security) as comm:
         edition = -1
         while True:
-            async with asyncio.timeout(ROLL_SECONDS + DIAL_SECONDS):
+            async with asyncio.timeout(TIMEOUTS.long_poll + TIMEOUTS.connect):
                 roll = await send_recv(comm, op="roll_call", known=edition)
             edition = roll["edition"]
             security.guard.revoke(roll["revoked"])

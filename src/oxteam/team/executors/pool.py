@@ -19,8 +19,8 @@ from oxteam.team.executors import runtime as a
 from oxteam.team.net.links import Closed, Link, Network
 from oxteam.team.transfer import remote_import
 from oxteam.team.transfer.fetch import BlobServer, Manifest
+from oxteam.timeouts import TIMEOUTS
 
-_SILENT_SECONDS = 10  # with no heartbeat, after which an executor counts as frozen or unplugged
 _LONGEST_PAUSE = 300  # before a worker that keeps failing is tried again
 
 
@@ -133,9 +133,9 @@ class ExecutorPool:
     def receive(self) -> tuple[Executor, Any] | None:
         """The next event: `Arrived`, a message, or `Lost`. None after a moment without one."""
         if frozen := self._find_frozen():
-            return self._lose(frozen, f"gave no sign of life for {_SILENT_SECONDS} s")
+            return self._lose(frozen, f"gave no sign of life for {TIMEOUTS.executor_silence:g} s")
         try:
-            source, message = self._inbox.get(timeout=a.HEARTBEAT_SECONDS)
+            source, message = self._inbox.get(timeout=TIMEOUTS.heartbeat)
         except Empty:
             return None
         executor = next(
@@ -190,11 +190,11 @@ class ExecutorPool:
     def _find_frozen(self) -> Executor | None:
         # Only time spent listening counts, so a caller that was itself busy or suspended blames nobody.
         now = monotonic()
-        listened, self._last_look = min(now - self._last_look, a.HEARTBEAT_SECONDS), now
+        listened, self._last_look = min(now - self._last_look, TIMEOUTS.heartbeat), now
         linked = [executor for executor in self.executors.values() if executor.links]
         for executor in linked:
             executor.silent_for += listened
-        silent = [executor for executor in linked if executor.silent_for > _SILENT_SECONDS]
+        silent = [executor for executor in linked if executor.silent_for > TIMEOUTS.executor_silence]
         # If all are silent, they are more likely inside a long call that holds the GIL, and nobody could take over.
-        someone_lives = any(executor.silent_for < _SILENT_SECONDS / 2 for executor in linked)
+        someone_lives = any(executor.silent_for < TIMEOUTS.executor_silence / 2 for executor in linked)
         return silent[0] if silent and someone_lives else None

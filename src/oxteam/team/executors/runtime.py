@@ -1,7 +1,6 @@
 """An executor's end of a job: its link to the caller, its heartbeat, and what every kind of executor says and hears."""
 
 import asyncio
-import itertools
 import os
 import sys
 import threading
@@ -19,13 +18,13 @@ from typing import Any
 import numpy as np
 
 from oxteam.errors import UserError, is_out_of_memory
-from oxteam.team.net.dask_tls import DIAL_SECONDS, TeamSecurity
+from oxteam.team.net.dask_tls import TeamSecurity
 from oxteam.team.net.links import Closed, Link, Network
+from oxteam.team.net.pending import PendingRequests
 from oxteam.team.transfer.fetch import BlobFetcher, Manifest, SharedFiles
 from oxteam.team.transfer.remote_import import CallersModules
+from oxteam.timeouts import TIMEOUTS
 
-HEARTBEAT_SECONDS = 1.0
-_UNCLAIMED_SECONDS = 60  # after which an executor whose caller never dialled ends
 _PROBE_SECONDS = 0.2
 _SHARD_BYTES, _COLD_BYTES = 2**21, 2**25  # like gradients, a probe comes from memory and not from the cache
 
@@ -105,14 +104,14 @@ class ExecutorContext:
         self._scratch = scratch
         self._caller: Link | None = None
         self._greeted: Future[SameMachine | OtherMachine] = Future()
-        self._tickets = itertools.count()
-        self._awaited: dict[int | Link, Future[Any]] = {}
+        self._requests = PendingRequests[Any]()
+        self._probes: dict[Link, Future[None]] = {}
         self.network = Network(security, self._deliver)
         self.address = self.network.listen(host, ports)
 
     def run(self, work: Callable[["ExecutorContext"], None]) -> None:
         try:
-            greeting = self._greeted.result(_UNCLAIMED_SECONDS)
+            greeting = self._greeted.result(TIMEOUTS.executor_unused)
         except TimeoutError:
             os._exit(0)
         try:
@@ -127,7 +126,7 @@ class ExecutorContext:
         self._caller.send(message)
 
     def ask(self, service: str, *arguments: Any) -> Future[Any]:
-        answer = self._awaited[ticket := next(self._tickets)] = Future()
+        ticket, answer = self._requests.add()
         self.send(Request(ticket, service, arguments))
         return answer
 
@@ -139,13 +138,13 @@ class ExecutorContext:
         link, size = self.network.dial(address), 0
         with closing(link), suppress(OSError):
             while True:
-                answer = self._awaited[link] = Future()
+                answer = self._probes[link] = Future()
                 ballast = np.ones(min(size, _COLD_BYTES), dtype=np.uint8)
                 started = perf_counter()
                 for sent in range(0, size, _SHARD_BYTES):
                     link.send(Probe(ballast[sent % _COLD_BYTES :][:_SHARD_BYTES]))
                 link.send(Probe(None))
-                answer.result(2 * DIAL_SECONDS)
+                answer.result(2 * TIMEOUTS.connect)
                 if size and ((seconds := perf_counter() - started) > _PROBE_SECONDS or size >= 2**27):
                     return size / seconds
                 size = 2 * size or 2**17
@@ -175,17 +174,15 @@ class ExecutorContext:
                 os._exit(0)
             case Heartbeat():
                 self.network.loop.submit(_beat(link))
-            case Reply(ticket, value, None):
-                self._awaited.pop(ticket).set_result(value)
-            case Reply(ticket, _, error):
-                self._awaited.pop(ticket).set_exception(error)
+            case Reply(ticket, value, error):
+                self._requests.resolve(ticket, value, error)
             case Probe(ballast):
                 if ballast is None:
                     link.send(Probed())
             case Probed():
-                self._awaited.pop(link).set_result(None)
-            case Closed() if link in self._awaited:
-                self._awaited.pop(link).set_exception(ConnectionError())
+                self._probes.pop(link).set_result(None)
+            case Closed() if link in self._probes:
+                self._probes.pop(link).set_exception(ConnectionError())
             case _ if not self.intercept(link, message) and not isinstance(message, Closed):
                 self.inbox.put(message)
 
@@ -193,4 +190,4 @@ class ExecutorContext:
 async def _beat(link: Link) -> None:
     while True:
         link.send(Heartbeat())
-        await asyncio.sleep(HEARTBEAT_SECONDS)
+        await asyncio.sleep(TIMEOUTS.heartbeat)

@@ -17,7 +17,8 @@ from oxteam.team.auth.credentials import Membership
 from oxteam.team.jobs.records import Room
 from oxteam.team.jobs.task import Site, Task
 from oxteam.team.net.dask_tls import TeamSecurity
-from oxteam.team.net.rpc import POLL_SECONDS, RpcClient
+from oxteam.team.net.rpc import RpcClient
+from oxteam.timeouts import TIMEOUTS
 
 
 class Agent:
@@ -44,7 +45,7 @@ class Agent:
                 known = (await line.call("assignments", about | {"away": self._is_away(), "known": known})).body
                 await self._hold(known)
                 continue
-            await asyncio.sleep(POLL_SECONDS)
+            await asyncio.sleep(TIMEOUTS.long_poll)
 
     def end_all(self) -> None:
         """Returns once no process of any job is left."""

@@ -18,11 +18,10 @@ from oxteam.team.jobs.leases import Guests
 from oxteam.team.jobs.lifecycle import Ledger
 from oxteam.team.jobs.records import Bundle, Job, Room, Spec
 from oxteam.team.jobs.store import JobStore, PieceStore
-from oxteam.team.net.rpc import POLL_SECONDS, Message, Service
+from oxteam.team.net.rpc import Message, Service
+from oxteam.timeouts import TIMEOUTS
 
-SILENT_SECONDS = 20  # after which a machine counts as lost
 KEPT_DAYS = 30  # files, after their last use
-_TICK_SECONDS = 1
 _DAY = 86_400
 
 
@@ -32,11 +31,13 @@ class Machine:
     room: Room | None = None
     away: bool = False
     comm: Comm | None = None
-    silent_ticks: int = 0  # not seconds, so that a leader that slept blames nobody
+    silent_for: float = (
+        0.0  # summed tick by tick, and not read from the clock, so that a leader that slept blames nobody
+    )
 
     @property
     def is_here(self) -> bool:
-        return self.comm is not None and not self.comm.closed() and self.silent_ticks <= 2 * POLL_SECONDS
+        return self.comm is not None and not self.comm.closed() and self.silent_for <= 2 * TIMEOUTS.long_poll
 
 
 class Dispatcher:
@@ -55,15 +56,15 @@ class Dispatcher:
 
     async def run(self) -> None:
         for tick in range(2**62):
-            await asyncio.sleep(_TICK_SECONDS)
+            await asyncio.sleep(TIMEOUTS.queue_tick)
             with suppress(UserError):  # a full disk: those who ask for something hear of it
                 for name, machine in list(self.machines.items()):
-                    machine.silent_ticks += 1
-                    if machine.silent_ticks * _TICK_SECONDS > SILENT_SECONDS:
+                    machine.silent_for += TIMEOUTS.queue_tick
+                    if machine.silent_for > TIMEOUTS.machine_silence:
                         self.ledger.lose(name)
                         del self.machines[name]
                 self.review()
-                if tick % (_DAY // _TICK_SECONDS) == 60:
+                if tick % (_DAY // TIMEOUTS.queue_tick) == 60:
                     bundles = [job.spec.files for job in self.ledger.unfinished.values()]
                     await asyncio.to_thread(self._clear_out, bundles)
 
@@ -99,9 +100,9 @@ class Dispatcher:
     def uses(self) -> list[placement.Use]:
         return [*self.guests.uses(), *self.ledger.uses()]
 
-    async def _once_changed(self, read: Callable[[], Any], known: Any, seconds: float = POLL_SECONDS) -> Message:
+    async def _once_changed(self, read: Callable[[], Any], known: Any, seconds: float | None = None) -> Message:
         with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout(seconds or TIMEOUTS.long_poll):
                 while json.loads(json.dumps(read())) == known:
                     await self._changed.wait()
         return Message(read())
@@ -132,7 +133,7 @@ class Dispatcher:
         guest = self.guests.hear(call.body, call.comm)
         if is_new:
             self.review()
-        return await self._once_changed(guest.granted, call.body["seats"], _TICK_SECONDS)
+        return await self._once_changed(guest.granted, call.body["seats"], TIMEOUTS.queue_tick)
 
     async def _release(self, call: Message) -> None:
         self.guests.hear(call.body, None)

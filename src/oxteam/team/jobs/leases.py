@@ -11,8 +11,8 @@ from distributed.comm import Comm
 from oxteam.team.cluster.scheduler import WorkerInfo
 from oxteam.team.jobs.placement import Use, left_of
 from oxteam.team.jobs.records import Job, Launch, Room
+from oxteam.timeouts import TIMEOUTS
 
-_SILENT_SECONDS = 60
 _MOST_POINTS = 600
 _ENDED_RUNS_KEPT = 3
 
@@ -83,7 +83,7 @@ class Guests:
 
     def release_the_gone(self) -> None:
         for name, guest in list(self.present.items()):
-            if time.monotonic() - guest.heard > _SILENT_SECONDS or (guest.comm and guest.comm.closed()):
+            if time.monotonic() - guest.heard > TIMEOUTS.lease_silence or (guest.comm and guest.comm.closed()):
                 self.release(name)
 
     def uses(self) -> list[Use]:

@@ -24,8 +24,8 @@ import psutil
 from oxteam.errors import size_in_words
 from oxteam.team.jobs.output import Transcript
 from oxteam.team.system import idle_detection, malloc
+from oxteam.timeouts import TIMEOUTS
 
-GRACE_SECONDS = 5  # between asking a job to end and killing it
 _LOOK_SECONDS = 0.5
 _PR_SET_CHILD_SUBREAPER = 36
 _MARK = "OXTEAM_KEEPER"
@@ -148,8 +148,8 @@ class Keeper:
         return list(found)
 
     def _end_tree(self) -> None:
-        deadline, asked = time.monotonic() + GRACE_SECONDS, set()
-        while (tree := self._tree()) and time.monotonic() < deadline + GRACE_SECONDS:
+        deadline, asked = time.monotonic() + TIMEOUTS.job_stop, set()
+        while (tree := self._tree()) and time.monotonic() < deadline + TIMEOUTS.job_stop:
             for process in tree:
                 with suppress(psutil.Error):
                     if time.monotonic() > deadline:

@@ -18,7 +18,6 @@ DASK_SETTINGS = {
 }
 LOOPBACK = "127.0.0.1"
 UNUSED_HTTP_PORT = f"{LOOPBACK}:0"  # Dask opens this listener whether or not it serves anything
-DIAL_SECONDS = 8
 
 
 class TeamSecurity(Security):

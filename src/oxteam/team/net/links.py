@@ -10,8 +10,9 @@ from distributed.comm.core import Listener
 from distributed.protocol import Serialized
 
 from oxteam.team.net.addresses import on_first_free
-from oxteam.team.net.dask_tls import DIAL_SECONDS, TeamSecurity
+from oxteam.team.net.dask_tls import TeamSecurity
 from oxteam.team.net.event_loop import BackgroundLoop
+from oxteam.timeouts import TIMEOUTS
 
 
 class Closed:
@@ -94,7 +95,7 @@ class Network:
             self._deliver(link, Closed())
 
     async def _connect(self, address: str) -> Comm:
-        async with asyncio.timeout(DIAL_SECONDS):
+        async with asyncio.timeout(TIMEOUTS.connect):
             comm: Comm = await connect(address, deserialize=False, **self._dial_args)
         return comm
 

@@ -14,11 +14,8 @@ from distributed.comm import Comm, connect
 from distributed.core import send_recv
 
 from oxteam.errors import UserError
-from oxteam.team.net.dask_tls import DIAL_SECONDS, TeamSecurity
-
-POLL_SECONDS = 2  # the longest that the leader keeps a caller waiting for news
-_BULK_SECONDS = 300
-_RETRY_SECONDS = 0.5
+from oxteam.team.net.dask_tls import TeamSecurity
+from oxteam.timeouts import TIMEOUTS
 
 
 @dataclass
@@ -51,11 +48,11 @@ class RpcClient:
         self._comm: Comm | None = None
 
     async def call(self, verb: str, body: Any = None, pieces: Sequence[bytes] = (), bulky: bool = False) -> Message:
-        seconds = _BULK_SECONDS if bulky or pieces else POLL_SECONDS + DIAL_SECONDS
+        seconds = TIMEOUTS.bulk_call if bulky or pieces else TIMEOUTS.long_poll + TIMEOUTS.connect
         while self._patient:
             with suppress(OSError):
                 return await self._try(verb, body, pieces, seconds)
-            await asyncio.sleep(_RETRY_SECONDS)
+            await asyncio.sleep(TIMEOUTS.retry / 2)
         return await self._try(verb, body, pieces, seconds)
 
     def close(self) -> None:
@@ -66,7 +63,7 @@ class RpcClient:
     async def _try(self, verb: str, body: Any, pieces: Sequence[bytes], seconds: float) -> Message:
         try:
             if self._comm is None:
-                async with asyncio.timeout(DIAL_SECONDS):
+                async with asyncio.timeout(TIMEOUTS.connect):
                     self._comm = await connect(self._scheduler(), **self._security.get_connection_args("client"))
             async with asyncio.timeout(seconds):
                 answer = await send_recv(self._comm, op="oxteam", verb=verb, body=json.dumps(body), pieces=pieces)

@@ -28,13 +28,13 @@ from oxteam.team.executors.launcher import ExecutorSpec, Launcher
 from oxteam.team.jobs.agent import Agent
 from oxteam.team.jobs.records import Room
 from oxteam.team.net import addresses
-from oxteam.team.net.dask_tls import DASK_SETTINGS, DIAL_SECONDS, LOOPBACK, UNUSED_HTTP_PORT, TeamSecurity, quieten_dask
+from oxteam.team.net.dask_tls import DASK_SETTINGS, LOOPBACK, UNUSED_HTTP_PORT, TeamSecurity, quieten_dask
 from oxteam.team.system import idle_detection, resources
 from oxteam.team.system.limits import Offer
 from oxteam.team.system.resources import Seat
+from oxteam.timeouts import TIMEOUTS
 
 REFUSED = 2  # the exit status when the leader will not have this machine
-_RETRY_SECONDS = 1
 
 
 class Host:
@@ -118,7 +118,7 @@ class Host:
                 _say("Lost the leader. Trying again until it answers.")
             workers, self._workers = self._workers, []
             await asyncio.gather(*map(_close, workers))
-            await asyncio.sleep(0 if joined else _RETRY_SECONDS)
+            await asyncio.sleep(0 if joined else TIMEOUTS.retry)
 
     async def _seat(self, seat: Seat, machine_name: str, scheduler: str, host: str, security: TeamSecurity) -> None:
         async def start_executor(entry: str, imports: Sequence[str]) -> tuple[int, str]:
@@ -150,7 +150,7 @@ class Host:
             dashboard=False,
             dashboard_address=UNUSED_HTTP_PORT,
             startup_information={"oxteam": lambda _: description},
-            death_timeout=2 * DIAL_SECONDS,
+            death_timeout=2 * TIMEOUTS.connect,
         )
         worker.handlers |= {"start_executor": start_executor, "stop_executor": stop_executor}
         self._workers.append(worker)
@@ -173,7 +173,7 @@ class Host:
 
 async def _mind(owner: idle_detection.OwnerWatch) -> None:
     while True:
-        await asyncio.sleep(idle_detection.LOOK_SECONDS)
+        await asyncio.sleep(TIMEOUTS.owner_check)
         was_needed = owner.needed
         await asyncio.to_thread(owner.look)
         if owner.needed != was_needed:

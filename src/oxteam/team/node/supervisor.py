@@ -13,8 +13,7 @@ from oxteam.team.auth import credentials
 from oxteam.team.auth.credentials import Membership
 from oxteam.team.system import malloc, resources
 from oxteam.team.system.limits import Offer, parse_size
-
-_STOP_SECONDS = 10
+from oxteam.timeouts import TIMEOUTS
 
 
 class HostProcess:
@@ -39,7 +38,7 @@ class HostProcess:
         with suppress(BrokenPipeError):
             self.process.stdin.close()
         try:
-            self.process.wait(_STOP_SECONDS)
+            self.process.wait(TIMEOUTS.daemon_stop)
         except subprocess.TimeoutExpired:
             self.process.kill()
             self.process.wait()

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import psutil
 
-LOOK_SECONDS = 2.0
 _NICENESS = 19
 _LOOKS = 5  # that must agree
 _BUSY, _CALM = 0.4, 0.2  # the owner's use, as a share of the cores on offer
@@ -45,7 +44,7 @@ def keep_to(cores: int) -> None:
 
 
 class OwnerWatch:
-    """Call `look` every `LOOK_SECONDS`. The owner's programs are all that are not oxteam's."""
+    """Call `look` every `TIMEOUTS.owner_check`. The owner's programs are all that are not oxteam's."""
 
     def __init__(self, cores_offered: int, cores_in_all: int) -> None:
         self.needed = False

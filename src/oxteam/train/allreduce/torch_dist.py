@@ -12,10 +12,10 @@ import torch.distributed as dist
 
 from oxteam.errors import UserError
 from oxteam.team.net.links import Network
+from oxteam.timeouts import TIMEOUTS
 from oxteam.train.allreduce.buckets import Gradients
 from oxteam.train.allreduce.tls import Peers, Round
 
-_MEETING_SECONDS = 60
 _PATIENCE = timedelta(hours=2)  # a peer may compute for that long; the driver notices a lost one far sooner
 
 
@@ -53,7 +53,7 @@ class _LinkStore(dist.Store):
 
     def wait(self, keys: list[str], timeout: object = None) -> None:
         with self._posted:
-            if not self._posted.wait_for(lambda: self.check(keys), _MEETING_SECONDS):
+            if not self._posted.wait_for(lambda: self.check(keys), TIMEOUTS.rendezvous):
                 raise TimeoutError("a member of the group did not appear")
 
 

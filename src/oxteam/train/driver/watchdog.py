@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from time import monotonic
 
-LEAST_SECONDS = 60.0
-ANSWER_SECONDS = 5.0
+from oxteam.timeouts import TIMEOUTS
+
 _TIMES_EXPECTED = 20
 
 
@@ -12,7 +12,7 @@ class Watchdog:
     """For one wait. When that is long overdue, all are asked whether they are idle: those who wait on a peer are."""
 
     def __init__(self, expected_seconds: float) -> None:
-        self._due = monotonic() + max(LEAST_SECONDS, _TIMES_EXPECTED * expected_seconds)
+        self._due = monotonic() + max(TIMEOUTS.stuck_step, _TIMES_EXPECTED * expected_seconds)
         self._asked = False
         self._idle: dict[str, float] = {}
 
@@ -29,6 +29,6 @@ class Watchdog:
 
     def stuck(self, names: Collection[str]) -> str | None:
         """One that did not answer. If nobody did, the work is merely slow, and nobody could take it over."""
-        if not self._idle or monotonic() < max(self._idle.values()) + ANSWER_SECONDS:
+        if not self._idle or monotonic() < max(self._idle.values()) + TIMEOUTS.stuck_answer:
             return None
         return next((name for name in names if name not in self._idle), None)

@@ -9,7 +9,7 @@ import struct
 import tempfile
 import weakref
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -49,6 +49,32 @@ def peer_serial(connection: ssl.SSLSocket | ssl.SSLObject) -> str | None:
 
 def pin_of(der_certificate: bytes) -> bytes:
     return hashlib.sha256(der_certificate).digest()[:_PIN_BYTES]
+
+
+class PinMismatch(Exception):
+    """The server's certificate is not the one that the invite names."""
+
+
+def connect_pinned(
+    host: str, port: int, pin: bytes, timeout: float, context: ssl.SSLContext | None = None, alpn: Sequence[str] = ()
+) -> ssl.SSLSocket:
+    """A connection on which nothing has been sent yet, to the server whose certificate has `pin`.
+
+    `context` holds the certificate of a client that has one.
+    """
+    if context is None:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE  # the pin is checked instead
+    if alpn:
+        context.set_alpn_protocols(alpn)
+    try:
+        connection = context.wrap_socket(socket.create_connection((host, port), timeout))
+    except ssl.SSLCertVerificationError as error:
+        raise PinMismatch from error
+    if pin_of(connection.getpeercert(binary_form=True) or b"") != pin:
+        connection.close()
+        raise PinMismatch
+    return connection
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import base64
 import json
 import queue
-import socket
 import ssl
 import time
 from collections.abc import Iterator
@@ -85,20 +84,16 @@ def _incoming(call: Any, limit: int) -> Iterator[Message]:
 
 def _pinned_certificate(invite: tls.Invite) -> bytes:
     """gRPC cannot check a pin, so a handshake of our own fetches the certificate that gRPC will then insist on."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    context.set_alpn_protocols(["h2"])
     try:
-        with socket.create_connection((invite.host, invite.port), 10) as plain, context.wrap_socket(plain) as secured:
-            certificate = secured.getpeercert(binary_form=True) or b""
-    except OSError as error:
-        raise Unreachable(error.strerror or str(error)) from error
-    if tls.pin_of(certificate) != invite.pin:
+        with tls.connect_pinned(invite.host, invite.port, invite.pin, 10, alpn=["h2"]) as connection:
+            return connection.getpeercert(binary_form=True) or b""
+    except tls.PinMismatch as error:
         raise UserError(
             f"The server at {address(invite.host, invite.port)} is not the coordinator that made this invite. "
             "Nothing was sent. Ask for a new invite."
-        )
-    return certificate
+        ) from error
+    except OSError as error:
+        raise Unreachable(error.strerror or str(error)) from error
 
 
 def _log_line(message: Message) -> str:

@@ -150,27 +150,23 @@ def _names(wanted: str | None) -> Iterator[str]:
 
 
 def _enrol(invite: tls.Invite, name: str) -> Membership:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE  # the pin is checked instead
     key = tls.new_key()
     request = {"name": name, "secret": invite.secret.hex(), "public_key": tls.public_part(key)}
-    answer, _ = _visit(invite.host, invite.port, invite.pin.hex(), context, request)
+    answer, _ = _visit(invite.host, invite.port, invite.pin.hex(), None, request)
     identity = tls.Identity(answer["authority"], answer["certificate"], key)
     membership = Membership(answer["team"], name, invite.host, invite.port, invite.pin.hex(), identity)
     membership.save()
     return membership
 
 
-def _visit(host: str, port: int, pin: str, context: ssl.SSLContext, request: dict[str, Any]) -> tuple[Any, str]:
+def _visit(host: str, port: int, pin: str, context: ssl.SSLContext | None, request: dict[str, Any]) -> tuple[Any, str]:
     impostor = f"The machine at {host}:{port} is not the leader that gave this invite. Ask the leader for a new one."
     try:
-        with context.wrap_socket(socket.create_connection((host, port), TIMEOUTS.enrolment)) as connection:
-            if tls.pin_of(connection.getpeercert(binary_form=True) or b"").hex() != pin:
-                raise UserError(impostor)
+        with tls.connect_pinned(host, port, bytes.fromhex(pin), TIMEOUTS.enrolment, context) as connection:
             connection.sendall(json.dumps(request | {"versions": versions.installed()}).encode() + b"\n")
             with connection.makefile("rb") as answers:
                 answer, own_host = json.loads(answers.readline(LINE_BYTES)), connection.getsockname()[0]
-    except ssl.SSLCertVerificationError as error:
+    except tls.PinMismatch as error:
         raise UserError(impostor) from error
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or "no answer"

@@ -113,8 +113,8 @@ class Meter(ExitStack):
 
 def traced(folder, parties, slow=None, meter=None, **settings):
     """Train, and return the result and each party's list of (time, state). `slow` works at a fifth of the speed."""
-    from oxteam import federate
-    from oxteam.federate import files
+    from oxteam import federate, storage
+    from oxteam.federate.net.wire import under
 
     where = {"listen": meter.back, "advertise": meter.front} if meter else {"listen": "127.0.0.1:0"}
     with (
@@ -129,8 +129,8 @@ def traced(folder, parties, slow=None, meter=None, **settings):
         result = server.wait()
     traces = {}
     for name in parties:
-        described, arrays = files.load(folder / name / "trace")
-        traces[name] = [(when, files.under(f"{at}/", arrays)) for at, when in enumerate(described["times"])]
+        arrays, described = storage.read_tensors(folder / name / "trace", 1, "numpy")
+        traces[name] = [(when, under(f"{at}/", arrays)) for at, when in enumerate(described["times"])]
     return result, traces
 
 
@@ -163,8 +163,7 @@ def first_reached(curve, target):
 
 
 def _party(invite, run, choices, slowness):
-    from oxteam import federate
-    from oxteam.federate import files
+    from oxteam import federate, storage
     from oxteam.federate.party.member import Member
 
     step, trace = Member._step, []
@@ -182,7 +181,7 @@ def _party(invite, run, choices, slowness):
         invite, federate.Party(label_epsilon="off", **json.loads(choices)), approve=True, run=run, progress=False
     )
     arrays = {f"{at}/{name}": values for at, (_, state) in enumerate(trace) for name, values in state.items()}
-    files.save(Path(run, "trace"), {"times": [when for when, _ in trace]}, arrays)
+    storage.write_tensors(Path(run, "trace"), arrays, {"version": 1, "times": [when for when, _ in trace]}, "numpy")
 
 
 if __name__ == "__main__":

@@ -3,13 +3,16 @@
 import errno
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import platformdirs
+from safetensors import SafetensorError, safe_open
 
 from oxteam.errors import UserError
 
@@ -96,6 +99,57 @@ def read_json(path: Path, newest_version: int) -> dict[str, Any]:
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise damaged(path, error) from error
     return content
+
+
+def write_tensors(
+    path: Path,
+    tensors: Mapping[str, Any],
+    header: Mapping[str, Any],
+    library: Literal["torch", "numpy"] = "torch",
+    private: bool = False,
+) -> None:
+    """Write a safetensors file. `header` is JSON, and holds the format's `version`. Only `library` is imported."""
+    metadata = {"oxteam": json.dumps(header)}
+    if library == "torch":
+        tensors, metadata = _untied(tensors), {"format": "pt"} | metadata
+    else:
+        import numpy as np
+
+        tensors = {name: np.ascontiguousarray(array) for name, array in tensors.items()}
+    with replacing(path, private) as draft:
+        try:
+            import_module(f"safetensors.{library}").save_file(tensors, draft, metadata)
+        except SafetensorError as error:
+            if code := re.search(r"(?:os error|code:) (\d+)", str(error)):  # such as a full disk
+                raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
+            raise
+
+
+def _untied(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """Contiguous tensors on the CPU, each with memory of its own: safetensors refuses tied weights."""
+    untied, seen = {}, set()
+    for name, tensor in tensors.items():
+        untied[name] = tensor.detach().cpu().contiguous()
+        if (memory := untied[name].untyped_storage().data_ptr()) in seen:
+            untied[name] = untied[name].clone()
+        seen.add(memory)
+    return untied
+
+
+def read_tensors(
+    path: Path, newest_version: int, library: Literal["torch", "numpy"] = "torch"
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The tensors and the header that `write_tensors` stored."""
+    try:
+        with safe_open(path, library) as file:
+            header = json.loads(file.metadata()["oxteam"])
+            check_version(path, header["version"], newest_version)
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            if library == "torch":  # its tensors map the file, which Windows then cannot replace
+                tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+            return tensors, header
+    except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
+        raise damaged(path, error) from error
 
 
 def check_version(path: Path, version: int, newest_version: int) -> None:

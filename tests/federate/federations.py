@@ -7,8 +7,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from oxteam import federate
-from oxteam.federate import files
+from oxteam import federate, storage
 from oxteam.federate.party.member import Member
 
 HERE = {"listen": "127.0.0.1:0", "progress": False}
@@ -64,7 +63,7 @@ def write_csv(path, table, **dialect):
 
 
 def weights_of(run, party):
-    state = files.load(run / "parties" / party / "model.safetensors")[1]
+    state = storage.read_tensors(run / "parties" / party / "model.safetensors", 1, "numpy")[0]
     return {name: values for name, values in state.items() if name.startswith("block")}
 
 

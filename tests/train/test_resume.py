@@ -16,6 +16,7 @@ from torch.utils.data import TensorDataset
 from toys import adamw, assert_same, noisy_mlp, points, seeded
 
 import oxteam
+from oxteam import storage
 from oxteam.train.checkpoint import state_dict
 
 
@@ -118,7 +119,7 @@ def test_a_run_is_not_overwritten_nor_resumed_with_other_settings(team_of, tmp_p
 
 def test_damaged_and_newer_checkpoints_are_refused(team_of, tmp_path):
     checkpoint = tmp_path / "checkpoint.safetensors"
-    state_dict.write(checkpoint, {"a": torch.ones(99)}, {"version": 99})
+    storage.write_tensors(checkpoint, {"a": torch.ones(99)}, {"version": 99})
     with pytest.raises(oxteam.UserError, match="format version 99"):
         train(team_of(1), tmp_path, resume=True)
     checkpoint.write_bytes(checkpoint.read_bytes()[:-9])
@@ -129,8 +130,8 @@ def test_damaged_and_newer_checkpoints_are_refused(team_of, tmp_path):
 def test_nested_state_survives_without_pickle(tmp_path):
     state = {0: (1.5, None, [True, "é"]), "0": Counter({3: 2}), "best": float("inf"), "a": np.arange(3), "s": {1}}
     tensors = {}
-    state_dict.write(tmp_path / "f", tensors, {"version": 1, "content": state_dict.flatten(state, tensors)})
-    tensors, header = state_dict.read(tmp_path / "f", 1)
+    storage.write_tensors(tmp_path / "f", tensors, {"version": 1, "content": state_dict.flatten(state, tensors)})
+    tensors, header = storage.read_tensors(tmp_path / "f", 1)
     assert repr(state_dict.unflatten(header["content"], tensors)) == repr(state)
     with pytest.raises(oxteam.UserError, match="function at /hook"):
         state_dict.flatten({"hook": lambda: 0}, {})

@@ -11,6 +11,7 @@ from oxteam.errors import UserError, require_positive
 from oxteam.tables.rows import LIBSVM_LABEL, column_key
 
 PROTOCOL = 1
+FORMAT_VERSION = 1  # of every file that a federation stores
 MAX_PARTIES = 200
 _NAME = re.compile(r"\w[\w.-]{0,63}")
 _CHOICES = {

@@ -14,11 +14,10 @@ from typing import Any
 
 from oxteam import storage
 from oxteam.errors import UserError
-from oxteam.federate import files
 from oxteam.federate.coordinator.plan import Plan
 from oxteam.federate.coordinator.scoring import load_plan, parties_needed
 from oxteam.federate.coordinator.serving import Coordinator, Place, serve
-from oxteam.federate.job import party_name
+from oxteam.federate.job import FORMAT_VERSION, party_name
 from oxteam.federate.party.choices import Party, as_party
 from oxteam.federate.party.folder import RESULT
 
@@ -52,7 +51,9 @@ def run(
             coordinator, {} if finished else parties, {name: {"run": folders[name], "log": log} for name in parties}
         )
     # Each party's own figures are here too, and are true even where what it told the others was an estimate.
-    own = [storage.read_json(folders[name] / RESULT, files.VERSION) for name in parties if name not in result["absent"]]
+    own = [
+        storage.read_json(folders[name] / RESULT, FORMAT_VERSION) for name in parties if name not in result["absent"]
+    ]
     return result | {"figures": [entry for one in own for entry in one["figures"] if entry["party"] == one["party"]]}
 
 

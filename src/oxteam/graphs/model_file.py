@@ -11,7 +11,6 @@ from oxteam import storage
 from oxteam.errors import UserError
 from oxteam.graphs.network import InteractionNetwork
 from oxteam.graphs.recipe import Cuts
-from oxteam.train.checkpoint import state_dict
 from oxteam.train.checkpoint.run_folder import MODEL
 
 _VERSION = 1
@@ -27,13 +26,13 @@ class Model:
     def save(self, run: Path) -> None:
         cuts = {field.name: asdict(self.cuts)[field.name] for field in fields(Cuts)}
         header = {"version": _VERSION, "kind": _KIND, "cuts": cuts, "from_hits": self.from_hits}
-        state_dict.write(run / MODEL, self.network.state_dict(), header)
+        storage.write_tensors(run / MODEL, self.network.state_dict(), header)
 
     @classmethod
     def read(cls, run: Path) -> Self:
         if not (path := run if run.is_file() else run / MODEL).exists():
             raise UserError(f"{run} holds no {MODEL}. Give the --out folder of a finished `oxteam tracks train`.")
-        weights, header = state_dict.read(path, _VERSION)
+        weights, header = storage.read_tensors(path, _VERSION)
         if header.get("kind") != _KIND:
             raise UserError(f"{path} is not a tracking model. Give the --out folder of `oxteam tracks train`.")
         with torch.device("meta"):  # draws no random numbers

@@ -14,7 +14,6 @@ from torch import nn
 from oxteam import storage
 from oxteam.errors import UserError, some
 from oxteam.ops import to_normalized, vegetation_mask
-from oxteam.train.checkpoint import state_dict
 from oxteam.train.checkpoint.run_folder import MODEL
 from oxteam.train.core.batches import derive_seed, generators_kept, seed_generators
 from oxteam.vision.data.splits import Classes
@@ -82,7 +81,7 @@ class Classifier(nn.Module):
 
     def save(self, run: Path) -> None:
         card = self.card
-        state_dict.write(run / MODEL, self.network.state_dict(), {"version": MODEL_VERSION, **asdict(card)})
+        storage.write_tensors(run / MODEL, self.network.state_dict(), {"version": MODEL_VERSION, **asdict(card)})
         preprocessing = {
             "input_size": [3, card.image_size, card.image_size],
             "interpolation": "bilinear",
@@ -106,7 +105,7 @@ class Classifier(nn.Module):
         if not (run / MODEL).is_file():
             problem = f"has no {MODEL}" if run.is_dir() else "is not a folder"
             raise UserError(f"The run {run} {problem}. Give the --out of `oxteam train`; if that stopped, --resume it.")
-        weights, header = state_dict.read(run / MODEL, MODEL_VERSION)
+        weights, header = storage.read_tensors(run / MODEL, MODEL_VERSION)
         if "kind" in header:
             raise UserError(f"The run {run} holds a model of another kind ({header['kind']}), not of photographs.")
         try:

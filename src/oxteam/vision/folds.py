@@ -17,7 +17,6 @@ from oxteam.tables import csv_text
 from oxteam.team.system import resources
 from oxteam.team.team import Team, handle_of, one_worker_of
 from oxteam.train.callbacks import Run
-from oxteam.train.checkpoint import state_dict
 from oxteam.train.checkpoint.run_folder import REPORT, RESULT, RESULT_VERSION
 from oxteam.vision import metrics, report
 from oxteam.vision.classifier import Classifier
@@ -60,7 +59,7 @@ class CrossValidation:
         self._done: dict[int, tuple[torch.Tensor, str]] = {}
         for fold in range(len(self._rows)):
             if fold_file(out, fold).exists():
-                tensors, header = state_dict.read(fold_file(out, fold), FOLD_VERSION)
+                tensors, header = storage.read_tensors(fold_file(out, fold), FOLD_VERSION)
                 self._done[fold] = tensors["logits"], header["worker"]
         self._lock, self._ending = threading.Lock(), threading.Event()
 
@@ -124,7 +123,7 @@ class CrossValidation:
         with self._lock:
             if fold not in self._done:
                 header = {"version": FOLD_VERSION, "worker": worker}
-                state_dict.write(fold_file(self._plan.request.out, fold), {"logits": logits}, header)
+                storage.write_tensors(fold_file(self._plan.request.out, fold), {"logits": logits}, header)
                 self._done[fold] = logits, worker
                 self._progress.status(f"fold {fold + 1} is done, on {worker}")
 

@@ -12,7 +12,6 @@ from torch import nn
 from oxteam import storage
 from oxteam.errors import UserError
 from oxteam.report.progress import Progress
-from oxteam.train.checkpoint import state_dict
 from oxteam.vision.classifier import Classifier
 
 CACHE_BYTES = 2_000_000_000
@@ -71,7 +70,7 @@ def cached_features(
 ) -> torch.Tensor:
     file = storage.cache_folder() / "features" / f"{_key(classifier, paths)}.safetensors"
     with suppress(UserError, OSError):  # absent or damaged: computed again
-        features = state_dict.read(file, _CACHE_VERSION)[0]["features"]
+        features = storage.read_tensors(file, _CACHE_VERSION)[0]["features"]
         os.utime(file)
         progress.status("Using the features that an earlier run computed.")
         return features
@@ -79,7 +78,7 @@ def cached_features(
     try:
         if features.nbytes <= CACHE_BYTES:
             storage.trim(file.parent, CACHE_BYTES, features.nbytes)
-            state_dict.write(file, {"features": features}, {"version": _CACHE_VERSION})
+            storage.write_tensors(file, {"features": features}, {"version": _CACHE_VERSION})
     except (UserError, OSError) as error:
         progress.note(f"The features could not be cached, so the next run will compute them again. {error}")
     return features

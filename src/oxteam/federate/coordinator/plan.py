@@ -4,9 +4,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from oxteam.federate import files
+from oxteam import storage
+from oxteam.federate.job import FORMAT_VERSION
 from oxteam.federate.layout import Block, Method
-from oxteam.federate.net.wire import Arrays, Message
+from oxteam.federate.net.wire import Arrays, Message, prefixed, under
 from oxteam.federate.tasks import Task
 
 
@@ -51,18 +52,18 @@ class Plan:
         plain |= {name: {key: asdict(one) for key, one in plain[name].items()} for name in ("pieces", "channels")}
         plain["method"] = asdict(self.method)
         plain["briefings"] = {name: [[one.kind, one.fields] for one in told] for name, told in self.briefings.items()}
-        arrays = files.prefixed("slots/", self.slots)
+        arrays = prefixed("slots/", self.slots)
         for name, told in self.briefings.items():
             for message in told:
-                arrays |= files.prefixed(f"briefings/{name}/{message.kind}/", message.arrays)
-        files.save(path, {"plan": plain}, arrays)
+                arrays |= prefixed(f"briefings/{name}/{message.kind}/", message.arrays)
+        storage.write_tensors(path, arrays, {"version": FORMAT_VERSION, "plan": plain}, "numpy", private=True)
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        description, arrays = files.load(path)
-        plain = description["plan"]
+        arrays, header = storage.read_tensors(path, FORMAT_VERSION, "numpy")
+        plain = header["plan"]
         briefings = {
-            name: [Message(kind, said, files.under(f"briefings/{name}/{kind}/", arrays)) for kind, said in told]
+            name: [Message(kind, said, under(f"briefings/{name}/{kind}/", arrays)) for kind, said in told]
             for name, told in plain["briefings"].items()
         }
         typed = {
@@ -72,4 +73,4 @@ class Plan:
             "pieces": {name: Piece(**one) for name, one in plain["pieces"].items()},
             "channels": {name: Channel(**one) for name, one in plain["channels"].items()},
         }
-        return cls(**plain | typed | {"briefings": briefings, "slots": files.under("slots/", arrays)})
+        return cls(**plain | typed | {"briefings": briefings, "slots": under("slots/", arrays)})

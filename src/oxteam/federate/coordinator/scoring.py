@@ -9,12 +9,12 @@ import numpy as np
 
 from oxteam import storage
 from oxteam.errors import UserError, some
-from oxteam.federate import files, layout
+from oxteam.federate import layout
 from oxteam.federate.coordinator import matching
 from oxteam.federate.coordinator.describing import describe_matches
 from oxteam.federate.coordinator.plan import Plan
 from oxteam.federate.coordinator.training import PLAN, RESULT
-from oxteam.federate.job import Job
+from oxteam.federate.job import FORMAT_VERSION, Job
 from oxteam.federate.net.server import Hub, Lost, blaming
 from oxteam.federate.net.wire import Message
 from oxteam.federate.routes import HELD_OUT, STATUSES, Route, find_route, route_name
@@ -37,7 +37,9 @@ def parties_needed(plan: Plan, receivers: list[str]) -> list[str]:
 class Scoring:
     def __init__(self, hub: Hub, job: Job, run: Path) -> None:
         self._hub, self._job, self._plan = hub, job, load_plan(run)
-        self._stand_ins = storage.read_json(run / RESULT, files.VERSION)["stand_ins"] if (run / RESULT).exists() else {}
+        self._stand_ins = (
+            storage.read_json(run / RESULT, FORMAT_VERSION)["stand_ins"] if (run / RESULT).exists() else {}
+        )
         self._width = sum(task.width for task in self._plan.tasks)
         if not (run / RESULT).exists():
             hub.say(f"The training in {run} did not finish. Scoring with its last good model.")

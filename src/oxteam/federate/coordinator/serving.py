@@ -13,8 +13,7 @@ from oxteam import storage, tls
 from oxteam.errors import UserError
 from oxteam.federate.coordinator.scoring import Scoring, load_plan, parties_needed
 from oxteam.federate.coordinator.training import CHECKPOINT, PLAN, RESULT, Training
-from oxteam.federate.files import VERSION
-from oxteam.federate.job import PROTOCOL, Job
+from oxteam.federate.job import FORMAT_VERSION, PROTOCOL, Job
 from oxteam.federate.net import teller
 from oxteam.federate.net.server import Hub
 
@@ -109,7 +108,7 @@ def serve(
 def _new_identity(federation: str, job: Job) -> dict[str, Any]:
     secrets = {name: os.urandom(tls.SECRET_BYTES).hex() for name in job.parties}
     return {
-        "version": VERSION,
+        "version": FORMAT_VERSION,
         "federation": federation,
         "authority": asdict(tls.Authority.create()),
         "secrets": secrets,
@@ -120,7 +119,7 @@ def _training_job(
     out: Path, parties: Sequence[str], settings: dict[str, Any], resume: bool
 ) -> tuple[Job, dict[str, Any]]:
     if resume and (out / IDENTITY).exists():
-        identity = storage.read_json(out / IDENTITY, VERSION)
+        identity = storage.read_json(out / IDENTITY, FORMAT_VERSION)
         given = {name: value for name, value in (settings | {"parties": parties or None}).items() if value is not None}
         kept, job = asdict(Job.of(**identity["job"])), Job.of(**identity["job"] | given)
         for name, value in asdict(job).items():
@@ -137,7 +136,7 @@ def _training_job(
 
 
 def _scoring_job(run: Path, parties: Sequence[str], settings: dict[str, Any]) -> tuple[Job, dict[str, Any]]:
-    plan, trained = load_plan(run), storage.read_json(run / IDENTITY, VERSION)
+    plan, trained = load_plan(run), storage.read_json(run / IDENTITY, FORMAT_VERSION)
     if others := [name for name, value in settings.items() if name != "to" and value is not None]:
         raise UserError(f"Scoring takes its settings from {run}. Leave out --{others[0].replace('_', '-')}.")
     job = Job.of(**trained["job"] | {"to": settings["to"]})

@@ -13,11 +13,10 @@ from oxteam.federate.coordinator.aggregation import add_up
 from oxteam.federate.coordinator.briefing import Briefing
 from oxteam.federate.coordinator.describing import describe
 from oxteam.federate.coordinator.plan import Channel, Piece, Plan
-from oxteam.federate.files import prefixed
 from oxteam.federate.job import Job
 from oxteam.federate.layout import Offer, by_consensus, piece_name
 from oxteam.federate.net.server import Hub, blaming
-from oxteam.federate.net.wire import SMALL, Array, Arrays, Malformed, Message
+from oxteam.federate.net.wire import SMALL, Array, Arrays, Malformed, Message, prefixed
 from oxteam.federate.routes import HELD_OUT, TRAIN, Route, claim_once, find_route, route_name
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from oxteam import storage
 from oxteam.errors import UserError
-from oxteam.federate import files
 from oxteam.federate.coordinator.evaluation import conclude
 from oxteam.federate.coordinator.global_params import Commons
 from oxteam.federate.coordinator.matching import read_offers
@@ -17,7 +16,7 @@ from oxteam.federate.coordinator.own_models import set_up_modules
 from oxteam.federate.coordinator.plan import Plan
 from oxteam.federate.coordinator.rounds import Rounds
 from oxteam.federate.coordinator.setup import Setup
-from oxteam.federate.job import Job
+from oxteam.federate.job import FORMAT_VERSION, Job
 from oxteam.federate.net.server import Hub, Link, Lost
 from oxteam.federate.net.wire import Message
 
@@ -34,7 +33,8 @@ class Training:
 
     def run(self) -> dict[str, Any]:
         plan = self._plan = Plan.load(self._out / PLAN) if (self._out / PLAN).exists() else self._set_up()
-        kept, shared = files.load(self._out / CHECKPOINT) if (self._out / CHECKPOINT).exists() else ({}, {})
+        checkpoint = self._out / CHECKPOINT
+        shared, kept = storage.read_tensors(checkpoint, FORMAT_VERSION, "numpy") if checkpoint.exists() else ({}, {})
         self._progress |= kept
         self._commons = Commons(plan.pieces, shared)
         self._rounds = Rounds(self._hub, self._job, plan, self._commons)
@@ -51,7 +51,7 @@ class Training:
             finally:
                 self._save()
             storage.write_json(self._out / RESULT, self._conclude())
-        return self._deliver(storage.read_json(self._out / RESULT, files.VERSION))
+        return self._deliver(storage.read_json(self._out / RESULT, FORMAT_VERSION))
 
     def _set_up(self) -> Plan:
         while True:
@@ -90,7 +90,7 @@ class Training:
                 progress["rounds"], progress["seconds"] = progress["rounds"] + 1, now - began
                 if objective is not None:
                     progress["objectives"] = [*progress["objectives"], objective][-_CALM_ROUNDS:]
-                line = {"version": files.VERSION, "round": progress["rounds"], "time": round(now - began, 4)}
+                line = {"version": FORMAT_VERSION, "round": progress["rounds"], "time": round(now - began, 4)}
                 moved = self._hub.sent.total() + self._hub.received.total()
                 print(json.dumps(line | {"objective": objective, "bytes": moved}), file=journal, flush=True)
                 if now - saved > _SAVE_EVERY:
@@ -114,7 +114,11 @@ class Training:
         hub = self._hub
         moved = {name: {"sent": hub.received[name], "received": hub.sent[name]} for name in self._job.parties}
         self._progress |= {"bytes": moved, "steps": dict(Counter(self._rounds.steps))}
-        files.save(self._out / CHECKPOINT, self._progress, self._commons.values)
+        self._write_checkpoint()
+
+    def _write_checkpoint(self) -> None:
+        header = {"version": FORMAT_VERSION} | self._progress
+        storage.write_tensors(self._out / CHECKPOINT, self._commons.values, header, "numpy", private=True)
 
     def _conclude(self) -> dict[str, Any]:
         plan, hub, deadline = self._plan, self._hub, time.monotonic() + _GRACE
@@ -130,7 +134,7 @@ class Training:
                     verdict = conclude(hub, plan, self._commons.values)
                     break
         return {
-            "version": files.VERSION,
+            "version": FORMAT_VERSION,
             **{key: plan.shown[key] for key in ("layout", "matches")},
             "algorithm": plan.method.algorithm,
             **{key: self._progress[key] for key in ("rounds", "steps", "bytes")},
@@ -147,5 +151,5 @@ class Training:
             if not owed & self._hub.links.keys():
                 self._hub.next(owed)
             done += self._hub.gather(dict.fromkeys(owed, told))
-            files.save(self._out / CHECKPOINT, self._progress, self._commons.values)
+            self._write_checkpoint()
         return told.fields

@@ -5,8 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from oxteam.federate.files import prefixed, under
-from oxteam.federate.net.wire import Array, Arrays
+from oxteam.federate.net.wire import Array, Arrays, prefixed, under
 
 _FIRST, _SECOND = 0.9, 0.99  # how slowly each moment forgets
 

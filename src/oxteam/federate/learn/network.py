@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from oxteam.federate.files import prefixed, under
 from oxteam.federate.learn.adam import Adam, Sharing, falling
 from oxteam.federate.learn.problem import Course, Examples, Loss, Matrix
-from oxteam.federate.net.wire import Array, Arrays
+from oxteam.federate.net.wire import Array, Arrays, prefixed, under
 from oxteam.federate.privacy import Budget
 
 _FEWEST_STEPS, _SMALLEST_BATCH, _LARGEST_BATCH = 24, 32, 256

@@ -54,6 +54,15 @@ class Message:
         raise Malformed(f"its {name} is not a bitmap of {length:,} rows")
 
 
+def prefixed(prefix: str, arrays: Arrays) -> Arrays:
+    return {prefix + name: values for name, values in arrays.items()}
+
+
+def under(prefix: str, arrays: Arrays) -> Arrays:
+    """The arrays whose names have `prefix`, without it."""
+    return {name.removeprefix(prefix): values for name, values in arrays.items() if name.startswith(prefix)}
+
+
 def pack_bits(flags: Array) -> Array:
     return np.frombuffer(zlib.compress(np.packbits(flags).tobytes(), 1), np.uint8)
 

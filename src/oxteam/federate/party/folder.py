@@ -8,7 +8,7 @@ from typing import Any
 
 from oxteam import storage
 from oxteam.errors import UserError
-from oxteam.federate.files import VERSION
+from oxteam.federate.job import FORMAT_VERSION
 
 MODEL, LOG, RESULT, REPORT, PREDICTIONS = (
     "model.safetensors",
@@ -25,11 +25,11 @@ class Folder:
 
     def __init__(self, path: Path, federation: str, name: str) -> None:
         self.path = storage.private_folder(path)
-        kept = storage.read_json(path / _IDENTITY, VERSION) if (path / _IDENTITY).exists() else {}
+        kept = storage.read_json(path / _IDENTITY, FORMAT_VERSION) if (path / _IDENTITY).exists() else {}
         if (kept.get("federation"), kept.get("name")) != (federation, name):
             if (path / MODEL).exists():
                 raise UserError(f"{path} holds another federation's model, or another party's. Give a new --run.")
-            kept = {"version": VERSION, "federation": federation, "name": name, "secret": os.urandom(32).hex()}
+            kept = {"version": FORMAT_VERSION, "federation": federation, "name": name, "secret": os.urandom(32).hex()}
             storage.write_json(path / _IDENTITY, kept, private=True)
         self._kept = kept
         self.secret = bytes.fromhex(kept["secret"])

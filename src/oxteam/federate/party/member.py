@@ -9,7 +9,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from oxteam import storage
-from oxteam.federate import files, secure_aggregation
+from oxteam.federate import secure_aggregation
+from oxteam.federate.job import FORMAT_VERSION
 from oxteam.federate.keys import KeyPair
 from oxteam.federate.layout import Offer
 from oxteam.federate.learn.problem import Learner, Loss
@@ -85,9 +86,10 @@ class Member:
 
     def save(self) -> None:
         if self._good is not None:
-            about = {"federation": self._terms.federation, "name": self._terms.name}
+            about = {"version": FORMAT_VERSION, "federation": self._terms.federation, "name": self._terms.name}
             progress = {"figures": self._figures, "finished": self.result is not None}
-            files.save(self._folder.path / MODEL, about | progress | self._trainer.describe(), self._good)
+            header = about | progress | self._trainer.describe()
+            storage.write_tensors(self._folder.path / MODEL, self._good, header, "numpy", private=True)
         self._good, self._saved_at = None, time.monotonic()
 
     def _handle(self, request: Message) -> Message | None:
@@ -120,9 +122,9 @@ class Member:
             raise Malformed("it changed the plan after training began")
         self._trainer.learner.begin(request.arrays)
         if (path := self._folder.path / MODEL).exists():
-            description, state = files.load(path)
+            state, header = storage.read_tensors(path, FORMAT_VERSION, "numpy")
             self._trainer.learner.load(state)
-            self._figures = description["figures"]
+            self._figures = header["figures"]
             self._say(f"Resuming from {path}.")
         self._started = True
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from oxteam import storage
 from oxteam.errors import UserError
-from oxteam.federate import files
+from oxteam.federate.job import FORMAT_VERSION
 from oxteam.federate.layout import Block, Offer
 from oxteam.federate.learn.problem import Course
 from oxteam.federate.net.wire import Array, Malformed, Message
@@ -27,7 +27,7 @@ class Scorer(Site):
     def __init__(self, party: Party, terms: Terms, run: Path, out: Path) -> None:
         if not (run / MODEL).exists():
             raise UserError(f"{run} holds no model. Give --run the folder in which {terms.name} trained.")
-        kept, state = files.load(run / MODEL)
+        state, kept = storage.read_tensors(run / MODEL, FORMAT_VERSION, "numpy")
         if (kept["federation"], kept["name"]) != (terms.federation, terms.name):
             raise UserError(f"{run} is not the part of {terms.name} in this federation. Give the right --run.")
         super().__init__(party, terms, os.urandom(32))

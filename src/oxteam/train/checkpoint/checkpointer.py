@@ -25,7 +25,7 @@ class Checkpointer:
     def load_checkpoint(self) -> dict[str, Any] | None:
         if not self._checkpoint.exists():
             return None
-        tensors, header = state_dict.read(self._checkpoint, CHECKPOINT_VERSION)
+        tensors, header = storage.read_tensors(self._checkpoint, CHECKPOINT_VERSION)
         return dict(state_dict.unflatten(header["content"], tensors))
 
     def save_checkpoint(self, content: Mapping[str, Any]) -> None:
@@ -33,7 +33,7 @@ class Checkpointer:
             os.fsync(log.fileno())  # the log must never be shorter than the checkpoint
         tensors: dict[str, torch.Tensor] = {}
         header = {"version": CHECKPOINT_VERSION, "content": state_dict.flatten(content, tensors)}
-        state_dict.write(self._checkpoint, tensors, header)
+        storage.write_tensors(self._checkpoint, tensors, header)
 
     def rewind_log(self, steps: int) -> None:
         """Drop the lines of steps after the checkpoint, which are about to be taken again."""

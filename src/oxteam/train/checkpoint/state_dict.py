@@ -1,51 +1,16 @@
-"""Versioned safetensors files, and nested Python values stored in them without pickle."""
+"""Nested Python values as JSON plus tensors, so that a checkpoint needs no pickle."""
 
-import json
-import os
-import re
 from collections import Counter
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 
-from oxteam import storage
 from oxteam.errors import UserError
 
 _COLLECTIONS = {"list": list, "tuple": tuple, "set": set}
 _MAPPINGS = {"counter": Counter, "dict": dict}
-
-
-def write(path: Path, tensors: Mapping[str, torch.Tensor], header: Mapping[str, Any]) -> None:
-    """Write atomically. `header` is JSON, and holds the format's `version`."""
-    plain, seen = {}, set()
-    for name, tensor in tensors.items():
-        plain[name] = tensor.detach().cpu().contiguous()
-        if (memory := plain[name].untyped_storage().data_ptr()) in seen:  # safetensors refuses tied weights
-            plain[name] = plain[name].clone()
-        seen.add(memory)
-    with storage.replacing(path) as draft:
-        try:
-            save_file(plain, draft, metadata={"format": "pt", "oxteam": json.dumps(header)})
-        except SafetensorError as error:
-            if code := re.search(r"(?:os error|code:) (\d+)", str(error)):
-                raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
-            raise
-
-
-def read(path: Path, newest_version: int) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
-    try:
-        with safe_open(path, framework="pt") as file:
-            header = json.loads(file.metadata()["oxteam"])
-            storage.check_version(path, header["version"], newest_version)
-            # Copied, as a file that is still mapped cannot be replaced on Windows.
-            return {name: file.get_tensor(name).clone() for name in file.keys()}, header  # noqa: SIM118
-    except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
-        raise storage.damaged(path, error) from error
 
 
 def flatten(value: Any, tensors: dict[str, torch.Tensor], where: str = "") -> Any:

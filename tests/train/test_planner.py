@@ -74,7 +74,7 @@ def test_survivors_keep_their_slices_and_take_the_lost_ones():
 
 
 def test_processes_are_limited_by_cores_slices_and_memory():
-    work, need = local_sizing.Workload(192, 32, 100, 0), local_sizing.Footprint(68, 1)
+    work, need = local_sizing.RunSize(192, 32, 100, 0), local_sizing.Footprint(68, 1)
     assert local_sizing.process_counts(16, work, need, 10_000) == [1, 2, 4, 6]
     assert local_sizing.process_counts(2, work, need, 10_000) == [1, 2]
     assert local_sizing.process_counts(16, work, need, 350) == [1, 2, 3]
@@ -82,9 +82,9 @@ def test_processes_are_limited_by_cores_slices_and_memory():
 
 def test_more_processes_are_chosen_only_where_they_pay():
     poorly_threaded = {1: 0.8, 2: 1.0}
-    assert local_sizing.fastest_count(poorly_threaded, local_sizing.Workload(64, 32, 100, 45_000_000)) == 2
-    assert local_sizing.fastest_count(poorly_threaded, local_sizing.Workload(64, 32, 100, 540_000_000)) == 1
-    assert local_sizing.fastest_count({1: 0.5, 2: 1.0}, local_sizing.Workload(64, 32, 100, 45_000_000)) == 1
+    assert local_sizing.fastest_count(poorly_threaded, local_sizing.RunSize(64, 32, 100, 45_000_000)) == 2
+    assert local_sizing.fastest_count(poorly_threaded, local_sizing.RunSize(64, 32, 100, 540_000_000)) == 1
+    assert local_sizing.fastest_count({1: 0.5, 2: 1.0}, local_sizing.RunSize(64, 32, 100, 45_000_000)) == 1
 
 
 def test_the_cures_that_are_offered_do_fit():

@@ -15,7 +15,7 @@ from oxteam.train.core.spec import TrainSpec
 from oxteam.train.driver.evaluation import QUEUED, joined_outputs, spread
 from oxteam.train.driver.replica_group import ReplicaGroup
 from oxteam.train.driver.scaling import start_scaling
-from oxteam.train.planner.local_sizing import Workload
+from oxteam.train.planner.local_sizing import RunSize
 from oxteam.train.worker import devices
 from oxteam.train.worker.replica import Replica
 
@@ -26,7 +26,7 @@ def infer(model: nn.Module, dataset: Any, slice_size: int, team: Team, progress:
     """`model`'s output for every row of `dataset`, computed across `team`."""
     micro_batches = cut(range(len(dataset)), slice_size)
     with ReplicaGroup(team, TrainSpec(model, {_INPUT: dataset}), progress.note) as replicas:
-        start_scaling(replicas, _INPUT, micro_batches[0], Workload(len(dataset), slice_size, steps=1, gradient_bytes=0))
+        start_scaling(replicas, _INPUT, micro_batches[0], RunSize(len(dataset), slice_size, steps=1, gradient_bytes=0))
         results = (result for _, result in spread(replicas, _INPUT, micro_batches, keep_outputs=True))
         return joined_outputs(list(progress.track(title, results, len(micro_batches))))[0]
 

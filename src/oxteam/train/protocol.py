@@ -68,7 +68,7 @@ class LocalStep:
 
 @dataclass(frozen=True)
 class Compute:
-    """Hold the gradients of `micro_batches`, and sum them with the roster's. Answered with `Computed`.
+    """Hold the gradients of `micro_batches`, and sum them with the other members'. Answered with `StepReport`.
 
     A step that loses a worker is asked for again as a new round. Micro-batches that are already done are not redone.
     With `local_steps`, the trainer takes those by itself, and what is summed is how far each trainer moved.
@@ -102,14 +102,14 @@ class Infer:
 
 
 @dataclass(frozen=True)
-class Fetch:
-    """Send a `State` to the trainer at `to`, or else to the driver."""
+class FetchState:
+    """Send a `ReplicaState` to the trainer at `to`, or else to the driver."""
 
     to: str | None = None
 
 
 @dataclass(frozen=True)
-class State:
+class ReplicaState:
     """Weights and optimizer state after the last commit. A trainer adopts it, and tells the driver `CaughtUp`."""
 
     state: Packed
@@ -164,7 +164,7 @@ class MicroBatchResult:
 
 
 @dataclass(frozen=True)
-class Computed:
+class StepReport:
     """The trainer holds the whole sum, and waits for the commit."""
 
     round: int

@@ -12,7 +12,7 @@ from oxteam.train.core.sync_config import SyncConfig
 from oxteam.train.driver.replica_group import ReplicaGroup
 from oxteam.train.driver.scaling import ManyMachines
 from oxteam.train.planner import what_if
-from oxteam.train.planner.local_sizing import Workload
+from oxteam.train.planner.local_sizing import RunSize
 from oxteam.vision import optimization
 from oxteam.vision.classifier import Classifier
 from oxteam.vision.data.splits import Classes
@@ -29,9 +29,9 @@ def plan_training(recipe: Recipe, sync_config: SyncConfig, team: Team) -> dict[s
     spec = TrainSpec(
         classifier, {TRAINING: [(noise, 0)] * samples}, optimizer, torch.nn.CrossEntropyLoss(), sync_config=sync_config
     )
-    workload = Workload(recipe.batch_size, recipe.slice_size, 1, spec.gradient_bytes())
+    run_size = RunSize(recipe.batch_size, recipe.slice_size, 1, spec.gradient_bytes())
     with Progress() as progress, ReplicaGroup(team, spec, lambda text: None) as replicas:
         progress.status("Measuring speeds, memory and links.")
-        scaling = ManyMachines(replicas, TRAINING, cut(range(samples), samples)[0], workload)
+        scaling = ManyMachines(replicas, TRAINING, cut(range(samples), samples)[0], run_size)
         scaling.gather()
         return what_if.outline(spec, *scaling.measured(more_timings=2))

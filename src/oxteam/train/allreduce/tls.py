@@ -1,6 +1,6 @@
 """Summing gradients among trainers, over the team's TLS links.
 
-Each bucket is cut into one shard a trainer. A shard's owner receives the others' parts, adds them in the roster's
+Each bucket is cut into one shard a trainer. A shard's owner receives the others' parts, adds them in the members'
 order, and sends the sum back. So all get the same bits, and none sends more than twice the model's size.
 """
 
@@ -21,29 +21,29 @@ class Round:
     """One attempt to sum."""
 
     number: int
-    generation: int  # changes when the roster does, and after an attempt that was given up
-    roster: dict[str, str]  # name to address, in the order of summing
+    generation: int  # changes when the members do, and after an attempt that was given up
+    members: dict[str, str]  # name to address, in the order of summing
 
 
 @dataclass(frozen=True)
 class Shard:
     round: int
     bucket: int
-    sender: int  # a position in the roster
+    sender: int  # a position in `members`
     summed: bool
     values: NDArray[Any]
 
 
-class Peers:
+class PeerLinks:
     """Links to the other trainers. All methods here and in subclasses run on the network's thread, so need no locks."""
 
     def __init__(self, network: Network, name: str) -> None:
         self.network, self.name = network, name
         self._links: dict[tuple[str, str], Link] = {}
 
-    def link_to(self, roster: Mapping[str, str]) -> dict[int, Link]:
-        """Returns the links by position in `roster`, and closes any others."""
-        wanted = {peer: rank for rank, peer in enumerate(roster.items()) if peer[0] != self.name}
+    def link_to(self, members: Mapping[str, str]) -> dict[int, Link]:
+        """Returns the links by position in `members`, and closes any others."""
+        wanted = {peer: rank for rank, peer in enumerate(members.items()) if peer[0] != self.name}
         for gone in self._links.keys() - wanted.keys():
             self._links.pop(gone).close()
         for name, address in wanted.keys() - self._links.keys():
@@ -59,7 +59,7 @@ class Peers:
         return None
 
 
-class TlsAllReduce(Peers):
+class TlsAllReduce(PeerLinks):
     def __init__(self, network: Network, gradients: Gradients, name: str, on_done: Callable[[int, str | None], None]):
         """`on_done` gets the round's number when `gradients.total` is whole, or with the reason why it cannot be."""
         super().__init__(network, name)
@@ -73,8 +73,8 @@ class TlsAllReduce(Peers):
 
     def begin(self, now: Round) -> None:
         """Start a round, and forget any before it."""
-        self._peers = self.link_to(now.roster)
-        self._number, self._rank, self._size = now.number, list(now.roster).index(self.name), len(now.roster)
+        self._peers = self.link_to(now.members)
+        self._number, self._rank, self._size = now.number, list(now.members).index(self.name), len(now.members)
         self._sums_missing = self._size * len(self._gradients.buckets)
         self._parts: dict[int, dict[int, NDArray[Any]]] = {}  # by bucket, then by sender
         early, self._early = self._early, []

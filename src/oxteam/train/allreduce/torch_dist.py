@@ -14,7 +14,7 @@ from oxteam.errors import UserError
 from oxteam.team.net.links import Network
 from oxteam.timeouts import TIMEOUTS
 from oxteam.train.allreduce.buckets import Gradients
-from oxteam.train.allreduce.tls import Peers, Round
+from oxteam.train.allreduce.tls import PeerLinks, Round
 
 _PATIENCE = timedelta(hours=2)  # a peer may compute for that long; the driver notices a lost one far sooner
 
@@ -57,7 +57,7 @@ class _LinkStore(dist.Store):
                 raise TimeoutError("a member of the group did not appear")
 
 
-class TorchAllReduce(Peers):
+class TorchAllReduce(PeerLinks):
     """Like `TlsAllReduce`. A group cannot be interrupted, so one that loses a member is abandoned with its thread."""
 
     def __init__(self, network: Network, gradients: Gradients, name: str, on_done: Callable[[int, str | None], None]):
@@ -73,12 +73,12 @@ class TorchAllReduce(Peers):
         self._backend, self._host, self._device = backend, host, device if backend == "nccl" else torch.device("cpu")
 
     def begin(self, now: Round) -> None:
-        self._peers = self.link_to(now.roster)
+        self._peers = self.link_to(now.members)
         if now.generation != self._round.generation:
             self._work.put(None)
             self._work = SimpleQueue()
             self._stores = {number: store for number, store in self._stores.items() if number >= now.generation}
-            if len(now.roster) > 1:
+            if len(now.members) > 1:
                 arguments = (now, self._store(now.generation), self._work)
                 threading.Thread(target=self._reduce, args=arguments, daemon=True).start()
         self._round, self._ready, self._next = now, set[int](), 0
@@ -107,7 +107,7 @@ class TorchAllReduce(Peers):
     def _reduce(self, first: Round, store: _LinkStore, work: SimpleQueue[tuple[int, int] | None]) -> None:
         buckets, own = self._gradients.buckets, torch.from_numpy(self._gradients.own)
         try:
-            group = self._group(store, list(first.roster).index(self.name), len(first.roster))
+            group = self._group(store, list(first.members).index(self.name), len(first.members))
             scratch = torch.empty_like(own, device=self._device)  # a failed all-reduce leaves it half summed
             while task := work.get():
                 number, bucket = task

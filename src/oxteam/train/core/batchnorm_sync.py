@@ -40,14 +40,14 @@ def _read(layers: Sequence[Any]) -> Buffers:
     return Buffers(statistics.cpu().double().numpy(), updates.cpu().numpy(), {})
 
 
-class BufferKeeper:
+class BufferTracker:
     """A trainer's side: reports and undoes each micro-batch's changes, and adopts the committed ones."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._layers = _tracking_layers(model)
         for layer in self._layers:
-            _survive_lone_samples(layer)
+            _allow_single_samples(layer)
         statistics = {id(buffer) for layer in self._layers for buffer in layer.buffers(recurse=False)}
         self._other_names = [name for name, buffer in model.named_buffers() if id(buffer) not in statistics]
         self.rebase()
@@ -91,7 +91,7 @@ class BufferKeeper:
             setattr(self._model.get_submodule(owner), leaf, value.to(self._model.get_buffer(name).device, copy=True))
 
 
-def _survive_lone_samples(layer: _BatchNorm) -> None:
+def _allow_single_samples(layer: _BatchNorm) -> None:
     """One value a channel has no variance: normalise it with the running statistics, and leave those alone."""
     paused = False
 

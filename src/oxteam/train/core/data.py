@@ -73,8 +73,8 @@ class BatchLoader:
         if dataset in self._unchecked:
             # A dataset may read another file of the same name here, or hide a missing one.
             self._unchecked.remove(dataset)
-            if not _alike(batch, callers := self._streamed(dataset, micro_batch)):
-                return self._stream_from_now(dataset, callers, ValueError("its samples differ there"))
+            if not _alike(batch, drivers := self._streamed(dataset, micro_batch)):
+                return self._stream_from_now(dataset, drivers, ValueError("its samples differ there"))
         return batch
 
     def _streamed(self, dataset: str, micro_batch: MicroBatch) -> Any:

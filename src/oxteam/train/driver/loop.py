@@ -20,7 +20,7 @@ from oxteam.train.driver.replica_group import ReplicaGroup
 from oxteam.train.driver.scaling import start_scaling
 from oxteam.train.driver.state import TrainState
 from oxteam.train.driver.step import Committed, Stepper
-from oxteam.train.planner.local_sizing import Workload
+from oxteam.train.planner.local_sizing import RunSize
 
 VALIDATION = "validation"
 
@@ -36,7 +36,7 @@ class Driver:
         self._state, self._replicas, self._checkpointer, self._progress = state, replicas, checkpointer, progress
         self._batches, self._result = state.batches, state.result
         self._stepper = Stepper(replicas)
-        self._run = Run(state.spec, state.result, state.batches.epoch_of, self._stepper.update_caller)
+        self._run = Run(state.spec, state.result, state.batches.epoch_of, self._stepper.fetch_state)
         self._began = monotonic() - state.result.elapsed
         self._saved = self._position()
         self._interrupted = Event()
@@ -58,7 +58,7 @@ class Driver:
         self._save()
         if self._epoch_is_open():  # after the checkpoint, as an unbroken run would not have validated here
             self._close_epoch()
-        self._stepper.update_caller()
+        self._stepper.fetch_state()
         self._result.elapsed = monotonic() - self._began
         for callback in self._state.callbacks:
             callback.on_end(self._run)
@@ -76,14 +76,14 @@ class Driver:
         batches, replicas = self._batches, self._replicas
         micro_batches, steps = batches.micro_batches(1), self._state.last_step - self._state.step
         batch_size = sum(len(micro_batch.rows) for micro_batch in micro_batches)
-        workload = Workload(batch_size, batches.slice_size, steps, replicas.spec.gradient_bytes())
-        self._scaling = start_scaling(replicas, TRAINING, batches.trial_micro_batch(), workload)
+        run_size = RunSize(batch_size, batches.slice_size, steps, replicas.spec.gradient_bytes())
+        self._scaling = start_scaling(replicas, TRAINING, batches.trial_micro_batch(), run_size)
         for line in self._scaling.describe():
             self._progress.status(line)
 
     def _step(self) -> None:
         """Take the steps up to the next exchange: one, unless the user asked for more."""
-        self._stepper.surviving(self._scaling.review)
+        self._stepper.with_failover(self._scaling.review)
         state, batches, started = self._state, self._batches, monotonic()
         steps = range(state.step + 1, state.step + 1 + self._steps_to_next_exchange())
         next_micro_batches = batches.micro_batches(steps.stop) if steps.stop <= state.last_step else []
@@ -136,7 +136,7 @@ class Driver:
         losses = self._result.losses[(run.epoch - 1) * self._batches.steps_per_epoch :]
         entry = {"epoch": run.epoch, "step": run.step, "loss": fmean(losses)}
         if VALIDATION in self._state.spec.datasets:
-            entry |= self._stepper.surviving(self._validate)
+            entry |= self._stepper.with_failover(self._validate)
         self._result.history.append(entry)
         self._progress.epoch(entry)
         for callback in self._state.callbacks:
@@ -169,7 +169,7 @@ class Driver:
 
     def _pause_if_interrupted(self) -> None:
         if self._interrupted.is_set():
-            self._stepper.update_caller()
+            self._stepper.fetch_state()
             self._save()
             if self._checkpointer:
                 self._progress.note(f"Interrupted. Step {self._state.step} is saved; resume to carry on.")
@@ -179,7 +179,7 @@ class Driver:
         if not (self._checkpointer or even_without_folder) or self._saved == self._position():
             return
         started = monotonic()
-        self._stepper.update_caller()
+        self._stepper.fetch_state()
         self._result.elapsed = monotonic() - self._began
         if self._checkpointer:
             self._checkpointer.save_checkpoint(self._state.checkpoint())

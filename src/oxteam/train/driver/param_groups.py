@@ -22,7 +22,7 @@ class Hyperparameters:
         groups = self._optimizer.param_groups
         return [{key: copy.deepcopy(value) for key, value in group.items() if key != "params"} for group in groups]
 
-    def take_news(self, everything: bool) -> Groups:
+    def take_changes(self, everything: bool) -> Groups:
         """Only what changed, unless asked: some optimizers keep running estimates of their own in their groups."""
         now = self.current()
         news, self._sent = self._changes_in(now), now
@@ -33,7 +33,7 @@ class Hyperparameters:
         return self._sent
 
     @contextmanager
-    def kept_ahead(self) -> Iterator[None]:
+    def keeping_unsent(self) -> Iterator[None]:
         """While a trainer's state is loaded into the optimizer, which the scheduler has moved a step further."""
         unsent = self._changes_in(self.current())
         yield

@@ -11,7 +11,7 @@ from oxteam.train.core.batches import MicroBatch
 from oxteam.train.driver.replica_group import ReplicaGroup, ReplicaHandle
 from oxteam.train.planner.cost_model import Candidate
 
-_RETIME_SECONDS = 120  # a worker that sits out may have been slow only for a while
+_REMEASURE_SECONDS = 120  # a worker that sits out may have been slow only for a while
 _PROBES = 2  # a machine's link is the best that it shows with this many others, lest a slow one be blamed on it
 
 
@@ -27,30 +27,30 @@ class WorkerProfile:
 
 
 class Profiler:
-    """Standbys are weighed and timed in the background. Links are measured between steps, on a quiet network."""
+    """Standbys' memory and speed are measured in the background, and links between steps, on a quiet network."""
 
     def __init__(self, replicas: ReplicaGroup, dataset: str, sample: MicroBatch, timed: bool) -> None:
         self._replicas, self._dataset, self._sample, self._timed = replicas, dataset, sample, timed
         self.profiles: WeakKeyDictionary[ReplicaHandle, WorkerProfile] = WeakKeyDictionary()
         self._links: dict[str, float] = {}
         self._probed: dict[str, set[str]] = {}
-        replicas.on_standby = self._hear
+        replicas.on_standby = self._on_message
 
-    def is_over(self, standby: ReplicaHandle) -> bool:
+    def is_done(self, standby: ReplicaHandle) -> bool:
         profile = self.profiles.get(standby, WorkerProfile())
         return profile.estimate is not None and (profile.timed_at is not None or not self._timed or not profile.fits)
 
     def known(self) -> list[ReplicaHandle]:
-        return [*self._replicas.active.values(), *filter(self.is_over, self._replicas.standbys.values())]
+        return [*self._replicas.active.values(), *filter(self.is_done, self._replicas.standbys.values())]
 
-    def retime_the_idle(self) -> None:
+    def remeasure_idle(self) -> None:
         for standby in self._replicas.standbys.values():
             profile = self.profiles.get(standby, WorkerProfile())
-            if profile.timed_at is not None and monotonic() - profile.timed_at > _RETIME_SECONDS:
+            if profile.timed_at is not None and monotonic() - profile.timed_at > _REMEASURE_SECONDS:
                 profile.timed_at = monotonic()
                 standby.send(m.MeasureSpeed(self._dataset, self._sample))
 
-    def time_again(self) -> None:
+    def measure_again(self) -> None:
         """Wait for one more timing of everyone. Speeds are the median of the last three."""
         waiting = {member for member in self.known() if self.profiles[member].fits}
         for member in waiting:
@@ -60,7 +60,7 @@ class Profiler:
             if isinstance(message, m.Timing):
                 waiting.discard(sender)
                 if sender.name in self._replicas.active:
-                    self._hear(sender, message)
+                    self._on_message(sender, message)
 
     def candidates(self) -> list[Candidate]:
         while (unmeasured := self._next_to_measure()) is not None:
@@ -79,7 +79,7 @@ class Profiler:
             for member in self.known()
         ]
 
-    def _hear(self, standby: ReplicaHandle, message: Any) -> None:
+    def _on_message(self, standby: ReplicaHandle, message: Any) -> None:
         profile, samples = self.profiles.setdefault(standby, WorkerProfile()), len(self._sample.rows)
         match message:
             case m.Ready():

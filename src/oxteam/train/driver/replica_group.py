@@ -1,4 +1,4 @@
-"""The trainers of one run, as its driver sees them: who has the run, who holds its state, and what they say."""
+"""The trainers of one run, as its driver sees them: which hold the current state, and the messages that they send."""
 
 import math
 import sys
@@ -32,7 +32,7 @@ _LASTING_FAILURE = 10  # for a fault that trying again soon will not mend
 @dataclass(eq=False)
 class ReplicaHandle:
     executor: Executor
-    device: str = ""  # known once it has the run
+    device: str = ""  # known once it has loaded the model
     gpus: int = 0
     throughput: Throughput = field(default_factory=Throughput)
 
@@ -45,7 +45,7 @@ class ReplicaHandle:
 
 
 class ReplicaGroup:
-    """`active` hold the run's current state. `standbys` do not, and become members between steps."""
+    """The `active` replicas, or members, hold the current state. `standbys` do not, and are activated between steps."""
 
     def __init__(self, team: Team, spec: TrainSpec, notify: Callable[[str], None]) -> None:
         self.team, self.spec, self.notify = handle_of(team), spec, notify
@@ -78,7 +78,7 @@ class ReplicaGroup:
         if self.under_way and self.spec.optimizer:
             machine, caught_up = standby.executor.worker.machine, None
             peer = min(self.active.values(), key=lambda peer: peer.executor.worker.machine != machine)
-            peer.send(m.Fetch(to=standby.executor.address))
+            peer.send(m.FetchState(to=standby.executor.address))
             try:
                 caught_up = self.answer_of(standby, m.CaughtUp, also_needed=peer)
             finally:
@@ -90,18 +90,18 @@ class ReplicaGroup:
             self.active[standby.name] = self.standbys.pop(standby.name)
 
     def start_over(self) -> bool:
-        """With no member left: admit the fastest worker that sat out, if any, with the driver's own state."""
+        """With no member left: activate the fastest standby, if any, with the driver's own copy of the state."""
         while timed := [standby for standby in self.standbys.values() if standby.throughput.seconds_per_sample]:
             successor = min(timed, key=lambda standby: standby.throughput.seconds_per_sample or 0.0)
             self.active[successor.name] = self.standbys.pop(successor.name)
-            successor.send(m.State(pack(self.spec.state())))
+            successor.send(m.ReplicaState(pack(self.spec.state())))
             with suppress(NoWorkerLeft):
                 if self.answer_of(successor, m.CaughtUp):
                     return True
         return False
 
-    def give_back(self) -> None:
-        """Between steps: leave the workers that the driver has taken away, unless nobody else holds the state."""
+    def release_taken_workers(self) -> None:
+        """Between steps: leave the workers that the leader has taken away, unless nobody else holds the state."""
         cluster = self.team.cluster
         taken = {worker.name for worker in cluster.workers()} - {worker.name for worker in cluster.granted()}
         for member in [each for each in (*self.standbys.values(), *self.active.values()) if each.name in taken]:

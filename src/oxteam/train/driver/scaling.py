@@ -1,4 +1,4 @@
-"""Who works on a run: decided before it starts, and again between its steps."""
+"""Which workers take part in a run: decided before it starts, and again between its steps."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,24 +35,24 @@ def team_or_this_machine(team: Team | None) -> Iterator[Team]:
 
 
 def start_scaling(
-    replicas: ReplicaGroup, dataset: str, sample: MicroBatch, workload: local_sizing.Workload
+    replicas: ReplicaGroup, dataset: str, sample: MicroBatch, run_size: local_sizing.RunSize
 ) -> "OneMachine | ManyMachines":
     """Gathers the group's first members."""
-    scaling = (OneMachine if replicas.pool.is_local else ManyMachines)(replicas, dataset, sample, workload)
+    scaling = (OneMachine if replicas.pool.is_local else ManyMachines)(replicas, dataset, sample, run_size)
     scaling.gather()
     replicas.begin()
     return scaling
 
 
 class OneMachine:
-    """Workers that the user counted out all take part. Otherwise, as many as are measured to pay."""
+    """If the user gave a number of workers, all take part. Otherwise, as many as are measured to be fastest."""
 
     def __init__(
-        self, replicas: ReplicaGroup, dataset: str, sample: MicroBatch, workload: local_sizing.Workload
+        self, replicas: ReplicaGroup, dataset: str, sample: MicroBatch, run_size: local_sizing.RunSize
     ) -> None:
         assert replicas.team.local is not None
         self._replicas, self._cluster = replicas, replicas.team.local
-        self._dataset, self._sample, self._workload = dataset, sample, workload
+        self._dataset, self._sample, self._run_size = dataset, sample, run_size
         self._wanted: int | None = None if self._cluster.fixed_size or replicas.team.only else 1
         self._activations = 0
         every = replicas.spec.sync_config.every
@@ -67,15 +67,15 @@ class OneMachine:
         place = "this machine" if first.device == "cpu" else first.device
         local_sizing.check_fit(estimate.footprint, len(self._sample.rows), sharing, estimate.free_memory, place)
         self._activations = estimate.footprint.per_sample * len(self._sample.rows)
-        self._brief()
+        self._send_settings()
         if self._wanted is not None:
-            gpus = min(first.gpus, self._workload.slices_per_step) if self._cluster.device in (None, "cuda") else 1
+            gpus = min(first.gpus, self._run_size.slices_per_step) if self._cluster.device in (None, "cuda") else 1
             self._wanted = self._best_for_cpu(estimate) if first.device == "cpu" else max(1, gpus)
             self._cluster.grow_to(self._wanted)
             self._wait_for_all()
 
     def describe(self) -> list[str]:
-        workers, work = len(self._replicas.active), self._workload
+        workers, work = len(self._replicas.active), self._run_size
         devices = ", ".join(sorted({member.device for member in self._replicas.active.values()}))
         if advice := idle_workers_advice(workers, work.slices_per_step, work.batch_size, work.slice_size):
             self._replicas.notify(advice)
@@ -89,7 +89,7 @@ class OneMachine:
                 replicas.activate(standby)
             if standby.name in replicas.active:
                 replicas.notify(f"{standby.name} has joined.")
-                self._brief()
+                self._send_settings()
 
     def _wait_for_all(self) -> None:
         replicas = self._replicas
@@ -98,9 +98,9 @@ class OneMachine:
             replicas.receive()
         for standby in list(replicas.standbys.values()):
             replicas.activate(standby)
-        self._brief()
+        self._send_settings()
 
-    def _brief(self) -> None:
+    def _send_settings(self) -> None:
         self._replicas.broadcast(m.UseThreads(self._threads(len(self._replicas.active))))
         self._replicas.broadcast(m.ExpectActivations(self._activations))
 
@@ -109,33 +109,33 @@ class OneMachine:
         return self._cluster.threads or max(1, resources.cores() // sharing)
 
     def _best_for_cpu(self, estimate: m.MemoryEstimate) -> int:
-        replicas, workload, trial = self._replicas, self._workload, m.MeasureSpeed(self._dataset, self._sample)
+        replicas, run_size, trial = self._replicas, self._run_size, m.MeasureSpeed(self._dataset, self._sample)
         cores = max(1, resources.cores() // (self._cluster.threads or 1))
-        counts = local_sizing.process_counts(cores, workload, estimate.footprint, estimate.free_memory)
-        if len(counts) == 1 or workload.steps * workload.slices_per_step < 4 * sum(counts):
+        counts = local_sizing.process_counts(cores, run_size, estimate.footprint, estimate.free_memory)
+        if len(counts) == 1 or run_size.steps * run_size.slices_per_step < 4 * sum(counts):
             return 1  # measuring would cost more than it could save
         replicas.ask(trial, m.Timing)  # the first pass plans the convolutions and faults memory in
         seconds = {}
         for processes in counts:
             replicas.broadcast(m.UseThreads(self._threads(processes)))
             seconds[processes] = replicas.ask(trial, m.Timing).seconds
-        return local_sizing.fastest_count(seconds, workload)
+        return local_sizing.fastest_count(seconds, run_size)
 
 
 class ManyMachines:
     """The forecast picks the workers. Work that exchanges nothing, such as scoring, takes all on which it fits."""
 
     def __init__(
-        self, replicas: ReplicaGroup, dataset: str, sample: MicroBatch, workload: local_sizing.Workload
+        self, replicas: ReplicaGroup, dataset: str, sample: MicroBatch, run_size: local_sizing.RunSize
     ) -> None:
         self._replicas, self._slice_size = replicas, len(sample.rows)
         self._selective = replicas.spec.optimizer is not None and replicas.team.only is None
         self._profiler = Profiler(replicas, dataset, sample, timed=self._selective)
         self._step_spec = StepSpec(
-            workload.batch_size, workload.slice_size, replicas.spec.wire_bytes(replicas.spec.sync_config)
+            run_size.batch_size, run_size.slice_size, replicas.spec.wire_bytes(replicas.spec.sync_config)
         )
         self._considered: set[object] = set()
-        self._reviewed, self._doubts = 0.0, 0
+        self._reviewed, self._reviews_for_change = 0.0, 0
 
     @property
     def sync_every(self) -> int:
@@ -146,7 +146,7 @@ class ManyMachines:
         if not (workers := replicas.team.granted()):
             raise NoWorkerLeft("The team has no workers. Run `oxteam join` on a machine, or lead without --no-work.")
         replicas.start(workers)
-        while not all(map(self._profiler.is_over, replicas.standbys.values())):
+        while not all(map(self._profiler.is_done, replicas.standbys.values())):
             replicas.receive()
         profiles = {standby: self._profiler.profiles[standby] for standby in replicas.standbys.values()}
         if not any(profile.fits for profile in profiles.values()):
@@ -159,7 +159,7 @@ class ManyMachines:
 
     def measured(self, more_timings: int = 0) -> tuple[list[Candidate], StepSpec]:
         for _ in range(more_timings):
-            self._profiler.time_again()
+            self._profiler.measure_again()
         return self._profiler.candidates(), self._step_spec
 
     def describe(self) -> list[str]:
@@ -173,9 +173,9 @@ class ManyMachines:
         return lines
 
     def review(self) -> None:
-        self._replicas.give_back()
+        self._replicas.release_taken_workers()
         self._replicas.start(self._replicas.team.granted())
-        self._profiler.retime_the_idle()
+        self._profiler.remeasure_idle()
         newcomers = set(self._profiler.known()) - self._considered
         if newcomers or monotonic() - self._reviewed > _REVIEW_SECONDS:
             self._scale(at_once=bool(newcomers))
@@ -210,10 +210,10 @@ class ManyMachines:
                 self._replicas.pool.tell_once(f"{member.name} is left out: {reason}.")
         if working := [candidate for candidate in candidates if candidate.name in self._replicas.active]:
             worth_it = cost_model.predict(working, self._step_spec).step_seconds > _WORTH_A_CHANGE * best.step_seconds
-            self._doubts = self._doubts + 1 if worth_it else 0
-            if self._doubts < _REVIEWS_TO_AGREE:
+            self._reviews_for_change = self._reviews_for_change + 1 if worth_it else 0
+            if self._reviews_for_change < _REVIEWS_TO_AGREE:
                 return dict.fromkeys(best.shares) if at_once else {}
-        self._doubts = 0
+        self._reviews_for_change = 0
         return {**dict.fromkeys(best.shares), **best.left_out}
 
     def _suggest(self, expected: Forecast) -> None:

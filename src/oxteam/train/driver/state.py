@@ -71,7 +71,7 @@ class TrainState:
         self.result = Result(**checkpoint["result"] | {"losses": checkpoint["result"]["losses"].tolist()})
 
     def _settings(self) -> dict[str, Any]:
-        """What decides the course of a run, and so cannot change on resuming."""
+        """What decides a run's result, and so cannot change on resuming."""
         batches = self.batches
         return {
             "dataset length": batches.rows,

@@ -24,7 +24,7 @@ T = TypeVar("T")
 _MOST_FAILED_ROUNDS = 3
 _MOST_RESTARTS = 2  # for one piece of work, which may be what kills the workers
 
-Reports = dict[str, m.Computed]
+Reports = dict[str, m.StepReport]
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ class Stepper:
         self._combiner = batchnorm_sync.BufferCombiner(replicas.spec.model)
         self._rounds = itertools.count(1)
         self._last_whole_round: Round | None = None
-        self._caller_is_current = True
-        self._since_caller: list[tuple[Sequence[Sequence[MicroBatch]], tuple[m.LocalStep, ...], Groups]] = []
+        self._driver_is_current = True
+        self._steps_to_replay: list[tuple[Sequence[Sequence[MicroBatch]], tuple[m.LocalStep, ...], Groups]] = []
 
     def take(
         self,
@@ -65,18 +65,18 @@ class Stepper:
                 between()
             local_steps.append(m.LocalStep(frozenset(p.index for p in step), pack(self._hyperparameters.current())))
 
-        reports = self.surviving(lambda: self._sum(steps, next_micro_batches, tuple(local_steps)))
+        reports = self.with_failover(lambda: self._sum(steps, next_micro_batches, tuple(local_steps)))
         committed = [self._account(first_step + at, step, reports, at == 0) for at, step in enumerate(steps)]
-        self._commit(reports, bool(local_steps), self._hyperparameters.take_news(everything=bool(local_steps)))
+        self._commit(reports, bool(local_steps), self._hyperparameters.take_changes(everything=bool(local_steps)))
         if not self._replicas.pool.is_local:
-            self._since_caller.append((steps, tuple(local_steps), self._hyperparameters.sent))
+            self._steps_to_replay.append((steps, tuple(local_steps), self._hyperparameters.sent))
         return committed
 
-    def surviving(self, work: Callable[[], T]) -> T:
-        """Do `work`. If all who held the state are lost, one that sat out replays the steps since the driver's copy."""
+    def with_failover(self, work: Callable[[], T]) -> T:
+        """Do `work`. If all who held the state are lost, a standby replays the steps since the driver's copy."""
         for restarts in itertools.count():
             try:
-                for steps, local_steps, hyperparameters in self._since_caller if restarts else []:
+                for steps, local_steps, hyperparameters in self._steps_to_replay if restarts else []:
                     self._commit(self._sum(steps, [], local_steps), bool(local_steps), hyperparameters)
                 return work()
             except NoWorkerLeft:
@@ -85,20 +85,23 @@ class Stepper:
                 self._replicas.notify(f"Every working machine is lost. {next(iter(self._replicas.active))} takes over.")
         raise AssertionError
 
-    def update_caller(self) -> None:
+    def fetch_state(self) -> None:
         """Bring the driver's own model and optimizer up to the last commit."""
-        if self._caller_is_current:
+        if self._driver_is_current:
             return
-        state, spec = unpack(self.surviving(lambda: self._replicas.ask(m.Fetch(), m.State)).state), self._replicas.spec
+        state, spec = (
+            unpack(self.with_failover(lambda: self._replicas.ask(m.FetchState(), m.ReplicaState)).state),
+            self._replicas.spec,
+        )
         weights = [state["model"].get(name) for name, _ in spec.model.named_parameters()]
         if not all(weight.isfinite().all() for weight in weights if weight is not None):
             raise UserError(
                 "The weights became NaN or infinite, so they were not saved and no checkpoint was touched. "
                 "Lower the learning rate, or clip the gradients."
             )
-        with self._hyperparameters.kept_ahead():
+        with self._hyperparameters.keeping_unsent():
             spec.load_state(state)
-        self._caller_is_current, self._since_caller = True, []
+        self._driver_is_current, self._steps_to_replay = True, []
 
     def _sum(
         self,
@@ -109,7 +112,7 @@ class Stepper:
         batch_size = sum(len(micro_batch.rows) for micro_batch in steps[0])
         micro_batches, divide = list(itertools.chain(*steps)), share_out_in_turn if local_steps else share_out
         shares: Shares = {}
-        failure = 0
+        failures = 0
         while True:
             throughputs = {name: member.throughput for name, member in self._replicas.active.items()}
             shares = divide(micro_batches, throughputs, shares)
@@ -121,27 +124,27 @@ class Stepper:
             if isinstance(outcome, dict):
                 self._last_whole_round = now
                 return outcome
-            if outcome and (failure := failure + 1) > _MOST_FAILED_ROUNDS + len(throughputs):
+            if outcome and (failures := failures + 1) > _MOST_FAILED_ROUNDS + len(throughputs):
                 raise UserError(f"The workers cannot exchange gradients: {outcome}. Use the default transport, tls.")
 
     def _new_round(self) -> Round:
         number, last = next(self._rounds), self._last_whole_round
-        roster = {name: member.executor.address for name, member in self._replicas.active.items()}
-        unbroken = last is not None and last.number == number - 1 and [*last.roster.items()] == [*roster.items()]
-        return Round(number, last.generation if last and unbroken else number, roster)
+        members = {name: member.executor.address for name, member in self._replicas.active.items()}
+        unbroken = last is not None and last.number == number - 1 and [*last.members.items()] == [*members.items()]
+        return Round(number, last.generation if last and unbroken else number, members)
 
     def _await_reports(self, now: Round, samples: float) -> Reports | str:
-        """Every member's report; or, if the round must be tried again, why it was failed ("" for a lost member)."""
+        """Every member's report; or, if the round must be tried again, why it failed ("" for a lost member)."""
         reports: Reports = {}
-        while len(reports) < len(now.roster):
+        while len(reports) < len(now.members):
             sender, message = self._replicas.receive(samples)
-            if isinstance(message, Lost) and sender.name in now.roster:
+            if isinstance(message, Lost) and sender.name in now.members:
                 return ""
-            if isinstance(message, m.Computed) and message.round == now.number:
+            if isinstance(message, m.StepReport) and message.round == now.number:
                 if message.failure:
                     return message.failure
                 reports[sender.name] = message
-        return {name: reports[name] for name in now.roster}
+        return {name: reports[name] for name in now.members}
 
     def _account(
         self, step: int, micro_batches: Sequence[MicroBatch], reports: Reports, with_traffic: bool
@@ -177,7 +180,7 @@ class Stepper:
             scale = sum(result.samples for result in results) / weight if weight else 1.0
         packed = None if merged is None else pack(merged)
         self._replicas.broadcast(m.Commit(scale, used, packed, pack(news) if any(news) else None))
-        self._caller_is_current = False
+        self._driver_is_current = False
         for name, report in reports.items():
             member = self._replicas.active[name]
             member.throughput.record(

@@ -54,8 +54,8 @@ def share_out(
         for throughput in throughputs.values()
         if throughput.seconds_per_sample is not None
     ]
-    hopeful = 0.99 * min(known, default=1.0)  # an unmeasured worker gets tried
-    speed = {name: throughput.seconds_per_sample or hopeful for name, throughput in throughputs.items()}
+    assumed = 0.99 * min(known, default=1.0)  # an unmeasured worker gets tried
+    speed = {name: throughput.seconds_per_sample or assumed for name, throughput in throughputs.items()}
     shares = {name: list((held or {}).get(name, [])) for name in throughputs}
     finish = {
         name: throughputs[name].overhead + speed[name] * sum(s.cost for s in shares[name]) for name in throughputs
@@ -74,7 +74,7 @@ def share_out(
         takers.setdefault(micro_batch.cost, []).append(chosen)
         idle = [name for name in idle if name != chosen]
         finish[chosen] += speed[chosen] * micro_batch.cost
-    # Those of equal cost go out in the roster's order, so that a wobble in speed does not waste what was loaded ahead.
+    # Those of equal cost go out in the workers' order, so that a wobble in speed does not waste what was loaded ahead.
     dealt = (name for names in takers.values() for name in sorted(names, key=list(shares).index))
     for name, micro_batch in zip(dealt, waiting, strict=True):
         shares[name].append(micro_batch)

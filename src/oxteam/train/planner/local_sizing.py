@@ -23,7 +23,7 @@ class Footprint:
 
 
 @dataclass(frozen=True)
-class Workload:
+class RunSize:
     batch_size: int
     slice_size: int
     steps: int
@@ -34,20 +34,20 @@ class Workload:
         return -(-self.batch_size // self.slice_size)
 
 
-def process_counts(cores: int, workload: Workload, footprint: Footprint, memory: int) -> list[int]:
+def process_counts(cores: int, run_size: RunSize, footprint: Footprint, memory: int) -> list[int]:
     """The numbers of processes worth timing: those that have work, fit, and divide the cores well."""
-    most = max(1, min(cores, workload.slices_per_step, memory // max(1, footprint.of_slice(workload.slice_size))))
+    most = max(1, min(cores, run_size.slices_per_step, memory // max(1, footprint.of_slice(run_size.slice_size))))
     return sorted({most, *(2**power for power in range(most.bit_length()))})
 
 
-def fastest_count(seconds_per_slice: Mapping[int, float], workload: Workload) -> int:
+def fastest_count(seconds_per_slice: Mapping[int, float], run_size: RunSize) -> int:
     """Choose a number of processes, given how long a micro-batch takes with each number's share of the threads."""
 
     def seconds(processes: int) -> float:
-        compute = -(-workload.slices_per_step // processes) * seconds_per_slice[processes]
-        exchange = 2 * (processes - 1) / processes * workload.gradient_bytes * _EXCHANGE_SECONDS_PER_BYTE
+        compute = -(-run_size.slices_per_step // processes) * seconds_per_slice[processes]
+        exchange = 2 * (processes - 1) / processes * run_size.gradient_bytes * _EXCHANGE_SECONDS_PER_BYTE
         step = compute + exchange + processes * _STEP_SECONDS_PER_PROCESS
-        return workload.steps * step + processes * _START_SECONDS_PER_PROCESS
+        return run_size.steps * step + processes * _START_SECONDS_PER_PROCESS
 
     return min(seconds_per_slice, key=seconds)
 

@@ -28,7 +28,7 @@ _PLAIN_LOSSES = {
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ForwardResult:
     loss: torch.Tensor | None  # a mean
     weight: float  # what that mean was divided by
     output: Any
@@ -39,7 +39,7 @@ class InexactLossWarning(UserWarning):
     pass
 
 
-def evaluate(spec: TrainSpec, batch: Any, samples: int) -> Outcome:
+def evaluate(spec: TrainSpec, batch: Any, samples: int) -> ForwardResult:
     """Run the user's step function, or their model and loss, on `batch`."""
     watcher = _Denominators(samples)
     if spec.step is not None:
@@ -51,7 +51,7 @@ def evaluate(spec: TrainSpec, batch: Any, samples: int) -> Outcome:
         with watcher:
             answer = spec.loss(output, target)
     else:
-        return Outcome(None, samples, spec.model(batch), None)
+        return ForwardResult(None, samples, spec.model(batch), None)
 
     if isinstance(answer, tuple) and len(answer) == 2:
         answer = {"loss": answer[0], "weight": answer[1]}
@@ -62,7 +62,7 @@ def evaluate(spec: TrainSpec, batch: Any, samples: int) -> Outcome:
         found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
         raise UserError(f"The loss must be a tensor of one number, the mean over its samples; found {found}.")
     weight = float(answer["weight"]) if "weight" in answer else watcher.weight()
-    return Outcome(loss, weight, answer.get("output", output), answer.get("target", target))
+    return ForwardResult(loss, weight, answer.get("output", output), answer.get("target", target))
 
 
 def _forward(model: nn.Module, batch: Any) -> tuple[Any, Any]:

@@ -82,9 +82,9 @@ class Trainer:
                 self._send(m.Inferred(ticket, self._replica.infer(dataset, micro_batch, keep_outputs)))
             case m.Idle():
                 self._send(message)
-            case m.Fetch(to):
+            case m.FetchState(to):
                 self._hand_over(to)
-            case m.State(state):
+            case m.ReplicaState(state):
                 self._learner.load_state(unpack(state))
                 self._send(m.CaughtUp())
 
@@ -146,7 +146,7 @@ class Trainer:
         self._end_handover()
         gradients, on_network = self._learner.gradients, self._network.loop.call
         on_network(self._allreduce.begin, order.round)
-        alone = len(order.round.roster) == 1
+        alone = len(order.round.members) == 1
         waiting = [micro_batch for micro_batch in order.micro_batches if micro_batch.index not in self._done]
         if order.local_steps:
             self._local_steps = self._local_steps or LocalSteps(self._learner)
@@ -167,25 +167,27 @@ class Trainer:
         if self._order is None or self._order.round.number != number:
             return
         gradients = self._learner.gradients
-        if gradients.sent_too_soon and len(self._order.round.roster) > 1:
+        if gradients.sent_too_soon and len(self._order.round.members) > 1:
             failure = "a gradient grew after it was sent"
         sent, self._bytes_reported = self._network.bytes_sent - self._bytes_reported, self._network.bytes_sent
         buffers = pack(self._learner.buffers.current()) if self._local_steps else None
         overhead = (
             self._local_steps.update_seconds / len(self._order.local_steps) if self._local_steps else self._overhead
         )
-        self._send(m.Computed(number, [*self._done.values()], gradients.used.copy(), overhead, sent, failure, buffers))
+        self._send(
+            m.StepReport(number, [*self._done.values()], gradients.used.copy(), overhead, sent, failure, buffers)
+        )
 
     def _commit(self, commit: m.Commit) -> None:
         assert self._order is not None and self._allreduce is not None
         started = perf_counter()
-        if exchanged := len(self._order.round.roster) > 1:
+        if exchanged := len(self._order.round.members) > 1:
             self._network.loop.call(self._allreduce.commit)
         (self._local_steps or self._learner).commit(commit, exchanged)
         self._order, self._done, self._local_steps, self._overhead = None, {}, None, perf_counter() - started
 
     def _hand_over(self, address: str | None) -> None:
-        state = m.State(pack(self._replica.spec.state()))
+        state = m.ReplicaState(pack(self._replica.spec.state()))
         if address is None:
             self._send(state)
         else:

@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 from oxteam.train.allreduce.buckets import Gradients
 from oxteam.train.core.batches import MicroBatch, derive_seed, seed_generators
-from oxteam.train.core.batchnorm_sync import BufferKeeper
+from oxteam.train.core.batchnorm_sync import BufferTracker
 from oxteam.train.core.serialization import Packed, pack, unpack
 from oxteam.train.core.spec import TRAINING, TrainSpec
 from oxteam.train.protocol import Commit, MicroBatchResult
@@ -59,7 +59,7 @@ class Replica:
             ends.append(perf_counter())
         return (ends[-1] - ends[0]) / 3 * numbers / len(weights)
 
-    def forward(self, dataset: str, micro_batch: MicroBatch) -> loss.Outcome:
+    def forward(self, dataset: str, micro_batch: MicroBatch) -> loss.ForwardResult:
         batch = self._load(dataset, micro_batch)
         if self.device.type != "cpu":
             batch = pytree.tree_map(lambda leaf: leaf.to(self.device) if hasattr(leaf, "to") else leaf, batch)
@@ -94,7 +94,7 @@ class LearningReplica(Replica):
         self.gradients = Gradients(self.parameters, device, staged=device.type != "cpu")
         embeddings = [module for module in spec.model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
         self.gradients.expect_sparse({embedding.weight for embedding in embeddings if embedding.sparse})
-        self.buffers = BufferKeeper(spec.model)
+        self.buffers = BufferTracker(spec.model)
         self.load_state(spec.state())  # moves the optimizer's state to the device
 
     def compute(self, micro_batch: MicroBatch, batch_size: int, keep_buffers: bool = False) -> MicroBatchResult:

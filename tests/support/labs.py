@@ -14,8 +14,8 @@ from commands import OXTEAM, oxteam, started, wait_until
 from torch.utils.data import Dataset
 from toys import points
 
-from oxteam.team.jobs.client import Queue
-from oxteam.team.jobs.records import Ask, Spec
+from oxteam.team.jobs.client import QueueClient
+from oxteam.team.jobs.records import JobSpec, ResourceRequest
 
 
 class Lab(ExitStack):
@@ -67,10 +67,12 @@ class Lab(ExitStack):
         return sorted(worker["name"] for worker in json.loads(self.on("boss", "status", "--json").stdout)["workers"])
 
 
-class Jobs(Queue):
+class Jobs(QueueClient):
     def add(self, *command, data=(), requirements=None, **choices):
-        ask = Ask(**{key: choices.pop(key) for key in [*choices] if key in Ask.__dataclass_fields__})
-        return self.submit(Spec([str(word) for word in command], [], ask, **choices), data, requirements)["id"]
+        request = ResourceRequest(
+            **{key: choices.pop(key) for key in [*choices] if key in ResourceRequest.__dataclass_fields__}
+        )
+        return self.submit(JobSpec([str(word) for word in command], [], request, **choices), data, requirements)["id"]
 
     def shown(self, job):
         return next(shown for shown in self.jobs() if shown["id"] == job)

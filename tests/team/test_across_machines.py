@@ -11,7 +11,7 @@ import torch
 from commands import succeed
 from labs import Lab, hiding
 
-from oxteam.team.jobs.records import Launch
+from oxteam.team.jobs.records import LaunchMode
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -46,7 +46,7 @@ def test_an_unchanged_script_trains_as_one(wired, tmp_path, script):
 def test_ranks_get_torchruns_environment_and_keep_their_own_files(wired, tmp_path):
     jobs = wired[0].queue()
     names = "RANK LOCAL_RANK WORLD_SIZE LOCAL_WORLD_SIZE MASTER_ADDR GLOO_SOCKET_IFNAME"
-    shown, _ = jobs.finish(jobs.add("sh", "-c", f"printenv {names} > seen", nodes=2, launch=Launch.ranks))
+    shown, _ = jobs.finish(jobs.add("sh", "-c", f"printenv {names} > seen", nodes=2, launch=LaunchMode.ranks))
     master = wired[1][shown["machines"][0]].address
     seen = [file.read_text().split() for file in jobs.fetch(shown["id"], tmp_path, False)]
     assert seen == [[rank, "0", "2", "1", master, "eth0"] for rank in "01"]
@@ -54,7 +54,7 @@ def test_ranks_get_torchruns_environment_and_keep_their_own_files(wired, tmp_pat
 
 def test_one_failing_rank_stops_all_and_is_named(wired):
     jobs, script = wired[0].queue(), "[ $RANK = 0 ] && exec tail -f /dev/null; echo out of cheese; exit 7"
-    shown, _ = jobs.finish(jobs.add("sh", "-c", script, nodes=2, launch=Launch.ranks))
+    shown, _ = jobs.finish(jobs.add("sh", "-c", script, nodes=2, launch=LaunchMode.ranks))
     assert (shown["state"], shown["exit_code"]) == ("failed", 7)
     assert shown["reason"] == f"rank 1 exited with 7 on {shown['machines'][1]}: out of cheese"
 

@@ -87,10 +87,10 @@ def test_slurm_jobs_join_work_and_are_cancelled(slurm, tmp_path, monkeypatch):
 
 
 def test_the_pbs_script_has_qsubs_documented_directives():
-    order = batch_systems.Order(
+    request = batch_systems.BatchRequest(
         "pbs", 8, 2**34, 5400, 1, "long", "weeds", directives=["-m n"], setup=["module load cuda"]
     )
-    script = batch_systems.batch_job(order, "oxteam1abc").job_script()
+    script = batch_systems.batch_job(request, "oxteam1abc").job_script()
     directives = [line.removeprefix("#PBS ") for line in script.splitlines() if line.startswith("#PBS")]
     resources = ["-l select=1:ncpus=8:mem=16384mb:ngpus=1", "-l walltime=01:30:00"]
     assert directives == ["-N oxteam", "-q long", "-A weeds", *resources, "-m n"]
@@ -99,7 +99,7 @@ def test_the_pbs_script_has_qsubs_documented_directives():
     )  # qsub stops at a command
     subprocess.run(["bash", "-n"], input=script, text=True, check=True)
 
-    for_torque = batch_systems.Order("pbs", 4, 2**33, 60, resources="nodes=1:ppn=4,mem=8gb")
+    for_torque = batch_systems.BatchRequest("pbs", 4, 2**33, 60, resources="nodes=1:ppn=4,mem=8gb")
     assert "#PBS -l nodes=1:ppn=4,mem=8gb\n" in batch_systems.batch_job(for_torque, "oxteam1abc").job_script()
     with pytest.raises(UserError, match="line break"):
-        batch_systems.batch_job(batch_systems.Order("pbs", 1, 2**30, 60, queue="a\nrm x"), "oxteam1abc")
+        batch_systems.batch_job(batch_systems.BatchRequest("pbs", 1, 2**30, 60, queue="a\nrm x"), "oxteam1abc")

@@ -48,12 +48,11 @@ def test_a_machine_steps_aside_for_its_owner_in_the_middle_of_a_training(lab, tm
     """The owner's use is read from a file: the other tests' load would pass for an owner's."""
     (tmp_path / "sitecustomize.py").write_text(
         "import os\n"
-        "from oxteam.team import courtesy\n"
-        "courtesy.LOOK_SECONDS = 0.05\n"
-        f"courtesy.OwnerWatch.look = lambda self: self.note(999 * os.path.exists({str(tmp_path / 'owner')!r}))\n"
+        "from oxteam.team.system.idle_detection import IdleDetector\n"
+        f"IdleDetector.measure = lambda self: self.record(999 * os.path.exists({str(tmp_path / 'owner')!r}))\n"
     )
     lab.join("server")
-    lab.join("shy", words=(), env={"PYTHONPATH": str(tmp_path)})
+    lab.join("shy", words=(), env={"PYTHONPATH": str(tmp_path), "OXTEAM_TIMEOUTS": "owner_check=0.05"})
     before, phases = {}, []
 
     def watch(run):
@@ -88,10 +87,10 @@ def test_the_owners_programs_are_counted_and_oxteams_are_not():
 
 
 def test_stepping_aside_needs_a_lasting_load_and_coming_back_a_lasting_calm():
-    watch, seen = idle_detection.OwnerWatch(cores_offered=4, cores_in_all=6), []
+    watch, seen = idle_detection.IdleDetector(cores_offered=4, cores_in_all=6), []
     for cores in [6, 6, 0, 2.5, 2.5, 2.5, 2.5, 2.5, 5, 5, 5, 5, 5, 3, 0, 0, 0, 0, 0]:
-        watch.note(cores)
-        seen.append(watch.needed)
+        watch.record(cores)
+        seen.append(watch.owner_is_active)
     assert seen == [False] * 12 + [True] * 6 + [False]
 
 

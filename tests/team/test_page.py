@@ -63,9 +63,9 @@ def test_the_page_follows_machines_jobs_and_a_training(browser, tmp_path, monkey
         assert not errors and not page.locator("img").count() and all(url.startswith(home) for url in asked)
 
         lab.kill("boss")
-        expect(page.locator("#pulse")).to_contain_text("does not answer")
+        expect(page.locator("#connection")).to_contain_text("does not answer")
         lab.lead()
-        expect(page.locator("#pulse")).to_have_text("live")
+        expect(page.locator("#connection")).to_have_text("live")
 
 
 def test_a_shared_page_needs_tls_and_its_token(browser, tmp_path):

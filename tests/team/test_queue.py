@@ -195,16 +195,16 @@ def test_a_submitted_training_works_on_the_machines_that_it_was_given(lab, jobs,
 
 
 def test_200_jobs_each_finish_once_though_the_leader_is_killed(lab, jobs, tmp_path):
-    os.mkfifo(gate := tmp_path / "gate")
+    os.mkfifo(fifo := tmp_path / "gate")
     (ran := tmp_path / "ran").touch()
-    script = f'if [ $0 = 100 ]; then echo waiting; cat "{gate}"; fi; echo $0 >> "{ran}"; echo $0'
+    script = f'if [ $0 = 100 ]; then echo waiting; cat "{fifo}"; fi; echo $0 >> "{ran}"; echo $0'
     holders = [jobs.add(*FOR_EVER) for _ in range(2)]
     numbers = [jobs.add("sh", "-c", script, number) for number in range(200)]
     for holder in holders:
         jobs.cancel(holder)
     jobs.wait_for_output(numbers[100], "waiting")
     lab.kill("boss")
-    gate.write_text("with no leader\n")
+    fifo.write_text("with no leader\n")
     wait_until(lambda: "100" in ran.read_text().split())
     assert len(ran.read_text().split()) < 200
 

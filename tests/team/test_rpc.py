@@ -21,7 +21,7 @@ def test_a_patient_call_that_is_cancelled_just_as_its_line_fails_ends(monkeypatc
         monkeypatch.setattr(rpc, "connect", connect)
         security = TeamSecurity(Authority.create().new_identity())
         calling = asyncio.create_task(
-            rpc.RpcClient(lambda: "tls://127.0.0.1:1", security, patient=True).call("assignments")
+            rpc.RpcClient(lambda: "tls://127.0.0.1:1", security, retrying=True).call("assignments")
         )
         (await dials.get()).set_exception(ConnectionResetError())
         for _ in range(turns_later):

@@ -160,7 +160,7 @@ def test_a_dataset_of_files_that_workers_lack_is_streamed(team, private, no_shar
 
 def test_datasets_that_cannot_or_should_not_travel_are_streamed(team, capsys):
     locked, large = points(70), points(70)
-    locked.lock, large.ballast = threading.Lock(), torch.zeros(20_000_000)
+    locked.lock, large.padding = threading.Lock(), torch.zeros(20_000_000)
     assert_trains_like_a_plain_loop(team, locked, 70)
     assert_trains_like_a_plain_loop(team, large, 70)
     said = capsys.readouterr().err

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oxteam.team.system.resources import Seat, seats
+from oxteam.team.system.resources import WorkerSpec, worker_specs
 from oxteam.train.planner.cost_model import Candidate, StepSpec, choose, local_steps, predict
 
 GIGABIT, RESNET = 1e9 / 8, StepSpec(128, 32, 45e6)
@@ -60,7 +60,10 @@ def test_a_team_is_never_slower_than_its_best_machine(figures, batch_size, wire_
 
 
 def test_a_gpu_and_the_spare_cores_both_work():
-    assert seats("m", None, None, ["cuda:0"], 8) == [Seat("m-cuda0", "cuda:0", 2, "cuda:0"), Seat("m-cpu", "cpu", 6)]
-    assert seats("m", None, None, ["cuda:0"], 2) == [Seat("m-cuda0", "cuda:0", 2, "cuda:0")]
-    assert seats("m", 3, None, ["cuda:0"], 8) == [Seat("m", None, 3, "cuda:0")]
-    assert seats("m", None, None, [], 8) == [Seat("m", None, 8)]
+    assert worker_specs("m", None, None, ["cuda:0"], 8) == [
+        WorkerSpec("m-cuda0", "cuda:0", 2, "cuda:0"),
+        WorkerSpec("m-cpu", "cpu", 6),
+    ]
+    assert worker_specs("m", None, None, ["cuda:0"], 2) == [WorkerSpec("m-cuda0", "cuda:0", 2, "cuda:0")]
+    assert worker_specs("m", 3, None, ["cuda:0"], 8) == [WorkerSpec("m", None, 3, "cuda:0")]
+    assert worker_specs("m", None, None, [], 8) == [WorkerSpec("m", None, 8)]

@@ -38,20 +38,20 @@ def submit(
     team: TeamName = None,
 ) -> None:
     """Queue a command to run on the team, in a copy of this folder. Prints the job's id."""
-    from oxteam.team.jobs.client import Queue, launch_of
-    from oxteam.team.jobs.records import Ask, Launch, Spec
+    from oxteam.team.jobs.client import QueueClient, launch_of
+    from oxteam.team.jobs.records import JobSpec, LaunchMode, ResourceRequest
 
     if sum(map(len, command)) > _LONGEST_COMMAND:
         raise UserError(f"The command is over {_LONGEST_COMMAND:,} characters, the limit. Put it in a script.")
     launch = launch_of(command, nodes)
-    whole = launch in (Launch.training, Launch.growing) and not cores and not gpus
-    if launch is Launch.growing and not whole:
-        launch = Launch.training
-    ask = Ask(
+    whole = launch in (LaunchMode.training, LaunchMode.growing) and not cores and not gpus
+    if launch is LaunchMode.growing and not whole:
+        launch = LaunchMode.training
+    request = ResourceRequest(
         nodes or 1, None if whole else cores or max(1, gpus), parse_size(memory) or 0, gpus, parse_duration(limit)
     )
-    spec = Spec(command, [], ask, launch, priority=priority, retries=retries, name=name[:100])
-    job = Queue(team).submit(spec, data or [], requirements)
+    spec = JobSpec(command, [], request, launch, priority=priority, retries=retries, name=name[:100])
+    job = QueueClient(team).submit(spec, data or [], requirements)
     if job["reason"]:
         say(f"Job {job['id']} {job['reason']}.")
     print(job["id"])
@@ -64,9 +64,9 @@ def jobs(
     as_json: Annotated[bool, Option("--json", help="Print all as one JSON list.")] = False,
 ) -> None:
     """List the team's jobs."""
-    from oxteam.team.jobs.client import Queue
+    from oxteam.team.jobs.client import QueueClient
 
-    found = Queue(team).jobs()
+    found = QueueClient(team).jobs()
     if as_json:
         print(json.dumps(found))
         return
@@ -82,13 +82,13 @@ def logs(
     team: TeamName = None,
 ) -> None:
     """Print a job's output."""
-    from oxteam.team.jobs.client import Queue
+    from oxteam.team.jobs.client import QueueClient
 
     def show(text: bytes) -> None:
         sys.stdout.buffer.write(_without_escapes(text) if sys.stdout.isatty() else text)
         sys.stdout.buffer.flush()
 
-    found = Queue(team).logs(job, follow, show)
+    found = QueueClient(team).logs(job, follow, show)
     if found["reason"] or found["state"] == "queued":
         say(f"Job {job} is {found['state']}: {_printable(found['reason'])}")
     if follow and found["state"] != "done":
@@ -103,9 +103,9 @@ def fetch(
     team: TeamName = None,
 ) -> None:
     """Copy back the files that a job made or changed."""
-    from oxteam.team.jobs.client import Queue
+    from oxteam.team.jobs.client import QueueClient
 
-    files = Queue(team).fetch(job, out, overwrite)
+    files = QueueClient(team).fetch(job, out, overwrite)
     for file in files:
         print(_printable(str(file)))
     say(f"Job {job} wrote {count(len(files), 'file')}.")
@@ -114,9 +114,9 @@ def fetch(
 @app.command()
 def cancel(jobs: Annotated[list[int], Argument(metavar="ID...")], team: TeamName = None) -> None:
     """Take jobs off the queue, or end them and all that they started."""
-    from oxteam.team.jobs.client import Queue
+    from oxteam.team.jobs.client import QueueClient
 
-    queue, refusals = Queue(team), []
+    queue, refusals = QueueClient(team), []
     for job in jobs:
         try:
             print(f"Job {job} is {'cancelled' if queue.cancel(job) else 'being cancelled'}.")

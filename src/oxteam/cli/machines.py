@@ -14,7 +14,7 @@ from oxteam.team.system.limits import parse_duration, parse_size
 
 app = typer.Typer()
 
-_HIRING_HOURS = 7 * 24  # a batch job may wait for days
+_BATCH_INVITE_HOURS = 7 * 24  # a batch job may wait for days
 
 
 class BatchSystem(StrEnum):
@@ -63,24 +63,26 @@ def hire(
     only_print: Annotated[bool, Option("--print", help="Print the batch script, and submit nothing.")] = False,
 ) -> None:
     """Add workers from a batch system, until stopped. Prints the batch jobs' ids."""
-    from oxteam.team.auth.authority import Registry
+    from oxteam.team.auth.authority import TeamAuthority
     from oxteam.team.node import batch_systems
     from oxteam.tls import Invite
 
     size, seconds = parse_size(memory) or 0, parse_duration(limit) or 0
-    order = batch_systems.Order(
+    request = batch_systems.BatchRequest(
         system, cores, size, seconds, gpus, queue, account, resources, directive or (), setup or ()
     )
-    invite = Invite.find(team) if team else Registry().invite(_HIRING_HOURS) if Registry().exists() else None
+    invite = (
+        Invite.find(team) if team else TeamAuthority().invite(_BATCH_INVITE_HOURS) if TeamAuthority().exists() else None
+    )
     if invite is None:
         raise UserError("Hired workers need an invite. Run `oxteam invite` on the leader, and give it as --team.")
     if only_print:
-        print(batch_systems.batch_job(order, invite.token()).job_script())
+        print(batch_systems.batch_job(request, invite.token()).job_script())
         return
     say(f"Asking for {count(workers, 'worker')}. Each joins when its batch job starts; Ctrl-C cancels them.")
     stop_on_sigterm()
     with suppress(KeyboardInterrupt):
-        batch_systems.hire(order, invite.token(), workers, lambda job: print(job, flush=True))
+        batch_systems.run_batch_jobs(request, invite.token(), workers, lambda job: print(job, flush=True))
 
 
 def _row(machine: dict[str, Any]) -> list[object]:

@@ -43,7 +43,7 @@ def open_team(team: str | None, processes: int | None, device: str | None) -> "T
     if team or (not processes and not device and credentials.is_known()):
         try:
             return Team.connect(team)
-        except credentials.Unreachable as error:
+        except credentials.LeaderUnreachable as error:
             if team or os.environ.get("OXTEAM_TEAM"):
                 raise
             say(f"{error}\nUsing this machine alone.")

@@ -55,7 +55,7 @@ def lead(
     from oxteam.team.team import Team
 
     stop_on_sigterm()
-    pages: dict[str, Any] = {
+    web: dict[str, Any] = {
         "share_page": share_page,
         "browsers": not no_browsers,
         "certificate": certificate,
@@ -63,7 +63,7 @@ def lead(
     }
     with (
         suppress(KeyboardInterrupt),
-        Team.lead(host=host, port=port, name=name, threads=threads, device=device, work=not no_work, **pages) as team,
+        Team.lead(host=host, port=port, name=name, threads=threads, device=device, work=not no_work, **web) as team,
     ):
 
         def show_links() -> str | None:
@@ -104,14 +104,14 @@ def join(
     from oxteam.team.auth import credentials
     from oxteam.team.node import supervisor
     from oxteam.team.node.autostart import service_file
-    from oxteam.team.system.limits import Offer, parse_size
+    from oxteam.team.system.limits import NodeLimits, parse_size
 
     if service:
-        offer = Offer(threads, device, cores, parse_size(memory), dedicated)
-        with ExitStack() as held:
-            standing = credentials.for_working(invite, name, held)
-        flags = [f"--{flag}" if value is True else f"--{flag}={value}" for flag, value in vars(offer).items() if value]
-        command = [sys.executable, "-m", "oxteam", "join", standing.team, f"--name={standing.name}", *flags]
+        limits = NodeLimits(threads, device, cores, parse_size(memory), dedicated)
+        with ExitStack() as cleanup:
+            membership = credentials.for_worker(invite, name, cleanup)
+        flags = [f"--{flag}" if value is True else f"--{flag}={value}" for flag, value in vars(limits).items() if value]
+        command = [sys.executable, "-m", "oxteam", "join", membership.team, f"--name={membership.name}", *flags]
         text, advice = service_file(sys.platform, command)
         print(text, end="")
         say(advice)
@@ -126,9 +126,9 @@ def join(
 @app.command()
 def invite(hours: Annotated[float, Option(metavar="H", help="How long it lasts.")] = INVITE_HOURS) -> None:
     """Print a new invite. Run it on the leader."""
-    from oxteam.team.auth.authority import Registry
+    from oxteam.team.auth.authority import TeamAuthority
 
-    token = Registry().invite(hours).token()
+    token = TeamAuthority().invite(hours).token()
     say(f"{_TRUST}\nFor {hours:g} hours, any machine can run `oxteam join` with:")
     print(token)
 

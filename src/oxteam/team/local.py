@@ -11,8 +11,8 @@ from oxteam.team.cluster.scheduler import TeamScheduler, WorkerInfo
 from oxteam.team.net import addresses
 from oxteam.team.net.dask_tls import LOOPBACK, TeamSecurity, quieten_dask
 from oxteam.team.net.event_loop import BackgroundLoop
-from oxteam.team.node.supervisor import HostProcess
-from oxteam.team.system.resources import Seat
+from oxteam.team.node.supervisor import DaemonProcess
+from oxteam.team.system.resources import WorkerSpec
 
 
 class LocalCluster(Cluster):
@@ -20,21 +20,21 @@ class LocalCluster(Cluster):
 
     is_local = True
 
-    def __init__(self, workers: int | None, threads: int | None, device: str | None, held: ExitStack) -> None:
+    def __init__(self, workers: int | None, threads: int | None, device: str | None, cleanup: ExitStack) -> None:
         self.fixed_size, self.threads, self.device = workers is not None, threads, device
         self._size = 0
         # In a session of its own, it can tidy up even after the caller's whole group is killed.
-        self._host = HostProcess(own_session=True)
-        held.callback(self._host.stop)
+        self._daemon = DaemonProcess(own_session=True)
+        cleanup.callback(self._daemon.stop)
         quieten_dask()
         identity = tls.Authority.create().new_identity()
-        head, loop = TeamScheduler(TeamSecurity(identity)), BackgroundLoop("oxteam-scheduler")
-        held.callback(loop.close)
+        scheduler, loop = TeamScheduler(TeamSecurity(identity)), BackgroundLoop("oxteam-scheduler")
+        cleanup.callback(loop.close)
         # A paused caller (Ctrl-Z, a closed lid) must not lose its workers.
-        self._address = loop.submit(head.open(LOOPBACK, addresses.ANY_PORT, evict_silent=False)).result()
-        held.callback(lambda: loop.submit(head.shut()).result())
-        held.callback(self._host.stop)
-        super().__init__(identity, lambda: self._address, held)
+        self._address = loop.submit(scheduler.open(LOOPBACK, addresses.ANY_PORT, evict_silent=False)).result()
+        cleanup.callback(lambda: loop.submit(scheduler.close()).result())
+        cleanup.callback(self._daemon.stop)
+        super().__init__(identity, lambda: self._address, cleanup)
         self.grow_to(workers or 1)
 
     @contextmanager
@@ -42,19 +42,19 @@ class LocalCluster(Cluster):
         yield  # nobody else can use it
 
     def preload(self, imports: Sequence[str]) -> None:
-        self._host.order(preload=list(imports))
+        self._daemon.send(preload=list(imports))
 
     def grow_to(self, size: int) -> None:
         """Add workers until there are `size`."""
         while self._size < size:
             self._size += 1
-            seat = Seat(f"worker-{self._size}", self.device, self.threads)
-            self._host.order(scheduler=self._address, identity=asdict(self.security.identity), seat=vars(seat))
+            spec = WorkerSpec(f"worker-{self._size}", self.device, self.threads)
+            self._daemon.send(scheduler=self._address, identity=asdict(self.security.identity), worker=vars(spec))
 
     def workers(self) -> list[WorkerInfo]:
-        entries = super().workers()
-        while len(entries) < self._size:
-            if self._host.process.poll() is not None:
+        workers = super().workers()
+        while len(workers) < self._size:
+            if self._daemon.process.poll() is not None:
                 raise UserError("The process that holds this team's workers has ended. Start a new team.")
-            entries = self.wait_until(lambda entries: len(entries) >= self._size, 0.5)
-        return entries
+            workers = self.wait_until(lambda workers: len(workers) >= self._size, 0.5)
+        return workers

@@ -76,11 +76,11 @@ class _Mapping:
             if not self._pool.executors:
                 raise UserError("The team has no worker that answers. Check `oxteam status`.")
             if event := self._pool.receive():
-                self._hear(*event)
+                self._handle(*event)
             self._hand_out()
         return [self._answers[at] for at in range(len(self._items))]
 
-    def _hear(self, executor: Executor, message: Any) -> None:
+    def _handle(self, executor: Executor, message: Any) -> None:
         match message:
             case Arrived():
                 threads = executor.worker.threads_among(len(self._pool.executors))

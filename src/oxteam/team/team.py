@@ -11,14 +11,14 @@ from typing import Any, Self, TypeVar
 from oxteam.errors import UserError, count, require_positive
 from oxteam.team import INVITE_HOURS, leader
 from oxteam.team.auth import credentials
-from oxteam.team.auth.authority import Registry
+from oxteam.team.auth.authority import TeamAuthority
 from oxteam.team.auth.credentials import Membership
 from oxteam.team.cluster.client import Cluster
 from oxteam.team.handle import TeamHandle
 from oxteam.team.local import LocalCluster
 from oxteam.team.map import map_over
 from oxteam.team.node import supervisor
-from oxteam.team.system.limits import Offer
+from oxteam.team.system.limits import NodeLimits
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
@@ -42,16 +42,16 @@ class Team:
         unless given a `device` such as "cpu" or "cuda:1".
         """
         require_positive(workers=workers, threads=threads)
-        with ExitStack() as held:
-            cluster = LocalCluster(workers, threads, None if device is None else str(device), held)
-            return cls(TeamHandle(cluster, None, held.pop_all()))
+        with ExitStack() as cleanup:
+            cluster = LocalCluster(workers, threads, None if device is None else str(device), cleanup)
+            return cls(TeamHandle(cluster, None, cleanup.pop_all()))
 
     @classmethod
     def connect(cls, invite: str | os.PathLike[str] | None = None) -> Self:
         """Use a running team: that of `invite` (a token, a file or a team's name), or the one this machine is in."""
-        standing = credentials.for_calling(None if invite is None else os.fspath(invite))
-        with ExitStack() as held:
-            return cls(TeamHandle(_cluster_of(standing, held), standing, held.pop_all()))
+        membership = credentials.for_driver(None if invite is None else os.fspath(invite))
+        with ExitStack() as cleanup:
+            return cls(TeamHandle(_cluster_of(membership, cleanup), membership, cleanup.pop_all()))
 
     @classmethod
     def lead(
@@ -69,22 +69,24 @@ class Team:
         key: str | os.PathLike[str] | None = None,
     ) -> Self:
         """Lead a team from this process until it is closed, as `oxteam lead` does."""
-        offer = Offer(threads, device, dedicated=True)
-        pages = leader.Pages(share_page, browsers, *(Path(file) if file else None for file in (certificate, key)))
-        with ExitStack() as held:
-            standing, links = leader.lead(host, port, name, pages, held)
-            cluster = _cluster_of(standing, held)
+        limits = NodeLimits(threads, device, dedicated=True)
+        web = leader.WebOptions(share_page, browsers, *(Path(file) if file else None for file in (certificate, key)))
+        with ExitStack() as cleanup:
+            membership, links = leader.lead(host, port, name, web, cleanup)
+            cluster = _cluster_of(membership, cleanup)
             if work:
-                supervisor.Supervisor(standing, offer, held)
-                cluster.wait_until(lambda roll: any(e.machine == standing.name for e in roll), _OWN_WORKER_SECONDS)
-            team = cls(TeamHandle(cluster, standing, held.pop_all()))
+                supervisor.Supervisor(membership, limits, cleanup)
+                cluster.wait_until(
+                    lambda workers: any(w.machine == membership.name for w in workers), _OWN_WORKER_SECONDS
+                )
+            team = cls(TeamHandle(cluster, membership, cleanup.pop_all()))
             team._links = links
             return team
 
     @property
     def workers(self) -> list[str]:
         """The workers' names."""
-        return [entry.name for entry in self._cluster.workers()]
+        return [worker.name for worker in self._cluster.workers()]
 
     @property
     def page(self) -> str | None:
@@ -99,22 +101,22 @@ class Team:
     def status(self) -> dict[str, Any]:
         """What `oxteam status --json` prints."""
         shown = ("name", "machine", "device", "threads", "cores", "memory", "system", "address")
-        standing = self._handle.membership
+        membership = self._handle.membership
         return {
-            "team": standing.team if standing else None,
-            "leader": f"{standing.host}:{standing.port}" if standing else None,
-            "workers": [{key: getattr(entry, key) for key in shown} for entry in self._cluster.workers()],
+            "team": membership.team if membership else None,
+            "leader": f"{membership.host}:{membership.port}" if membership else None,
+            "workers": [{key: getattr(worker, key) for key in shown} for worker in self._cluster.workers()],
         }
 
     def wait_for(self, workers: int, *, timeout: float | None = None) -> None:
         """Wait until the team has that many workers."""
-        if (present := len(self._cluster.wait_until(lambda roll: len(roll) >= workers, timeout))) < workers:
+        if (present := len(self._cluster.wait_until(lambda listed: len(listed) >= workers, timeout))) < workers:
             raise UserError(f"After {timeout} s the team has {count(present, 'worker')}, not {workers}.")
 
     def invite(self, *, hours: float = INVITE_HOURS) -> str:
         """A token with which any number of machines can join for `hours`. On the leader's machine only."""
         self._require_leading()
-        return Registry().invite(hours).token()
+        return TeamAuthority().invite(hours).token()
 
     def revoke(self, name: str) -> None:
         """Cut the machine `name` off, and void the invite that it joined with. On the leader's machine only."""
@@ -142,11 +144,11 @@ class Team:
         return handle_of(self).cluster
 
     def _link(self, page: str) -> str | None:
-        return f"{self._links[page]}{Registry().page_token(page)}/" if page in self._links else None
+        return f"{self._links[page]}{TeamAuthority().page_token(page)}/" if page in self._links else None
 
     def _require_leading(self) -> None:
-        authority = Registry().read()["authority"]["certificate"]
-        if (own := self._handle.membership) is None or own.identity.authority != authority:
+        certificate = TeamAuthority().read()["authority"]["certificate"]
+        if (own := self._handle.membership) is None or own.identity.authority != certificate:
             raise UserError("This machine does not lead that team. Invite and revoke on its leader.")
 
 
@@ -162,5 +164,5 @@ def one_worker_of(team: Team, worker: str) -> Team:
     return Team(replace(handle_of(team), cleanup=ExitStack(), only=worker))
 
 
-def _cluster_of(standing: Membership, held: ExitStack) -> Cluster:
-    return Cluster(standing.identity, lambda: standing.greet()[0], held, standing.name)
+def _cluster_of(membership: Membership, cleanup: ExitStack) -> Cluster:
+    return Cluster(membership.identity, lambda: membership.greet()[0], cleanup, membership.name)

@@ -16,7 +16,7 @@ from tornado.websocket import WebSocketClosedError, WebSocketHandler
 from oxteam.errors import UserError
 from oxteam.kernels.gpu.device import MOST_RESULT_BYTES
 from oxteam.team.net.rpc import Message
-from oxteam.team.page.plugin import Annex
+from oxteam.team.page.plugin import PagePlugin
 from oxteam.team.page.server import has_token
 from oxteam.timeouts import TIMEOUTS
 
@@ -26,9 +26,9 @@ _PING_SECONDS = 30  # long, as a ping queues behind arrays on a phone's link
 _TICKET = struct.Struct("<I")
 
 
-def open_gate() -> Annex:
+def open_gate() -> PagePlugin:
     gate = _Gate()
-    return Annex(
+    return PagePlugin(
         package=str(__package__),
         services={"browsers": gate.listing, "browser_run": gate.run, "browser_note": gate.note},
         handlers={"work": (_Socket, {"gate": gate})},
@@ -37,7 +37,7 @@ def open_gate() -> Annex:
             "websocket_ping_interval": _PING_SECONDS,
             "websocket_ping_timeout": _PING_SECONDS,
         },
-        guests=gate.shown,
+        list_clients=gate.shown,
     )
 
 

@@ -38,7 +38,7 @@ class Browsers:
 
     async def _follow(self) -> None:
         await asyncio.to_thread(self._cluster.workers)  # by then the leader's address is known
-        with closing(self._cluster.line()) as line:
+        with closing(self._cluster.rpc_client()) as line:
             while True:
                 try:
                     present = (await line.call("browsers", sorted(self._seats) if self.is_listed else None)).body
@@ -69,7 +69,7 @@ class BrowserSeat(OwnSeat):
 
 class BrowserDevice:
     def __init__(self, name: str, limits: dict[str, int], cluster: Cluster, loop: BackgroundLoop) -> None:
-        self.name, self.line, self._cluster, self._loop = name, cluster.line(), cluster, loop
+        self.name, self.line, self._cluster, self._loop = name, cluster.rpc_client(), cluster, loop
         self.buffer_bytes, self.storage_buffers = limits["buffer_bytes"], limits["storage_buffers"]
         self._shown = ""
 
@@ -95,7 +95,7 @@ class BrowserDevice:
 
     def show(self, text: str) -> None:
         async def tell() -> None:
-            with closing(self._cluster.line()) as line, suppress(OSError):
+            with closing(self._cluster.rpc_client()) as line, suppress(OSError):
                 await line.call("browser_note", {"name": self.name, "text": text})
 
         if text != self._shown:

@@ -25,7 +25,7 @@ def check_name(name: str) -> str:
     return name
 
 
-class Registry:
+class TeamAuthority:
     """Kept in one private file, which commands may change while the leader runs."""
 
     def __init__(self) -> None:
@@ -43,8 +43,8 @@ class Registry:
     def open_at(self, host: str, port: int, name: str) -> tls.Identity:
         """Record where the leader listens, founding the team if need be. Returns the leader's own identity."""
         if not self.exists():
-            authority = tls.Authority.create()
-            founded = {"authority": asdict(authority), "identity": asdict(authority.new_identity()), "team": name}
+            ca = tls.Authority.create()
+            founded = {"authority": asdict(ca), "identity": asdict(ca.new_identity()), "team": name}
             self._write({"version": REGISTRY_VERSION, **founded, "invites": {}, "members": {}})
         with self._changing() as record:
             record |= {"host": host, "port": port, "name": name}

@@ -25,7 +25,7 @@ from oxteam.timeouts import TIMEOUTS
 MEMBERSHIP_VERSION = 1
 
 
-class Unreachable(UserError):
+class LeaderUnreachable(UserError):
     pass
 
 
@@ -51,7 +51,7 @@ class Membership:
     def greet(self, to_work: bool = False) -> tuple[str, str]:
         """Ask the leader's desk for its scheduler. Returns its address, and this machine's own on that network."""
         request = {"name": self.name, "to_work": to_work}
-        answer, own_host = _visit(self.host, self.port, self.pin, self.identity.context(server=False), request)
+        answer, own_host = _ask_leader(self.host, self.port, self.pin, self.identity.context(server=False), request)
         return answer["scheduler"], own_host
 
 
@@ -69,7 +69,7 @@ def is_known() -> bool:
     return bool(os.environ.get("OXTEAM_TEAM") or stored())
 
 
-def for_calling(team: str | None) -> Membership:
+def for_driver(team: str | None) -> Membership:
     """A standing in `team` that the leader accepts: one that this machine has, or else a new one."""
     invite, known = _resolve(team or os.environ.get("OXTEAM_TEAM"))
     for membership in known:
@@ -77,7 +77,7 @@ def for_calling(team: str | None) -> Membership:
             membership.greet()
             return membership
         except UserError as error:
-            if isinstance(error, Unreachable) or (invite is None and membership is known[-1]):
+            if isinstance(error, LeaderUnreachable) or (invite is None and membership is known[-1]):
                 raise
     assert invite is not None
     for name in _names(None):
@@ -86,41 +86,41 @@ def for_calling(team: str | None) -> Membership:
     raise AssertionError
 
 
-def for_working(team: str, wanted_name: str | None, held: ExitStack) -> Membership:
-    """The same under a name that no other worker has. `held` keeps other processes here from taking it."""
+def for_worker(team: str, wanted_name: str | None, cleanup: ExitStack) -> Membership:
+    """The same under a name that no other worker has. `cleanup` keeps other processes here from taking it."""
     invite, known = _resolve(team)
     if wanted_name is None and invite is None:
         wanted_name = known[0].name
     for name in _names(wanted_name):
         with ExitStack() as attempt:
             try:
-                claim(invite.pin.hex() if invite else known[0].pin, name, attempt)
-                membership = _return_or_enrol(name, known, invite)
+                lock_name(invite.pin.hex() if invite else known[0].pin, name, attempt)
+                membership = _rejoin_or_enrol(name, known, invite)
             except NameTaken:
                 if wanted_name:
                     raise
                 continue
-            held.push(attempt.pop_all())
+            cleanup.push(attempt.pop_all())
             return membership
     raise AssertionError
 
 
-def claim(pin: str, name: str, held: ExitStack) -> None:
+def lock_name(pin: str, name: str, cleanup: ExitStack) -> None:
     lock = FileLock(storage.private_folder(_file(pin, name).parent) / f"{name}.lock", mode=0o600, thread_local=False)
     try:
-        held.enter_context(lock.acquire(blocking=False))
+        cleanup.enter_context(lock.acquire(blocking=False))
     except Timeout:
         raise NameTaken(f"{name} is already at work on this machine. Stop it, or choose another --name.") from None
 
 
-def _return_or_enrol(name: str, known: list[Membership], invite: tls.Invite | None) -> Membership:
+def _rejoin_or_enrol(name: str, known: list[Membership], invite: tls.Invite | None) -> Membership:
     if membership := next((membership for membership in known if membership.name == name), None):
         try:
             membership.greet(to_work=True)
             membership.save()
             return membership
         except UserError as error:
-            if isinstance(error, Unreachable | NameTaken) or invite is None:
+            if isinstance(error, LeaderUnreachable | NameTaken) or invite is None:
                 raise
     if invite is None:
         raise UserError(f"This machine has not joined as {name}. Give an invite: run `oxteam invite` on the leader.")
@@ -152,25 +152,29 @@ def _names(wanted: str | None) -> Iterator[str]:
 def _enrol(invite: tls.Invite, name: str) -> Membership:
     key = tls.new_key()
     request = {"name": name, "secret": invite.secret.hex(), "public_key": tls.public_part(key)}
-    answer, _ = _visit(invite.host, invite.port, invite.pin.hex(), None, request)
+    answer, _ = _ask_leader(invite.host, invite.port, invite.pin.hex(), None, request)
     identity = tls.Identity(answer["authority"], answer["certificate"], key)
     membership = Membership(answer["team"], name, invite.host, invite.port, invite.pin.hex(), identity)
     membership.save()
     return membership
 
 
-def _visit(host: str, port: int, pin: str, context: ssl.SSLContext | None, request: dict[str, Any]) -> tuple[Any, str]:
-    impostor = f"The machine at {host}:{port} is not the leader that gave this invite. Ask the leader for a new one."
+def _ask_leader(
+    host: str, port: int, pin: str, context: ssl.SSLContext | None, request: dict[str, Any]
+) -> tuple[Any, str]:
+    wrong_leader = (
+        f"The machine at {host}:{port} is not the leader that gave this invite. Ask the leader for a new one."
+    )
     try:
         with tls.connect_pinned(host, port, bytes.fromhex(pin), TIMEOUTS.enrolment, context) as connection:
             connection.sendall(json.dumps(request | {"versions": versions.installed()}).encode() + b"\n")
             with connection.makefile("rb") as answers:
                 answer, own_host = json.loads(answers.readline(LINE_BYTES)), connection.getsockname()[0]
     except tls.PinMismatch as error:
-        raise UserError(impostor) from error
+        raise UserError(wrong_leader) from error
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or "no answer"
-        raise Unreachable(
+        raise LeaderUnreachable(
             f"Cannot reach the leader at {host}:{port} ({reason}). Check that `oxteam lead` is running there, that "
             f"both machines are on one network, and that firewalls admit TCP ports {port} to "
             f"{addresses.ports_after(port)[-1]}. If the leader has several addresses, give it --host."

@@ -12,7 +12,7 @@ from typing import Any
 from oxteam import tls
 from oxteam.errors import UserError
 from oxteam.team.auth import versions
-from oxteam.team.auth.authority import Registry
+from oxteam.team.auth.authority import TeamAuthority
 from oxteam.team.cluster.scheduler import TeamScheduler
 from oxteam.timeouts import TIMEOUTS
 
@@ -23,20 +23,20 @@ class NameTaken(UserError):
     pass
 
 
-class Desk:
-    def __init__(self, registry: Registry, identity: tls.Identity, head: TeamScheduler) -> None:
-        self._registry, self._identity, self._head = registry, identity, head
+class EnrolServer:
+    def __init__(self, authority: TeamAuthority, identity: tls.Identity, scheduler: TeamScheduler) -> None:
+        self._authority, self._identity, self._scheduler = authority, identity, scheduler
         self._versions = versions.installed()
-        self.scheduler: str | None = None
+        self.scheduler_address: str | None = None
 
     async def open(self, host: str, port: int) -> asyncio.Server:
         context = self._identity.context(server=True)
         context.verify_mode = ssl.CERT_OPTIONAL
         return await asyncio.start_server(
-            self._receive, host, port, ssl=context, ssl_handshake_timeout=TIMEOUTS.enrolment, limit=LINE_BYTES
+            self._serve, host, port, ssl=context, ssl_handshake_timeout=TIMEOUTS.enrolment, limit=LINE_BYTES
         )
 
-    async def _receive(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with suppress(Exception):  # garbage gets no answer
             async with asyncio.timeout(TIMEOUTS.enrolment):
                 request = json.loads(await reader.readline())
@@ -51,27 +51,27 @@ class Desk:
     async def _answer(self, request: dict[str, Any], serial: str | None) -> dict[str, Any]:
         name = request["name"]
         if serial is None:
-            self._registry.check_invite(secret := bytes.fromhex(request["secret"]))
+            self._authority.check_invite(secret := bytes.fromhex(request["secret"]))
         else:
-            self._head.revoke(revoked := self._registry.revoked())
+            self._scheduler.revoke(revoked := self._authority.revoked())
             if serial in revoked:
                 raise UserError(f"{name} was revoked from the team. It needs a new invite from the leader.")
         if problem := versions.mismatch(name, request["versions"], self._versions):
             raise UserError(problem)
-        if self.scheduler is None:
+        if self.scheduler_address is None:
             raise ConnectionError  # still starting
 
-        namesakes = [entry for entry in self._head.entries() if entry.machine == name]
-        if (serial is None or request["to_work"]) and any(entry.serial != serial for entry in namesakes):
+        namesakes = [worker for worker in self._scheduler.workers() if worker.machine == name]
+        if (serial is None or request["to_work"]) and any(worker.serial != serial for worker in namesakes):
             raise NameTaken(f"A machine named {name} is already in the team. Choose another with --name.")
         if serial is None:
-            certificate = self._registry.enrol(secret, name, request["public_key"])
+            certificate = self._authority.enrol(secret, name, request["public_key"])
             return {
-                "team": self._registry.read()["team"],
+                "team": self._authority.read()["team"],
                 "authority": self._identity.authority,
                 "certificate": certificate,
             }
         if request["to_work"]:
             for stale in namesakes:  # Dask would refuse the returning worker until they timed out
-                await self._head.evict(stale)
-        return {"scheduler": self.scheduler}
+                await self._scheduler.evict(stale)
+        return {"scheduler": self.scheduler_address}

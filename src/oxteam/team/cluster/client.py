@@ -20,90 +20,90 @@ from oxteam.team.net.event_loop import BackgroundLoop
 from oxteam.team.net.rpc import RpcClient
 from oxteam.timeouts import TIMEOUTS
 
-_PATIENT_SECONDS = 3
+_QUIET_WAIT_SECONDS = 3
 
 
 class Cluster:
-    """Follows the roll in the background, until `held` closes. If the leader is lost, the last roll stands."""
+    """Follows the roll in the background, until `cleanup` closes. If the leader is lost, the last roll stands."""
 
     is_local = False
 
     def __init__(
-        self, identity: tls.Identity, find_scheduler: Callable[[], str], held: ExitStack, caller: str = ""
+        self, identity: tls.Identity, find_scheduler: Callable[[], str], cleanup: ExitStack, machine: str = ""
     ) -> None:
         quieten_dask()
-        self._caller, self._scheduler = caller, ""
-        self._claim: tuple[Lease, Future[None]] | None = None
-        self._claimants = 0
+        self._machine, self._scheduler = machine, ""
+        self._lease: tuple[Lease, Future[None]] | None = None
+        self._lease_users = 0
         self.security = TeamSecurity(identity)
-        self._entries: list[WorkerInfo] | None = None
+        self._workers: list[WorkerInfo] | None = None
         self._changed = threading.Condition()
-        self._loop = BackgroundLoop("oxteam-roll")
-        held.callback(self._loop.close)
+        self._loop = BackgroundLoop("oxteam-worker-list")
+        cleanup.callback(self._loop.close)
         self._loop.submit(self._follow(find_scheduler))
 
     def workers(self) -> list[WorkerInfo]:
-        return self.wait_until(lambda entries: True, 2 * TIMEOUTS.connect)
+        return self.wait_until(lambda workers: True, 2 * TIMEOUTS.connect)
 
     def wait_until(self, condition: Callable[[list[WorkerInfo]], bool], seconds: float | None) -> list[WorkerInfo]:
         """Returns the roll once it meets `condition`, or the time is up."""
         with self._changed:
-            self._changed.wait_for(lambda: self._entries is not None and condition(self._entries), seconds)
-            if self._entries is None:
+            self._changed.wait_for(lambda: self._workers is not None and condition(self._workers), seconds)
+            if self._workers is None:
                 raise UserError(
                     "The leader answers, but its scheduler does not. Check that its firewall admits the "
                     f"{addresses.PORTS - 1} TCP ports after the leader's own."
                 )
-            return self._entries
+            return self._workers
 
     @contextmanager
     def leasing(self, notify: Callable[[str], None] | None) -> Iterator[None]:
         """Hold workers; with `notify`, having waited until one is free. Nested and concurrent uses share one claim."""
         self.workers()
         with self._changed:
-            if self._claim is None:
-                claim = Lease(self.line(), self._caller, self._announce)
-                self._claim = claim, self._loop.submit(claim.keep())
-            claim, self._claimants = self._claim[0], self._claimants + 1
+            if self._lease is None:
+                lease = Lease(self.rpc_client(), self._machine, self._notify_changed)
+                self._lease = lease, self._loop.submit(lease.renew_until_released())
+            lease, self._lease_users = self._lease[0], self._lease_users + 1
 
-        def is_served(entries: list[WorkerInfo]) -> bool:
-            return claim.answered and (not notify or not entries or bool(self.granted()))
+        def is_served(workers: list[WorkerInfo]) -> bool:
+            return lease.answered and (not notify or not workers or bool(self.granted()))
 
         try:
-            if not is_served(self.wait_until(is_served, _PATIENT_SECONDS)) and notify:
+            if not is_served(self.wait_until(is_served, _QUIET_WAIT_SECONDS)) and notify:
                 notify("Every machine is busy, with jobs, another training or its owner's work. Waiting for one.")
                 self.wait_until(is_served, None)
             yield
         finally:
             with self._changed:
-                self._claimants -= 1
-                last, self._claim = (None, self._claim) if self._claimants else (self._claim, None)
+                self._lease_users -= 1
+                last, self._lease = (None, self._lease) if self._lease_users else (self._lease, None)
             if last:
-                self._loop.call(claim.release)
+                self._loop.call(lease.release)
                 wait([last[1]], TIMEOUTS.retry)
                 last[1].cancel()
 
-    def line(self) -> RpcClient:
+    def rpc_client(self) -> RpcClient:
         """To the leader's services."""
         return RpcClient(lambda: self._scheduler, self.security)
 
     def granted(self) -> list[WorkerInfo]:
         """The workers that a training may use now, each with the threads and the device that it may."""
-        workers, claim = self.workers(), self._claim
-        if claim is None or (seats := claim[0].seats) is None:
+        workers, lease = self.workers(), self._lease
+        if lease is None or (grants := lease[0].grants) is None:
             return workers
         return [
-            replace(w, threads=seats[w.name]["threads"], device=seats[w.name]["device"])
+            replace(w, threads=grants[w.name]["threads"], device=grants[w.name]["device"])
             for w in workers
-            if w.name in seats
+            if w.name in grants
         ]
 
-    def tell(self, step: Mapping[str, Any]) -> None:
+    def report_step(self, step: Mapping[str, Any]) -> None:
         """Show a training's step on the status page."""
-        if claim := self._claim:
-            claim[0].tell(step)
+        if lease := self._lease:
+            lease[0].report_step(step)
 
-    def _announce(self) -> None:
+    def _notify_changed(self) -> None:
         with self._changed:
             self._changed.notify_all()
 
@@ -122,7 +122,7 @@ class Cluster:
             for _ in range(math.ceil(seconds)):
                 if (await asyncio.wait([calling], timeout=1))[0]:
                     return calling.result()
-                if all(entry.session != worker.session for entry in self._entries or []):
+                if all(listed.session != worker.session for listed in self._workers or []):
                     break
         finally:
             calling.cancel()
@@ -132,9 +132,9 @@ class Cluster:
         while True:
             with suppress(OSError, UserError):
                 self._scheduler = await asyncio.to_thread(find_scheduler)
-                async with aclosing(watch.follow_roll(self._scheduler, self.security)) as rolls:
-                    async for entries in rolls:
+                async with aclosing(watch.follow_workers(self._scheduler, self.security)) as updates:
+                    async for workers in updates:
                         with self._changed:
-                            self._entries = sorted(entries, key=lambda entry: (entry.machine, entry.slot))
+                            self._workers = sorted(workers, key=lambda worker: (worker.machine, worker.slot))
                             self._changed.notify_all()
             await asyncio.sleep(TIMEOUTS.retry)

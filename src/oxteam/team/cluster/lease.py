@@ -16,42 +16,42 @@ JOB_VARIABLE = "OXTEAM_JOB"
 
 
 class Lease:
-    """Lasts as long as `keep` runs. If the leader is lost, the last grant stands."""
+    """Lasts as long as `renew_until_released` runs. If the leader is lost, the last grant stands."""
 
-    def __init__(self, line: RpcClient, machine: str, on_change: Callable[[], None]) -> None:
-        self._line, self._on_change = line, on_change
-        self._who = {"id": uuid.uuid4().hex, "machine": machine, "job": os.environ.get(JOB_VARIABLE)}
-        self._news: deque[Mapping[str, Any]] = deque(maxlen=2000)
+    def __init__(self, rpc: RpcClient, machine: str, on_change: Callable[[], None]) -> None:
+        self._rpc, self._on_change = rpc, on_change
+        self._lessee = {"id": uuid.uuid4().hex, "machine": machine, "job": os.environ.get(JOB_VARIABLE)}
+        self._steps: deque[Mapping[str, Any]] = deque(maxlen=2000)
         self._released = False
-        self._asking: asyncio.Task[None] | None = None
+        self._renewal: asyncio.Task[None] | None = None
         self.answered = False  # or found unreachable
-        self.seats: dict[str, Any] | None = None  # by worker; None while the leader has said nothing
+        self.grants: dict[str, Any] | None = None  # by worker; None while the leader has said nothing
 
-    def tell(self, step: Mapping[str, Any]) -> None:
+    def report_step(self, step: Mapping[str, Any]) -> None:
         """For the status page. Does not block."""
-        self._news.append(step)
+        self._steps.append(step)
 
     def release(self) -> None:
-        """On the loop that runs `keep`, which then ends."""
+        """On the loop that runs `renew_until_released`, which then ends."""
         self._released = True
-        if self._asking:
-            self._asking.cancel()
+        if self._renewal:
+            self._renewal.cancel()
 
-    async def keep(self) -> None:
-        with closing(self._line):
+    async def renew_until_released(self) -> None:
+        with closing(self._rpc):
             while not self._released:
-                self._asking = asyncio.create_task(self._ask())
-                await asyncio.wait([self._asking])
+                self._renewal = asyncio.create_task(self._renew())
+                await asyncio.wait([self._renewal])
             with suppress(OSError):
-                await self._line.call("release", self._report())
+                await self._rpc.call("release", self._report())
 
-    async def _ask(self) -> None:
+    async def _renew(self) -> None:
         try:
-            self.seats = (await self._line.call("claim", self._report())).body
+            self.grants = (await self._rpc.call("lease", self._report())).body
         except (OSError, UserError):
             await asyncio.sleep(TIMEOUTS.retry)
         self.answered = True
         self._on_change()
 
     def _report(self) -> dict[str, Any]:
-        return self._who | {"seats": self.seats, "steps": [self._news.popleft() for _ in range(len(self._news))]}
+        return self._lessee | {"grants": self.grants, "steps": [self._steps.popleft() for _ in range(len(self._steps))]}

@@ -43,7 +43,7 @@ class TeamScheduler(SchedulerPlugin):
     def __init__(self, security: TeamSecurity) -> None:
         self._security = security
         self._scheduler: Any = None
-        self._edition = 0
+        self._version = 0
         self.services: dict[str, Service] = {}
         self.on_change: Callable[[], None] = lambda: None
         self._changed = asyncio.Event()
@@ -63,7 +63,7 @@ class TeamScheduler(SchedulerPlugin):
                     worker_ttl=TIMEOUTS.worker_silence if evict_silent else 1e8,
                     plugins=[self],
                 )
-            scheduler.handlers["roll_call"] = self._roll_call
+            scheduler.handlers["oxteam_workers"] = self._list_workers
             scheduler.handlers["oxteam"] = handler_for(self.services)
             try:
                 await scheduler.start()
@@ -74,12 +74,12 @@ class TeamScheduler(SchedulerPlugin):
         self._scheduler = await on_first_free(ports, start)
         return str(self._scheduler.address)
 
-    async def shut(self) -> None:
+    async def close(self) -> None:
         with suppress(TimeoutError):  # it waits for frozen workers
             async with asyncio.timeout(3):
                 await self._scheduler.close()
 
-    def entries(self) -> list[WorkerInfo]:
+    def workers(self) -> list[WorkerInfo]:
         every = self._scheduler.workers.values() if self._scheduler else ()
         described = (worker for worker in every if "oxteam" in worker.extra)
         return [
@@ -87,30 +87,30 @@ class TeamScheduler(SchedulerPlugin):
             for worker in described
         ]
 
-    async def evict(self, entry: WorkerInfo) -> None:
-        await self._scheduler.remove_worker(entry.address, stimulus_id="oxteam-evict", close=False)
+    async def evict(self, worker: WorkerInfo) -> None:
+        await self._scheduler.remove_worker(worker.address, stimulus_id="oxteam-evict", close=False)
 
     def revoke(self, serials: Sequence[str]) -> None:
         if not self._security.guard.revoked.issuperset(serials):
             self._security.guard.revoke(serials)
-            self._announce()
+            self._notify_changed()
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
-        self._announce()
+        self._notify_changed()
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **_: Any) -> None:
-        self._announce()
+        self._notify_changed()
 
-    def _announce(self) -> None:
-        self._edition += 1
+    def _notify_changed(self) -> None:
+        self._version += 1
         self._changed.set()
         self._changed = asyncio.Event()
         self.on_change()
 
-    async def _roll_call(self, known: int) -> dict[str, Any]:
-        if known == self._edition:
+    async def _list_workers(self, known: int) -> dict[str, Any]:
+        if known == self._version:
             with suppress(TimeoutError):
                 async with asyncio.timeout(TIMEOUTS.long_poll):
                     await self._changed.wait()
-        workers = [vars(entry) for entry in self.entries()]
-        return {"edition": self._edition, "workers": workers, "revoked": list(self._security.guard.revoked)}
+        workers = [vars(worker) for worker in self.workers()]
+        return {"version": self._version, "workers": workers, "revoked": list(self._security.guard.revoked)}

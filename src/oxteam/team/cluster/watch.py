@@ -28,13 +28,13 @@ async def call(address: str, security: TeamSecurity, op: str, **arguments: Any) 
         return await send_recv(comm, op=op, **arguments)
 
 
-async def follow_roll(scheduler: str, security: TeamSecurity) -> AsyncGenerator[list[WorkerInfo], None]:
+async def follow_workers(scheduler: str, security: TeamSecurity) -> AsyncGenerator[list[WorkerInfo], None]:
     """Yield the workers at each change and every few seconds, applying revocations. OSError: the leader is lost."""
     async with _connected(scheduler, security) as comm:
-        edition = -1
+        version = -1
         while True:
             async with asyncio.timeout(TIMEOUTS.long_poll + TIMEOUTS.connect):
-                roll = await send_recv(comm, op="roll_call", known=edition)
-            edition = roll["edition"]
-            security.guard.revoke(roll["revoked"])
-            yield [WorkerInfo(**worker) for worker in roll["workers"]]
+                answer = await send_recv(comm, op="oxteam_workers", known=version)
+            version = answer["version"]
+            security.guard.revoke(answer["revoked"])
+            yield [WorkerInfo(**worker) for worker in answer["workers"]]

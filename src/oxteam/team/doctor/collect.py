@@ -34,7 +34,7 @@ def diagnose(team: str | None) -> dict[str, Any]:
         try:
             with Team.connect(team) as connected:
                 here = handle_of(connected).machine or here
-                found += _visit(connected, facts, links)
+                found += _examine_team(connected, facts, links)
         except UserError as error:
             found.append(Finding(here, "It cannot use its team.", str(error)))
     if here not in facts:
@@ -49,14 +49,14 @@ def diagnose(team: str | None) -> dict[str, Any]:
     }
 
 
-def _visit(team: Team, facts: dict[str, Facts], links: dict[tuple[str, str], float]) -> list[Finding]:
+def _examine_team(team: Team, facts: dict[str, Facts], links: dict[tuple[str, str], float]) -> list[Finding]:
     membership = handle_of(team).membership
     assert membership is not None
     workers = {worker.machine: worker for worker in handle_of(team).cluster.workers()}
     ports, found = [membership.port, *addresses.ports_after(membership.port)], []
     with closing(ExecutorPool(handle_of(team).cluster, f"{__name__}:serve", (), lambda text: None)) as pool:
 
-        def hear() -> tuple[str, Any]:
+        def next_event() -> tuple[str, Any]:
             while not (event := pool.receive()) or isinstance(event[1], Arrived):
                 pass
             executor, message = event
@@ -70,7 +70,7 @@ def _visit(team: Team, facts: dict[str, Facts], links: dict[tuple[str, str], flo
 
         pool.start(workers.values())
         while any(executor.worker.machine not in facts for executor in pool.executors.values()):
-            name, message = hear()
+            name, message = next_event()
             if isinstance(message, Facts):
                 facts[name] = message
         for pair in itertools.permutations(list(pool.executors.values()), 2):  # one at a time, on a quiet network
@@ -78,6 +78,6 @@ def _visit(team: Team, facts: dict[str, Facts], links: dict[tuple[str, str], flo
             if all(executor.name in pool.executors for executor in pair):
                 pair[0].send(pair[1].address)
                 while pair[0].name in pool.executors and (source, target) not in links:
-                    if isinstance(speed := hear()[1], float):
+                    if isinstance(speed := next_event()[1], float):
                         links[source, target] = 8 * speed / 1e6
     return [*found, *findings.of_links(links, {name: each.system for name, each in facts.items()}, ports)]

@@ -15,13 +15,13 @@ from typing import Any
 from oxteam.errors import UserError
 from oxteam.team.cluster.client import Cluster
 from oxteam.team.cluster.scheduler import WorkerInfo
-from oxteam.team.executors import runtime as a
+from oxteam.team.executors import runtime
 from oxteam.team.net.links import Closed, Link, Network
 from oxteam.team.transfer import remote_import
 from oxteam.team.transfer.fetch import BlobServer, Manifest
 from oxteam.timeouts import TIMEOUTS
 
-_LONGEST_PAUSE = 300  # before a worker that keeps failing is tried again
+_LONGEST_BACKOFF = 300  # before a worker that keeps failing is tried again
 
 
 @dataclass(eq=False)
@@ -30,7 +30,7 @@ class Executor:
     started: Future[tuple[int, str]]  # its process id and address
     links: tuple[Link, ...] = ()  # for the work, and for its heartbeat
     silent_for: float = 0.0
-    has_spoken: bool = False
+    has_answered: bool = False
 
     @property
     def name(self) -> str:
@@ -59,7 +59,7 @@ class WorkerTraceback(Exception):
     """The cause of an error, as it appeared on the worker."""
 
 
-def error_of(executor: Executor, failed: a.Failed) -> UserError:
+def error_of(executor: Executor, failed: runtime.Failed) -> UserError:
     text = f"{failed.text} (on {executor.name})"
     if module := failed.missing_module:
         machine = executor.worker.machine
@@ -80,12 +80,14 @@ class ExecutorPool:
         } | {"install_line": remote_import.install_line}
         self._cluster, self._entry, self._imports, self._notify = cluster, entry, imports, notify
         own = remote_import.own_names()
-        self._greeting = a.SameMachine(str(Path.cwd()), list(sys.path), own) if self.is_local else a.OtherMachine(own)
+        self._greeting = (
+            runtime.SameMachine(str(Path.cwd()), list(sys.path), own) if self.is_local else runtime.OtherMachine(own)
+        )
         self._failures: Counter[str] = Counter()  # by session, so a worker that reconnects starts afresh
         self._not_before: dict[str, float] = {}
         self._stopping: list[Future[None]] = []
         self._told: set[str] = set()
-        self._last_look = monotonic()
+        self._last_check = monotonic()
         self._inbox: SimpleQueue[tuple[Link | Executor | None, Any]] = SimpleQueue()
         self._network = Network(cluster.security, lambda link, message: self._inbox.put((link, message)))
 
@@ -109,7 +111,7 @@ class ExecutorPool:
         del self.executors[executor.name]
         session = executor.worker.session
         self._failures[session] += failures
-        self._not_before[session] = monotonic() + min(2 ** min(self._failures[session] - 1, 20) - 1, _LONGEST_PAUSE)
+        self._not_before[session] = monotonic() + min(2 ** min(self._failures[session] - 1, 20) - 1, _LONGEST_BACKOFF)
         for link in executor.links:
             link.close()
         executor.started.add_done_callback(partial(self._stop, executor))
@@ -149,11 +151,11 @@ class ExecutorPool:
                 return self._greet(executor)
             case Closed():
                 return self._lose(executor, "stopped answering")
-            case a.Heartbeat():
-                executor.has_spoken = True
-            case a.Notice(text):
+            case runtime.Heartbeat():
+                executor.has_answered = True
+            case runtime.Notice(text):
                 self.tell_once(text)
-            case a.Request():
+            case runtime.ServiceRequest():
                 executor.send(self._serve(message))
             case _:
                 return executor, message
@@ -167,18 +169,18 @@ class ExecutorPool:
             return self._lose(executor, "could not start")
         executor.links = self._network.dial(executor.address), self._network.dial(executor.address)
         executor.links[0].send(self._greeting)
-        executor.links[1].send(a.Heartbeat())
+        executor.links[1].send(runtime.Heartbeat())
         return executor, Arrived()
 
-    def _serve(self, request: a.Request) -> a.Reply:
+    def _serve(self, request: runtime.ServiceRequest) -> runtime.ServiceReply:
         try:
-            return a.Reply(request.ticket, self.services[request.service](*request.arguments))
+            return runtime.ServiceReply(request.ticket, self.services[request.service](*request.arguments))
         except (OSError, UserError) as error:
-            return a.Reply(request.ticket, error=error)
+            return runtime.ServiceReply(request.ticket, error=error)
 
     def _lose(self, executor: Executor, reason: str) -> tuple[Executor, Lost]:
         self.stop(executor)
-        if not executor.has_spoken and not self.is_local:
+        if not executor.has_answered and not self.is_local:
             reason += f" (at {executor.worker.address}; check that its firewall admits the team's ports)"
         return executor, Lost(reason)
 
@@ -190,7 +192,7 @@ class ExecutorPool:
     def _find_frozen(self) -> Executor | None:
         # Only time spent listening counts, so a caller that was itself busy or suspended blames nobody.
         now = monotonic()
-        listened, self._last_look = min(now - self._last_look, TIMEOUTS.heartbeat), now
+        listened, self._last_check = min(now - self._last_check, TIMEOUTS.heartbeat), now
         linked = [executor for executor in self.executors.values() if executor.links]
         for executor in linked:
             executor.silent_for += listened

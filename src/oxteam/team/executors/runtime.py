@@ -22,7 +22,7 @@ from oxteam.team.net.dask_tls import TeamSecurity
 from oxteam.team.net.links import Closed, Link, Network
 from oxteam.team.net.pending import PendingRequests
 from oxteam.team.transfer.fetch import BlobFetcher, Manifest, SharedFiles
-from oxteam.team.transfer.remote_import import CallersModules
+from oxteam.team.transfer.remote_import import DriverModuleFinder
 from oxteam.timeouts import TIMEOUTS
 
 _PROBE_SECONDS = 0.2
@@ -49,14 +49,14 @@ class Heartbeat:
 
 
 @dataclass(frozen=True)
-class Request:
+class ServiceRequest:
     ticket: int
     service: str
     arguments: tuple[Any, ...]
 
 
 @dataclass(frozen=True)
-class Reply:
+class ServiceReply:
     ticket: int
     value: Any = None
     error: Exception | None = None
@@ -66,7 +66,7 @@ class Reply:
 class Probe:
     """Bytes to time a link with. One that carries None is answered."""
 
-    ballast: Any
+    payload: Any
 
 
 @dataclass(frozen=True)
@@ -102,8 +102,8 @@ class ExecutorContext:
         self.fetcher: BlobFetcher | None = None
         self.host = host
         self._scratch = scratch
-        self._caller: Link | None = None
-        self._greeted: Future[SameMachine | OtherMachine] = Future()
+        self._driver: Link | None = None
+        self._greeting: Future[SameMachine | OtherMachine] = Future()
         self._requests = PendingRequests[Any]()
         self._probes: dict[Link, Future[None]] = {}
         self.network = Network(security, self._deliver)
@@ -111,23 +111,23 @@ class ExecutorContext:
 
     def run(self, work: Callable[["ExecutorContext"], None]) -> None:
         try:
-            greeting = self._greeted.result(TIMEOUTS.executor_unused)
+            greeting = self._greeting.result(TIMEOUTS.executor_unused)
         except TimeoutError:
             os._exit(0)
         try:
-            self._settle(greeting)
+            self._set_up_imports(greeting)
             work(self)
         except BaseException as error:
             self.send(Failed.of(error))
         threading.Event().wait()  # until the caller hangs up
 
     def send(self, message: object) -> None:
-        assert self._caller is not None
-        self._caller.send(message)
+        assert self._driver is not None
+        self._driver.send(message)
 
     def ask(self, service: str, *arguments: Any) -> Future[Any]:
         ticket, answer = self._requests.add()
-        self.send(Request(ticket, service, arguments))
+        self.send(ServiceRequest(ticket, service, arguments))
         return answer
 
     def unwrap(self, manifest: Manifest) -> Any:
@@ -139,10 +139,10 @@ class ExecutorContext:
         with closing(link), suppress(OSError):
             while True:
                 answer = self._probes[link] = Future()
-                ballast = np.ones(min(size, _COLD_BYTES), dtype=np.uint8)
+                payload = np.ones(min(size, _COLD_BYTES), dtype=np.uint8)
                 started = perf_counter()
                 for sent in range(0, size, _SHARD_BYTES):
-                    link.send(Probe(ballast[sent % _COLD_BYTES :][:_SHARD_BYTES]))
+                    link.send(Probe(payload[sent % _COLD_BYTES :][:_SHARD_BYTES]))
                 link.send(Probe(None))
                 answer.result(2 * TIMEOUTS.connect)
                 if size and ((seconds := perf_counter() - started) > _PROBE_SECONDS or size >= 2**27):
@@ -150,34 +150,34 @@ class ExecutorContext:
                 size = 2 * size or 2**17
         return 0.0
 
-    def _settle(self, greeting: SameMachine | OtherMachine) -> None:
+    def _set_up_imports(self, greeting: SameMachine | OtherMachine) -> None:
         warnings.showwarning = lambda message, *_, **__: self.send(Notice(str(message)))
         if isinstance(greeting, SameMachine):
             if sys.platform == "linux":
                 os.setsid()  # Linux shares cores out by session: on a busy machine, all executors would split one share
             os.chdir(greeting.folder)
             sys.path[:] = greeting.import_path
-            sys.meta_path.append(CallersModules(greeting.own_modules, BlobFetcher(self.ask).module))
+            sys.meta_path.append(DriverModuleFinder(greeting.own_modules, BlobFetcher(self.ask).module))
             return
         # An empty folder, so that a relative path cannot find some other file of that name.
         (empty := Path(self._scratch, "work")).mkdir(exist_ok=True)
         os.chdir(empty)
         SharedFiles.fetcher = self.fetcher = BlobFetcher(self.ask)
-        sys.meta_path.insert(0, CallersModules(greeting.own_modules, self.fetcher.module))
+        sys.meta_path.insert(0, DriverModuleFinder(greeting.own_modules, self.fetcher.module))
 
     def _deliver(self, link: Link, message: Any) -> None:
         match message:
             case SameMachine() | OtherMachine():
-                self._caller = link
-                self._greeted.set_result(message)
-            case Closed() if link is self._caller:
+                self._driver = link
+                self._greeting.set_result(message)
+            case Closed() if link is self._driver:
                 os._exit(0)
             case Heartbeat():
-                self.network.loop.submit(_beat(link))
-            case Reply(ticket, value, error):
+                self.network.loop.submit(_send_heartbeats(link))
+            case ServiceReply(ticket, value, error):
                 self._requests.resolve(ticket, value, error)
-            case Probe(ballast):
-                if ballast is None:
+            case Probe(payload):
+                if payload is None:
                     link.send(Probed())
             case Probed():
                 self._probes.pop(link).set_result(None)
@@ -187,7 +187,7 @@ class ExecutorContext:
                 self.inbox.put(message)
 
 
-async def _beat(link: Link) -> None:
+async def _send_heartbeats(link: Link) -> None:
     while True:
         link.send(Heartbeat())
         await asyncio.sleep(TIMEOUTS.heartbeat)

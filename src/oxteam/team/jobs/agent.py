@@ -14,36 +14,42 @@ from typing import Any
 from oxteam import storage
 from oxteam.errors import UserError
 from oxteam.team.auth.credentials import Membership
-from oxteam.team.jobs.records import Room
-from oxteam.team.jobs.task import Site, Task
+from oxteam.team.jobs.records import Resources
+from oxteam.team.jobs.task import AgentContext, Task
 from oxteam.team.net.dask_tls import TeamSecurity
 from oxteam.team.net.rpc import RpcClient
 from oxteam.timeouts import TIMEOUTS
 
 
 class Agent:
-    def __init__(self, standing: Membership, security: TeamSecurity, room: Room, is_away: Callable[[], bool]) -> None:
-        folder = storage.private_folder(storage.cache_folder() / "jobs") / f"{standing.pin[:16]}-{standing.name}"
+    def __init__(
+        self, membership: Membership, security: TeamSecurity, capacity: Resources, is_away: Callable[[], bool]
+    ) -> None:
+        folder = storage.private_folder(storage.cache_folder() / "jobs") / f"{membership.pin[:16]}-{membership.name}"
         shutil.rmtree(folder, ignore_errors=True)  # what a killed agent left
         self._scheduler, self._connected = "", asyncio.Event()
-        self._site = Site(
-            standing.team, standing.name, "", room, folder, lambda: RpcClient(self._address, security, True)
+        self._context = AgentContext(
+            membership.team, membership.name, "", capacity, folder, lambda: RpcClient(self._address, security, True)
         )
         self._is_away = is_away
         self._tasks: dict[str, Task] = {}
 
     def connect(self, scheduler: str, own_host: str) -> None:
-        self._scheduler, self._site.host = scheduler, own_host
+        self._scheduler, self._context.host = scheduler, own_host
         self._connected.set()
 
     async def run(self) -> None:
         await self._connected.wait()
-        line, known = self._site.dial(), None
-        about = {"machine": self._site.machine, "agent": uuid.uuid4().hex, "room": asdict(self._site.room)}
+        rpc, known = self._context.connect(), None
+        about = {
+            "machine": self._context.machine,
+            "agent": uuid.uuid4().hex,
+            "capacity": asdict(self._context.capacity),
+        }
         while True:
             with suppress(UserError):
-                known = (await line.call("assignments", about | {"away": self._is_away(), "known": known})).body
-                await self._hold(known)
+                known = (await rpc.call("assignments", about | {"away": self._is_away(), "known": known})).body
+                await self._reconcile(known)
                 continue
             await asyncio.sleep(TIMEOUTS.long_poll)
 
@@ -53,16 +59,16 @@ class Agent:
             task.stop()
         for task in self._tasks.values():
             task.wait_for_processes()
-        shutil.rmtree(self._site.folder, ignore_errors=True)
+        shutil.rmtree(self._context.folder, ignore_errors=True)
 
-    async def _hold(self, assignments: dict[str, Any]) -> None:
+    async def _reconcile(self, assignments: dict[str, Any]) -> None:
         # A task is kept until the leader no longer names it: else it would be started again.
         for key in self._tasks.keys() - assignments.keys():
             await self._tasks[key].abandon()
             del self._tasks[key]
         for key, assignment in assignments.items():
             if key not in self._tasks:
-                self._tasks[key] = Task(self._site, assignment)
+                self._tasks[key] = Task(self._context, assignment)
             self._tasks[key].follow(assignment)
 
     def _address(self) -> str:

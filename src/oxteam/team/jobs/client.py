@@ -13,7 +13,7 @@ from oxteam import storage
 from oxteam.errors import UserError, some
 from oxteam.team.auth import credentials
 from oxteam.team.jobs import file_transfer, working_dir
-from oxteam.team.jobs.records import Launch, Spec, State
+from oxteam.team.jobs.records import JobSpec, JobState, LaunchMode
 from oxteam.team.net.dask_tls import TeamSecurity, quieten_dask
 from oxteam.team.net.event_loop import BackgroundLoop
 from oxteam.team.net.rpc import RpcClient
@@ -24,59 +24,57 @@ _FOLLOW_SECONDS = 0.25
 _CANCEL_CALLS = 15
 
 
-class Queue:
+class QueueClient:
     def __init__(self, team: str | None) -> None:
         quieten_dask()
-        self._standing = credentials.for_calling(team)
-        self._scheduler = self._standing.greet()[0]
+        self._membership = credentials.for_driver(team)
+        self._scheduler = self._membership.greet()[0]
 
-    def submit(self, spec: Spec, data: Sequence[Path], requirements: Path | None) -> dict[str, Any]:
+    def submit(self, spec: JobSpec, data: Sequence[Path], requirements: Path | None) -> dict[str, Any]:
         """`spec` needs no files yet: those of the working folder go with it."""
         if requirements and requirements.is_dir():
             raise UserError(f"--requirements {requirements} is a folder. Give a file, as for `pip install -r`.")
         tree, places, command = working_dir.pack(Path.cwd(), [*data, *filter(None, [requirements])], spec.command)
         needs = places[-1] if requirements else None
-        spec = replace(spec, command=command, requirements=needs, submitter=self._standing.name)
+        spec = replace(spec, command=command, requirements=needs, submitter=self._membership.name)
 
-        async def work(line: RpcClient) -> Any:
-            return (await line.call("submit", asdict(replace(spec, files=await file_transfer.upload(line, tree))))).body
+        async def work(rpc: RpcClient) -> Any:
+            return (await rpc.call("submit", asdict(replace(spec, files=await file_transfer.upload(rpc, tree))))).body
 
-        shown: dict[str, Any] = self._with_line(work)
+        shown: dict[str, Any] = self._with_rpc(work)
         return shown
 
     def jobs(self) -> list[dict[str, Any]]:
-        return list(self._with_line(lambda line: line.call("jobs", bulky=True)).body)
+        return list(self._with_rpc(lambda rpc: rpc.call("jobs", bulky=True)).body)
 
     def cancel(self, job: int) -> bool:
         """Whether its processes are known to have ended."""
-        return any(
-            self._with_line(lambda line: line.call("cancel", job)).body != "running" for _ in range(_CANCEL_CALLS)
-        )
+        return any(self._with_rpc(lambda rpc: rpc.call("cancel", job)).body != "running" for _ in range(_CANCEL_CALLS))
 
     def logs(self, job: int, follow: bool, show: Callable[[bytes], None]) -> dict[str, Any]:
         """Returns the job as it then stands."""
 
-        async def work(line: RpcClient) -> Any:
+        async def work(rpc: RpcClient) -> Any:
             after = 0
             while True:
-                answer = await line.call("output", {"job": job, "after": after}, bulky=not follow)
+                answer = await rpc.call("output", {"job": job, "after": after}, bulky=not follow)
                 show(answer.pieces[0])
                 if after == answer.body["after"]:
-                    if not follow or answer.body["job"]["state"] not in (State.queued, State.running):
+                    if not follow or answer.body["job"]["state"] not in (JobState.queued, JobState.running):
                         return answer.body["job"]
                     await asyncio.sleep(_FOLLOW_SECONDS)
                 after = answer.body["after"]
 
-        shown: dict[str, Any] = self._with_line(work, patient=follow)
+        shown: dict[str, Any] = self._with_rpc(work, retrying=follow)
         return shown
 
     def fetch(self, job: int, folder: Path, overwrite: bool) -> list[Path]:
         """Where two machines wrote one name differently, the later one's goes under node-N/."""
 
-        async def work(line: RpcClient) -> list[Path]:
+        async def work(rpc: RpcClient) -> list[Path]:
             files: dict[str, Any] = {}
-            for node, bundle in enumerate((await line.call("written", job)).body):
-                for name, file in (await file_transfer.read_listing(line, bundle))["files"].items():
+            for node, listing_hashes in enumerate((await rpc.call("written", job)).body):
+                for name, file in (await file_transfer.read_listing(rpc, listing_hashes))["files"].items():
                     files[name if files.get(name, file) == file else f"node-{node}/{name}"] = file
             new = {name: file for name, file in files.items() if not _holds(folder / name, file["pieces"])}
             if not overwrite and (taken := [name for name in new if os.path.lexists(folder / name)]):
@@ -85,19 +83,19 @@ class Queue:
                 folder.mkdir(parents=True, exist_ok=True)
                 scratch = tempfile.TemporaryDirectory(prefix=".oxteam-", dir=folder)
             with scratch as drafts:
-                await file_transfer.download(line, new, Path(drafts))
+                await file_transfer.download(rpc, new, Path(drafts))
                 for name in new:
                     with storage.writing(folder / name):
                         (folder / name).parent.mkdir(parents=True, exist_ok=True)
                         Path(drafts, name).replace(folder / name)
             return [folder / name for name in files]
 
-        return self._with_line(work)
+        return self._with_rpc(work)
 
-    def _with_line(self, work: Callable[[RpcClient], Coroutine[Any, Any, T]], patient: bool = False) -> T:
+    def _with_rpc(self, work: Callable[[RpcClient], Coroutine[Any, Any, T]], retrying: bool = False) -> T:
         async def run() -> T:
-            with closing(RpcClient(lambda: self._scheduler, TeamSecurity(self._standing.identity), patient)) as line:
-                return await work(line)
+            with closing(RpcClient(lambda: self._scheduler, TeamSecurity(self._membership.identity), retrying)) as rpc:
+                return await work(rpc)
 
         try:
             with closing(BackgroundLoop("oxteam-queue")) as loop:
@@ -110,12 +108,12 @@ class Queue:
             ) from error
 
 
-def launch_of(command: Sequence[str], nodes: int | None) -> Launch:
+def launch_of(command: Sequence[str], nodes: int | None) -> LaunchMode:
     words = [Path(command[0]).stem, *command[1:]]
     is_training = words[:2] == ["oxteam", "train"] or words[1:4] == ["-m", "oxteam", "train"]
     if is_training and not any(word.startswith(("--processes", "--device")) for word in words):
-        return Launch.growing if nodes is None else Launch.training
-    return Launch.once if nodes is None else Launch.ranks
+        return LaunchMode.growing if nodes is None else LaunchMode.training
+    return LaunchMode.once if nodes is None else LaunchMode.ranks
 
 
 def _holds(path: Path, pieces: list[str]) -> bool:

@@ -14,9 +14,9 @@ from distributed.comm import Comm
 from oxteam.errors import UserError
 from oxteam.team.cluster.scheduler import WorkerInfo
 from oxteam.team.jobs import placement
-from oxteam.team.jobs.leases import Guests
-from oxteam.team.jobs.lifecycle import Ledger
-from oxteam.team.jobs.records import Bundle, Job, Room, Spec
+from oxteam.team.jobs.leases import LeaseTable
+from oxteam.team.jobs.lifecycle import JobLifecycle
+from oxteam.team.jobs.records import JobRecord, JobSpec, ListingHashes, Resources
 from oxteam.team.jobs.store import JobStore, PieceStore
 from oxteam.team.net.rpc import Message, Service
 from oxteam.timeouts import TIMEOUTS
@@ -28,7 +28,7 @@ _DAY = 86_400
 @dataclass
 class Machine:
     agent: str = ""
-    room: Room | None = None
+    capacity: Resources | None = None
     away: bool = False
     comm: Comm | None = None
     silent_for: float = (
@@ -44,14 +44,14 @@ class Dispatcher:
     """Lives on the leader's event loop."""
 
     def __init__(self, folder: Path, workers: Callable[[], list[WorkerInfo]]) -> None:
-        self.ledger, self.guests, self.workers = Ledger(JobStore(folder)), Guests(), workers
-        self.machines = {part.machine: Machine() for job in self.ledger.running() for part in job.parts}
+        self.lifecycle, self.leases, self.workers = JobLifecycle(JobStore(folder)), LeaseTable(), workers
+        self.machines = {part.machine: Machine() for job in self.lifecycle.running() for part in job.parts}
         self._pieces = PieceStore(folder)
         self._waits: dict[int, str] = {}
         self._changed = asyncio.Event()
 
     def services(self) -> dict[str, Service]:
-        verbs = "assignments report claim release submit jobs cancel output written lacking put get"
+        verbs = "assignments report lease release submit jobs cancel output written lacking put get"
         return {verb: getattr(self, f"_{verb}") for verb in verbs.split()}
 
     async def run(self) -> None:
@@ -61,44 +61,47 @@ class Dispatcher:
                 for name, machine in list(self.machines.items()):
                     machine.silent_for += TIMEOUTS.queue_tick
                     if machine.silent_for > TIMEOUTS.machine_silence:
-                        self.ledger.lose(name)
+                        self.lifecycle.lose(name)
                         del self.machines[name]
                 self.review()
                 if tick % (_DAY // TIMEOUTS.queue_tick) == 60:
-                    bundles = [job.spec.files for job in self.ledger.unfinished.values()]
-                    await asyncio.to_thread(self._clear_out, bundles)
+                    listings = [job.spec.files for job in self.lifecycle.unfinished.values()]
+                    await asyncio.to_thread(self._clear_out, listings)
 
     def review_soon(self) -> None:
         asyncio.get_running_loop().call_soon(self.review)
 
     def review(self) -> None:
-        self.guests.release_the_gone()
+        self.leases.release_expired()
         here = {name: machine for name, machine in self.machines.items() if machine.is_here}
-        rooms = {name: machine.room for name, machine in here.items() if machine.room}
+        capacities = {name: machine.capacity for name, machine in here.items() if machine.capacity}
         away = {name for name, machine in here.items() if machine.away}
-        self.guests.withdraw_from(away)
-        decision = placement.decide(self.ledger.waiting(), rooms, self.uses(), away, time.time())
+        self.leases.withdraw_from(away)
+        decision = placement.decide(self.lifecycle.waiting(), capacities, self.uses(), away, time.time())
         for number, shares in decision.starts.items():
-            self.ledger.start(number, shares, {name: machine.agent for name, machine in here.items()})
+            self.lifecycle.start(number, shares, {name: machine.agent for name, machine in here.items()})
         self._waits, uses = decision.waits, self.uses()
-        free = {name: placement.left_of(room, [u for u in uses if u.machine == name]) for name, room in rooms.items()}
+        free = {
+            name: placement.left_of(capacity, [u for u in uses if u.machine == name])
+            for name, capacity in capacities.items()
+        }
         workers = [worker for worker in self.workers() if worker.machine not in away]
-        self.guests.grant(workers, free, decision.reserved.keys(), self.ledger.unfinished)
+        self.leases.grant(workers, free, decision.reserved.keys(), self.lifecycle.unfinished)
         self._changed.set()
         self._changed = asyncio.Event()
 
     def shown_jobs(self, latest_finished: int = -1) -> list[dict[str, Any]]:
         jobs = sorted(
-            [*self.ledger.unfinished.values(), *self.ledger.store.finished(latest_finished)], key=lambda j: j.id
+            [*self.lifecycle.unfinished.values(), *self.lifecycle.store.finished(latest_finished)], key=lambda j: j.id
         )
         return [self._shown(job) for job in jobs]
 
-    def _shown(self, job: Job) -> dict[str, Any]:
+    def _shown(self, job: JobRecord) -> dict[str, Any]:
         reasons = filter(None, [job.reason, self._waits.get(job.id)])
         return job.shown() | {"reason": "; ".join(reasons)}
 
-    def uses(self) -> list[placement.Use]:
-        return [*self.guests.uses(), *self.ledger.uses()]
+    def uses(self) -> list[placement.Usage]:
+        return [*self.leases.uses(), *self.lifecycle.uses()]
 
     async def _once_changed(self, read: Callable[[], Any], known: Any, seconds: float | None = None) -> Message:
         with suppress(TimeoutError):
@@ -110,58 +113,58 @@ class Dispatcher:
     async def _assignments(self, call: Message) -> Message:
         name, agent = call.body["machine"], call.body["agent"]
         before = self.machines.get(name)
-        machine = Machine(agent, Room.from_json(call.body["room"]), call.body["away"], call.comm)
+        machine = Machine(agent, Resources.from_json(call.body["capacity"]), call.body["away"], call.comm)
         if before is None or before.agent != agent:
-            self.ledger.lose(name, but_for=agent)
+            self.lifecycle.lose(name, but_for=agent)
         self.machines[name] = machine
         if before is None or not before.is_here or (before.agent, before.away) != (agent, machine.away):
             self.review()
-        return await self._once_changed(lambda: self.ledger.assignments(name, agent), call.body["known"])
+        return await self._once_changed(lambda: self.lifecycle.assignments(name, agent), call.body["known"])
 
     async def _report(self, call: Message) -> None:
         report = call.body
         if call.pieces:
-            self.ledger.store.add_output(
+            self.lifecycle.store.add_output(
                 report["job"], report["attempt"], report["node"], report["start"], *call.pieces
             )
         else:
-            self.ledger.hear(report)
+            self.lifecycle.record_report(report)
             self.review()
 
-    async def _claim(self, call: Message) -> Message:
-        is_new = call.body["id"] not in self.guests.present
-        guest = self.guests.hear(call.body, call.comm)
+    async def _lease(self, call: Message) -> Message:
+        is_new = call.body["id"] not in self.leases.active
+        lessee = self.leases.record_report(call.body, call.comm)
         if is_new:
             self.review()
-        return await self._once_changed(guest.granted, call.body["seats"], TIMEOUTS.queue_tick)
+        return await self._once_changed(lessee.granted, call.body["grants"], TIMEOUTS.queue_tick)
 
     async def _release(self, call: Message) -> None:
-        self.guests.hear(call.body, None)
-        self.guests.release(call.body["id"])
+        self.leases.record_report(call.body, None)
+        self.leases.release(call.body["id"])
         self.review()
 
     async def _submit(self, call: Message) -> Message:
-        number = self.ledger.submit(Spec.from_json(call.body)).id
+        number = self.lifecycle.submit(JobSpec.from_json(call.body)).id
         with suppress(UserError):  # it is queued, whatever else fails
             self.review()
-        return Message(self._shown(self.ledger.job(number)))
+        return Message(self._shown(self.lifecycle.job(number)))
 
     async def _jobs(self, call: Message) -> Message:
         return Message(self.shown_jobs())
 
     async def _cancel(self, call: Message) -> Message:
-        self.ledger.cancel(call.body)
+        self.lifecycle.cancel(call.body)
         self.review()
-        return await self._once_changed(lambda: self.ledger.job(call.body).state, "running")
+        return await self._once_changed(lambda: self.lifecycle.job(call.body).state, "running")
 
     async def _output(self, call: Message) -> Message:
-        job = self.ledger.job(call.body["job"])
-        cursor, text = self.ledger.store.output(job.id, call.body["after"])
+        job = self.lifecycle.job(call.body["job"])
+        cursor, text = self.lifecycle.store.output(job.id, call.body["after"])
         return Message({"after": cursor, "job": self._shown(job)}, [text])
 
     async def _written(self, call: Message) -> Message:
-        job = self.ledger.job(call.body)
-        if job.id in self.ledger.unfinished:
+        job = self.lifecycle.job(call.body)
+        if job.id in self.lifecycle.unfinished:
             waiting = f"`oxteam logs {job.id} --follow` waits for that"
             raise UserError(f"Job {job.id} is {job.state}, and its files come when it ends. {waiting}.")
         return Message([part.written or [] for part in job.parts])
@@ -175,9 +178,9 @@ class Dispatcher:
     async def _get(self, call: Message) -> Message:
         return Message(None, await asyncio.to_thread(self._pieces.get, call.body))
 
-    def _clear_out(self, needed_bundles: list[Bundle]) -> None:
+    def _clear_out(self, listings: list[ListingHashes]) -> None:
         needed: set[str] = set()
-        for bundle in map(list, set(map(tuple, needed_bundles))):
-            files = json.loads(b"".join(self._pieces.get(bundle)))["files"]
-            needed.update(bundle, *(file["pieces"] for file in files.values()))
+        for listing_hashes in map(list, set(map(tuple, listings))):
+            files = json.loads(b"".join(self._pieces.get(listing_hashes)))["files"]
+            needed.update(listing_hashes, *(file["pieces"] for file in files.values()))
         self._pieces.clear_out(needed, KEPT_DAYS * _DAY)

@@ -7,43 +7,45 @@ from typing import Any
 import psutil
 
 from oxteam.team.cluster.lease import JOB_VARIABLE
-from oxteam.team.jobs.records import Ask, Room
+from oxteam.team.jobs.records import ResourceRequest, Resources
 from oxteam.team.system import resources
 
 _THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS", resources.CORES_VARIABLE)
 
 
-def for_job(job: int, team: str, room: Room) -> dict[str, str]:
-    numbers = [int(gpu.partition(":")[2]) for gpu in room.gpus if gpu.startswith("cuda:")]
+def for_job(job: int, team: str, share: Resources) -> dict[str, str]:
+    numbers = [int(gpu.partition(":")[2]) for gpu in share.gpus if gpu.startswith("cuda:")]
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")  # the machine's own numbers count within these
     return {
         JOB_VARIABLE: str(job),
         "OXTEAM_TEAM": team,
         "PYTHONUNBUFFERED": "1",
         "CUDA_VISIBLE_DEVICES": ",".join(visible.split(",")[n] if visible else str(n) for n in numbers) or "-1",
-        **dict.fromkeys(_THREADS, str(room.cores)),
+        **dict.fromkeys(_THREADS, str(share.cores)),
     }
 
 
-def for_ranks(which: Mapping[str, int], ask: Ask, room: Room, host: str, meeting: list[Any]) -> list[dict[str, str]]:
+def for_ranks(
+    ids: Mapping[str, int], request: ResourceRequest, share: Resources, host: str, rendezvous: list[Any]
+) -> list[dict[str, str]]:
     """As torchrun sets them, for this machine's processes: one a GPU, or one."""
-    here, node = max(1, ask.gpus), which["node"]
+    here, node = max(1, request.gpus), ids["node"]
     shared = {
-        "MASTER_ADDR": meeting[0],
-        "MASTER_PORT": meeting[1],
-        "WORLD_SIZE": ask.nodes * here,
+        "MASTER_ADDR": rendezvous[0],
+        "MASTER_PORT": rendezvous[1],
+        "WORLD_SIZE": request.nodes * here,
         "LOCAL_WORLD_SIZE": here,
         "GROUP_RANK": node,
         "NODE_RANK": node,
-        "GROUP_WORLD_SIZE": ask.nodes,
-        "TORCHELASTIC_RUN_ID": which["job"],
-        "TORCHELASTIC_RESTART_COUNT": which["attempt"] - 1,
-        **dict.fromkeys(_THREADS, max(1, room.cores // here)),
+        "GROUP_WORLD_SIZE": request.nodes,
+        "TORCHELASTIC_RUN_ID": ids["job"],
+        "TORCHELASTIC_RESTART_COUNT": ids["attempt"] - 1,
+        **dict.fromkeys(_THREADS, max(1, share.cores // here)),
     }
     for name, addresses in psutil.net_if_addrs().items():
         if any(address.address == host for address in addresses):
             shared |= {"GLOO_SOCKET_IFNAME": name, "TP_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}
-    if not ask.gpus:
+    if not request.gpus:
         shared["ACCELERATE_USE_CPU"] = "true"  # or Accelerate would have each rank train alone
     ranks = (shared | {"RANK": node * here + local, "LOCAL_RANK": local} for local in range(here))
     return [{name: str(value) for name, value in rank.items()} for rank in ranks]

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from oxteam import storage
 from oxteam.errors import UserError
-from oxteam.team.jobs.records import Bundle
+from oxteam.team.jobs.records import ListingHashes
 from oxteam.team.net.rpc import RpcClient
 from oxteam.team.transfer.blob_store import BlobCache, digest_of
 
@@ -22,7 +22,7 @@ _PIECES_AT_ONCE = 1000
 
 
 @dataclass
-class Tree:
+class FileTree:
     """By path within the job's folder, with forward slashes."""
 
     files: dict[str, Path] = field(default_factory=dict)
@@ -37,24 +37,24 @@ class _Piece:
     digest: str
 
 
-async def upload(line: RpcClient, tree: Tree) -> Bundle:
+async def upload(rpc: RpcClient, tree: FileTree) -> ListingHashes:
     files, pieces = await asyncio.to_thread(_describe, tree)
     for batch in _batches(pieces.values(), lambda piece: 0):
-        lacking = (await line.call("lacking", [piece.digest for piece in batch], bulky=True)).body
+        lacking = (await rpc.call("lacking", [piece.digest for piece in batch], bulky=True)).body
         for some in _batches([pieces[digest] for digest in lacking], lambda piece: piece.size):
-            await line.call("put", pieces=await asyncio.to_thread(_read, some))
+            await rpc.call("put", pieces=await asyncio.to_thread(_read, some))
     listing = json.dumps({"version": LISTING_VERSION, "files": files, "folders": tree.folders}).encode()
     parts = [listing[start : start + _PIECE] for start in range(0, len(listing), _PIECE)]
     for part in parts:
-        await line.call("put", pieces=[part])
+        await rpc.call("put", pieces=[part])
     return [digest_of(part) for part in parts]
 
 
-async def read_listing(line: RpcClient, bundle: Bundle) -> dict[str, Any]:
+async def read_listing(rpc: RpcClient, listing_hashes: ListingHashes) -> dict[str, Any]:
     """`files`, by path, each with its `size`, `pieces` and whether it is `executable`; and `folders`."""
-    if not bundle:
+    if not listing_hashes:
         return {"files": {}, "folders": []}
-    listing: dict[str, Any] = json.loads(b"".join((await line.call("get", bundle, bulky=True)).pieces))
+    listing: dict[str, Any] = json.loads(b"".join((await rpc.call("get", listing_hashes, bulky=True)).pieces))
     storage.check_version(Path("a job's list of files"), listing["version"], LISTING_VERSION)
     for name in (*listing["files"], *listing["folders"]):
         here = PurePath(name)
@@ -63,7 +63,7 @@ async def read_listing(line: RpcClient, bundle: Bundle) -> dict[str, Any]:
     return listing
 
 
-async def download(line: RpcClient, files: Mapping[str, Any], folder: Path, cache: BlobCache | None = None) -> None:
+async def download(rpc: RpcClient, files: Mapping[str, Any], folder: Path, cache: BlobCache | None = None) -> None:
     wanted = [
         _Piece(folder / name, at * _PIECE, min(_PIECE, file["size"] - at * _PIECE), digest)
         for name, file in files.items()
@@ -71,10 +71,10 @@ async def download(line: RpcClient, files: Mapping[str, Any], folder: Path, cach
     ]
     await asyncio.to_thread(_create, files, folder)
     for batch in _batches(wanted, lambda piece: piece.size):
-        held = await asyncio.to_thread(_cached, batch, cache)
-        lacking = [*{piece.digest: None for piece in batch if piece.digest not in held}]
-        fetched = (await line.call("get", lacking, bulky=True)).pieces if lacking else []
-        await asyncio.to_thread(_write, batch, held, dict(zip(lacking, fetched, strict=True)), cache)
+        cached = await asyncio.to_thread(_cached, batch, cache)
+        lacking = [*{piece.digest: None for piece in batch if piece.digest not in cached}]
+        fetched = (await rpc.call("get", lacking, bulky=True)).pieces if lacking else []
+        await asyncio.to_thread(_write, batch, cached, dict(zip(lacking, fetched, strict=True)), cache)
 
 
 def pieces_of(path: Path) -> list[str]:
@@ -90,7 +90,7 @@ def _pieces(path: Path) -> list[_Piece]:
     return pieces
 
 
-def _describe(tree: Tree) -> tuple[dict[str, Any], dict[str, _Piece]]:
+def _describe(tree: FileTree) -> tuple[dict[str, Any], dict[str, _Piece]]:
     files: dict[str, Any] = {}
     pieces: dict[str, _Piece] = {}
     for name, path in tree.files.items():
@@ -126,13 +126,13 @@ def _create(files: Mapping[str, Any], folder: Path) -> None:
 
 
 def _cached(pieces: Sequence[_Piece], cache: BlobCache | None) -> dict[str, bytes]:
-    return {piece.digest: held for piece in pieces if cache and (held := cache.get(piece.digest)) is not None}
+    return {piece.digest: cached for piece in pieces if cache and (cached := cache.get(piece.digest)) is not None}
 
 
-def _write(pieces: Sequence[_Piece], held: dict[str, bytes], new: dict[str, bytes], cache: BlobCache | None) -> None:
+def _write(pieces: Sequence[_Piece], cached: dict[str, bytes], new: dict[str, bytes], cache: BlobCache | None) -> None:
     for path, its_pieces in itertools.groupby(pieces, lambda piece: piece.path):
         with storage.writing(path), path.open("ab") as file:
-            file.writelines(held.get(piece.digest) or new[piece.digest] for piece in its_pieces)
+            file.writelines(cached.get(piece.digest) or new[piece.digest] for piece in its_pieces)
     if cache:
         for digest, content in new.items():
             cache.put(digest, content)

@@ -9,8 +9,8 @@ from typing import Any
 from distributed.comm import Comm
 
 from oxteam.team.cluster.scheduler import WorkerInfo
-from oxteam.team.jobs.placement import Use, left_of
-from oxteam.team.jobs.records import Job, Launch, Room
+from oxteam.team.jobs.placement import Usage, left_of
+from oxteam.team.jobs.records import JobRecord, LaunchMode, Resources
 from oxteam.timeouts import TIMEOUTS
 
 _MOST_POINTS = 600
@@ -26,26 +26,26 @@ class Grant:
     of_its_job: bool = False  # and so counted already
 
     @property
-    def use(self) -> Use:
-        return Use(self.machine, Room(self.threads, 0, (self.gpu,) if self.gpu else ()))
+    def use(self) -> Usage:
+        return Usage(self.machine, Resources(self.threads, 0, (self.gpu,) if self.gpu else ()))
 
 
 @dataclass
-class Guest:
+class Lessee:
     id: str
     title: str
     job: int | None
-    seats: dict[str, Grant]
+    grants: dict[str, Grant]
     comm: Comm | None = None
-    heard: float = 0.0
+    last_report: float = 0.0
     latest: Mapping[str, Any] | None = None
     curve: list[tuple[int, float]] = field(default_factory=list)
     stride: int = 1
 
     def granted(self) -> dict[str, Any]:
-        return {name: asdict(grant) for name, grant in self.seats.items()}
+        return {name: asdict(grant) for name, grant in self.grants.items()}
 
-    def note(self, steps: Sequence[Mapping[str, Any]]) -> None:
+    def record_steps(self, steps: Sequence[Mapping[str, Any]]) -> None:
         for self.latest in steps:
             step = self.latest["step"]
             if self.curve and step <= self.curve[-1][0]:  # another fold, or another fit
@@ -56,71 +56,81 @@ class Guest:
                 self.curve, self.stride = self.curve[::2], 2 * self.stride
 
 
-class Guests:
+class LeaseTable:
     def __init__(self) -> None:
-        self.present: dict[str, Guest] = {}
-        self.ended: deque[Guest] = deque(maxlen=_ENDED_RUNS_KEPT)
+        self.active: dict[str, Lessee] = {}
+        self.ended: deque[Lessee] = deque(maxlen=_ENDED_RUNS_KEPT)
 
-    def hear(self, report: Mapping[str, Any], comm: Comm | None) -> Guest:
+    def record_report(self, report: Mapping[str, Any], comm: Comm | None) -> Lessee:
         """One that the leader does not know, as after its restart, keeps what it says that it holds."""
-        if back := next((guest for guest in self.ended if guest.id == report["id"]), None):  # it had to dial again
-            self.ended.remove(back)
-            self.present[back.id] = back
-        if report["id"] not in self.present:
+        if returning := next(
+            (lessee for lessee in self.ended if lessee.id == report["id"]), None
+        ):  # it had to dial again
+            self.ended.remove(returning)
+            self.active[returning.id] = returning
+        if report["id"] not in self.active:
             job = int(report["job"]) if (report["job"] or "").isdecimal() else None
-            seats = {name: Grant(**grant) for name, grant in (report["seats"] or {}).items()}
+            grants = {name: Grant(**grant) for name, grant in (report["grants"] or {}).items()}
             title = f"job {job}" if job else f"a training from {report['machine']}"
-            self.present[report["id"]] = Guest(report["id"], title, job, seats)
-        guest = self.present[report["id"]]
-        guest.comm, guest.heard = comm, time.monotonic()
-        guest.note(report["steps"])
-        return guest
+            self.active[report["id"]] = Lessee(report["id"], title, job, grants)
+        lessee = self.active[report["id"]]
+        lessee.comm, lessee.last_report = comm, time.monotonic()
+        lessee.record_steps(report["steps"])
+        return lessee
 
     def release(self, name: str) -> None:
-        guest = self.present.pop(name)
-        if guest.latest:
-            self.ended.append(guest)
+        lessee = self.active.pop(name)
+        if lessee.latest:
+            self.ended.append(lessee)
 
-    def release_the_gone(self) -> None:
-        for name, guest in list(self.present.items()):
-            if time.monotonic() - guest.heard > TIMEOUTS.lease_silence or (guest.comm and guest.comm.closed()):
+    def release_expired(self) -> None:
+        for name, lessee in list(self.active.items()):
+            if time.monotonic() - lessee.last_report > TIMEOUTS.lease_silence or (lessee.comm and lessee.comm.closed()):
                 self.release(name)
 
-    def uses(self) -> list[Use]:
-        return [grant.use for guest in self.present.values() for grant in guest.seats.values() if not grant.of_its_job]
+    def uses(self) -> list[Usage]:
+        return [
+            grant.use for lessee in self.active.values() for grant in lessee.grants.values() if not grant.of_its_job
+        ]
 
     def withdraw_from(self, away: Collection[str]) -> None:
         """A training keeps its last machines, without which it would lose its place."""
-        for guest in self.present.values():
-            guest.seats = {name: seat for name, seat in guest.seats.items() if seat.machine not in away} or guest.seats
+        for lessee in self.active.values():
+            lessee.grants = {
+                name: grant for name, grant in lessee.grants.items() if grant.machine not in away
+            } or lessee.grants
 
     def grant(
-        self, workers: Sequence[WorkerInfo], free: dict[str, Room], closed: Collection[str], jobs: Mapping[int, Job]
+        self,
+        workers: Sequence[WorkerInfo],
+        free: dict[str, Resources],
+        closed: Collection[str],
+        jobs: Mapping[int, JobRecord],
     ) -> None:
         """Give out what is `free`, to the earliest guest first. Nothing more goes from machines that are `closed`."""
-        for guest in self.present.values():
-            job = jobs.get(guest.job or 0)
-            own = {part.machine: part.room for part in job.parts} if job else {}
+        for lessee in self.active.values():
+            job = jobs.get(lessee.job or 0)
+            own = {part.machine: part.resources for part in job.parts} if job else {}
             for worker in workers:
-                machine, held = worker.machine, [seat.use for seat in guest.seats.values()]
-                if worker.name in guest.seats:
+                machine, held = worker.machine, [grant.use for grant in lessee.grants.values()]
+                if worker.name in lessee.grants:
                     continue
                 if machine in own:
-                    room = left_of(own[machine], [use for use in held if use.machine == machine])
-                    if grant := _grant(worker, room, of_its_job=True):
-                        guest.seats[worker.name] = grant
-                elif machine not in closed and (not own or (job and job.spec.launch is Launch.growing)):
-                    room = free.setdefault(machine, Room(0))
-                    taken = any(worker.name in other.seats for other in self.present.values())
-                    if not taken and (grant := _grant(worker, room, of_its_job=False)):
-                        guest.seats[worker.name], free[machine] = grant, room - grant.use.room
+                    resources = left_of(own[machine], [use for use in held if use.machine == machine])
+                    if grant := _grant(worker, resources, of_its_job=True):
+                        lessee.grants[worker.name] = grant
+                elif machine not in closed and (not own or (job and job.spec.launch is LaunchMode.growing)):
+                    resources = free.setdefault(machine, Resources(0))
+                    taken = any(worker.name in other.grants for other in self.active.values())
+                    if not taken and (grant := _grant(worker, resources, of_its_job=False)):
+                        lessee.grants[worker.name], free[machine] = grant, resources - grant.use.resources
 
 
-def _grant(worker: WorkerInfo, room: Room, of_its_job: bool) -> Grant | None:
-    gpu_is_free = worker.gpu in room.gpus
-    if room.cores < 1 or (worker.gpu and worker.device and not gpu_is_free):
+def _grant(worker: WorkerInfo, resources: Resources, of_its_job: bool) -> Grant | None:
+    gpu_is_free = worker.gpu in resources.gpus
+    if resources.cores < 1 or (worker.gpu and worker.device and not gpu_is_free):
         return None
-    threads = min(worker.threads or room.cores, room.cores)
+    threads = min(worker.threads or resources.cores, resources.cores)
     if worker.gpu and not gpu_is_free:  # it had chosen no device
         return Grant(worker.machine, threads, "cpu", None, of_its_job)
     return Grant(worker.machine, threads, worker.device, worker.gpu, of_its_job)

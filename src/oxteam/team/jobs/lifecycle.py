@@ -8,58 +8,63 @@ from dataclasses import asdict
 from typing import Any
 
 from oxteam.errors import UserError
-from oxteam.team.jobs.placement import Use
-from oxteam.team.jobs.records import Ask, Job, Launch, Part, Room, Spec, State
+from oxteam.team.jobs.placement import Usage
+from oxteam.team.jobs.records import JobPart, JobRecord, JobSpec, JobState, LaunchMode, ResourceRequest, Resources
 from oxteam.team.jobs.store import JobStore
 
 MOST_UNFINISHED = 10_000
 
 
-class Ledger:
+class JobLifecycle:
     """Changes are made to copies: what cannot be saved, nobody must hear of."""
 
     def __init__(self, store: JobStore) -> None:
         self.store = store
         self.unfinished = {job.id: job for job in store.unfinished()}
 
-    def job(self, number: int) -> Job:
+    def job(self, number: int) -> JobRecord:
         return self.unfinished.get(number) or self.store.job(number)
 
-    def waiting(self) -> list[tuple[int, Ask]]:
-        queued = (job for job in self.unfinished.values() if job.state is State.queued)
-        return [(job.id, job.spec.ask) for job in sorted(queued, key=lambda job: (-job.spec.priority, job.id))]
+    def waiting(self) -> list[tuple[int, ResourceRequest]]:
+        queued = (job for job in self.unfinished.values() if job.state is JobState.queued)
+        return [(job.id, job.spec.request) for job in sorted(queued, key=lambda job: (-job.spec.priority, job.id))]
 
-    def running(self) -> list[Job]:
-        running = (job for job in self.unfinished.values() if job.state is State.running)
+    def running(self) -> list[JobRecord]:
+        running = (job for job in self.unfinished.values() if job.state is JobState.running)
         return sorted(running, key=lambda job: job.started or 0)
 
-    def uses(self) -> list[Use]:
+    def uses(self) -> list[Usage]:
         return [
-            Use(part.machine, part.room, (job.started or 0) + (job.spec.ask.seconds or math.inf))
+            Usage(part.machine, part.resources, (job.started or 0) + (job.spec.request.seconds or math.inf))
             for job in self.running()
             for part in job.parts
         ]
 
-    def submit(self, spec: Spec) -> Job:
+    def submit(self, spec: JobSpec) -> JobRecord:
         if len(self.unfinished) >= MOST_UNFINISHED:
             raise UserError(f"The queue holds {MOST_UNFINISHED:,} jobs, which is its limit. Wait, or cancel some.")
-        self._save(job := Job(self.store.next_id(), spec, time.time()))
+        self._save(job := JobRecord(self.store.next_id(), spec, time.time()))
         return job
 
-    def start(self, number: int, shares: Mapping[str, Room], agents: Mapping[str, str]) -> None:
+    def start(self, number: int, shares: Mapping[str, Resources], agents: Mapping[str, str]) -> None:
         job = self.unfinished[number]
-        everywhere = job.spec.launch is Launch.ranks
-        parts = [Part(name, agents[name], room, everywhere or not at) for at, (name, room) in enumerate(shares.items())]
+        everywhere = job.spec.launch is LaunchMode.ranks
+        parts = [
+            JobPart(name, agents[name], resources, everywhere or not at)
+            for at, (name, resources) in enumerate(shares.items())
+        ]
         if job.attempt:
             self.store.add_output(job.id, job.attempt + 1, -1, 0, f"oxteam: {job.reason}; trying again.\n".encode())
-        self._save(Job(job.id, job.spec, job.submitted, State.running, job.attempt + 1, parts, started=time.time()))
+        self._save(
+            JobRecord(job.id, job.spec, job.submitted, JobState.running, job.attempt + 1, parts, started=time.time())
+        )
 
     def cancel(self, number: int) -> None:
         job = deepcopy(self.job(number))
-        if job.id not in self.unfinished and job.state is not State.cancelled:
+        if job.id not in self.unfinished and job.state is not JobState.cancelled:
             raise UserError(f"Job {number} has already ended ({job.state}).")
         if job.id in self.unfinished:
-            job.verdict, job.reason = State.cancelled, "cancelled"
+            job.next_state, job.reason = JobState.cancelled, "cancelled"
             self._settle(job)
 
     def assignments(self, machine: str, agent: str) -> dict[str, dict[str, Any]]:
@@ -70,30 +75,30 @@ class Ledger:
                 "attempt": job.attempt,
                 "node": node,
                 "spec": asdict(job.spec),
-                "room": asdict(part.room),
-                "meeting": job.parts[0].meeting if all(each.meeting for each in job.parts) else None,
-                "stop": job.verdict is not None,
+                "resources": asdict(part.resources),
+                "rendezvous": job.parts[0].rendezvous if all(each.rendezvous for each in job.parts) else None,
+                "stop": job.next_state is not None,
             }
             for job in self.running()
             for node, part in enumerate(job.parts)
             if (part.machine, part.agent) == (machine, agent) and part.runs and part.written is None
         }
 
-    def hear(self, report: Mapping[str, Any]) -> None:
+    def record_report(self, report: Mapping[str, Any]) -> None:
         """An agent's news of its part. Hearing it twice, or of an attempt that was given up, changes nothing."""
         job = deepcopy(self.unfinished.get(report["job"]))
-        if job is None or job.state is not State.running or job.attempt != report["attempt"]:
+        if job is None or job.state is not JobState.running or job.attempt != report["attempt"]:
             return
         part = job.parts[report["node"]]
-        part.meeting, part.written = report.get("meeting", part.meeting), report.get("written", part.written)
+        part.rendezvous, part.written = report.get("rendezvous", part.rendezvous), report.get("written", part.written)
         if part.exit_code is None and "exit_code" in report:
             part.exit_code = report["exit_code"]
         problem = report.get("problem")
-        if part.exit_code and job.verdict is None:
+        if part.exit_code and job.next_state is None:
             problem = problem or f"it was stopped on {part.machine}"
-        if problem and problem not in job.reason and job.verdict in (None, State.failed):
-            job.reason = f"{job.reason}; then {problem}" if job.verdict else problem
-            job.verdict, job.exit_code = State.failed, job.exit_code or part.exit_code
+        if problem and problem not in job.reason and job.next_state in (None, JobState.failed):
+            job.reason = f"{job.reason}; then {problem}" if job.next_state else problem
+            job.next_state, job.exit_code = JobState.failed, job.exit_code or part.exit_code
         self._settle(job)
 
     def lose(self, machine: str, but_for: str | None = None) -> None:
@@ -103,24 +108,27 @@ class Ledger:
                 if part.machine == machine and part.agent != but_for and part.runs and part.written is None:
                     part.written = []
                     # Its neighbours may have failed first, for want of it.
-                    if job.verdict is None or (job.verdict is State.failed and part.exit_code is None):
+                    if job.next_state is None or (job.next_state is JobState.failed and part.exit_code is None):
                         again = job.attempt <= job.spec.retries and part.exit_code is None
-                        job.verdict, job.reason = State.queued if again else State.failed, f"{machine} was lost"
+                        job.next_state, job.reason = (
+                            JobState.queued if again else JobState.failed,
+                            f"{machine} was lost",
+                        )
                         job.reason += "" if again or job.spec.retries else "; --retries would run such a job again"
                     self._settle(job)
 
-    def _settle(self, job: Job) -> None:
+    def _settle(self, job: JobRecord) -> None:
         if all(part.written is not None for part in job.parts if part.runs):
-            job.state, job.verdict = job.verdict or State.done, None
-            if job.state is State.queued:
+            job.state, job.next_state = job.next_state or JobState.done, None
+            if job.state is JobState.queued:
                 job.parts, job.exit_code = [], None
             else:
-                job.ended, job.exit_code = time.time(), 0 if job.state is State.done else job.exit_code
+                job.ended, job.exit_code = time.time(), 0 if job.state is JobState.done else job.exit_code
         self._save(job)
 
-    def _save(self, job: Job) -> None:
+    def _save(self, job: JobRecord) -> None:
         self.store.save(job)
-        if job.state in (State.queued, State.running):
+        if job.state in (JobState.queued, JobState.running):
             self.unfinished[job.id] = job
         else:
             del self.unfinished[job.id]

@@ -12,12 +12,12 @@ LAST_BYTES = 200_000  # where the reason for a failure stands
 _LONGEST_LINE = 65_536
 
 
-class Transcript:
+class OutputCapture:
     """Passes the start on at once, and keeps the end until it is closed."""
 
     def __init__(self, sink: IO[bytes]) -> None:
         self._sink, self._lock = sink, threading.Lock()
-        self._room, self._dropped, self._tail = FIRST_BYTES, 0, b""
+        self._bytes_left, self._dropped, self._tail = FIRST_BYTES, 0, b""
         self.last_lines: dict[bytes, bytes] = {}  # by prefix
 
     def copy(self, source: IO[bytes], prefix: bytes) -> None:
@@ -42,12 +42,12 @@ class Transcript:
         if prefix and lines:
             lines = prefix + re.sub(rb"(\r\n|\n|\r(?!\n))(?=.)", lambda end: end[0] + prefix, lines, flags=re.DOTALL)
         with self._lock:
-            if self._room <= 0:
+            if self._bytes_left <= 0:
                 self._dropped += max(0, len(self._tail) + len(lines) - LAST_BYTES)
                 self._tail = (self._tail + lines)[-LAST_BYTES:]
                 return
-            self._room -= len(lines)
-            if self._room <= 0:
+            self._bytes_left -= len(lines)
+            if self._bytes_left <= 0:
                 lines += f"\noxteam: past {size_in_words(FIRST_BYTES)}, only the end of the output is kept.\n".encode()
             self._write(lines)
 
@@ -56,4 +56,4 @@ class Transcript:
             self._sink.write(text)
             self._sink.flush()
         except OSError:  # the agent is gone, and the job is being ended
-            self._room = 0
+            self._bytes_left = 0

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, Self
 
-Bundle = list[str]  # the hashes of the pieces of a list of files
+ListingHashes = list[str]  # the hashes of the pieces of a list of files
 
 
-class State(StrEnum):
+class JobState(StrEnum):
     queued = "queued"
     running = "running"
     done = "done"
@@ -16,16 +16,16 @@ class State(StrEnum):
 
 
 @dataclass(frozen=True)
-class Room:
+class Resources:
     """What a machine offers, has free, or gives to a job."""
 
     cores: int
     memory: int = 0
     gpus: tuple[str, ...] = ()
 
-    def __sub__(self, other: "Room") -> "Room":
+    def __sub__(self, other: "Resources") -> "Resources":
         gpus = tuple(gpu for gpu in self.gpus if gpu not in other.gpus)
-        return Room(self.cores - other.cores, self.memory - other.memory, gpus)
+        return Resources(self.cores - other.cores, self.memory - other.memory, gpus)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
@@ -33,7 +33,7 @@ class Room:
 
 
 @dataclass(frozen=True)
-class Ask:
+class ResourceRequest:
     """On each of `nodes` machines."""
 
     nodes: int = 1
@@ -43,7 +43,7 @@ class Ask:
     seconds: float | None = None
 
 
-class Launch(StrEnum):
+class LaunchMode(StrEnum):
     once = "once"
     ranks = "ranks"  # on every machine, as torchrun does
     training = "training"  # once, and it uses the other machines as workers
@@ -51,11 +51,11 @@ class Launch(StrEnum):
 
 
 @dataclass(frozen=True)
-class Spec:
+class JobSpec:
     command: list[str]
-    files: Bundle
-    ask: Ask = Ask()
-    launch: Launch = Launch.once
+    files: ListingHashes
+    request: ResourceRequest = ResourceRequest()
+    launch: LaunchMode = LaunchMode.once
     requirements: str | None = None  # among the files
     priority: int = 0
     retries: int = 0
@@ -64,31 +64,31 @@ class Spec:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        return replace(cls(**stored), ask=Ask(**stored["ask"]), launch=Launch(stored["launch"]))
+        return replace(cls(**stored), request=ResourceRequest(**stored["request"]), launch=LaunchMode(stored["launch"]))
 
 
 @dataclass
-class Part:
+class JobPart:
     """A running job's share of one machine. Its agent fills in the last three, in that order."""
 
     machine: str
     agent: str  # changes when the machine's `join` starts again, which nothing on it survives
-    room: Room
+    resources: Resources
     runs: bool = True  # or is only held, for a training
-    meeting: list[Any] | None = None  # an address and a free port, once it is ready to start
+    rendezvous: list[Any] | None = None  # an address and a free port, once it is ready to start
     exit_code: int | None = None
-    written: Bundle | None = None
+    written: ListingHashes | None = None
 
 
 @dataclass
-class Job:
+class JobRecord:
     id: int
-    spec: Spec
+    spec: JobSpec
     submitted: float
-    state: State = State.queued
+    state: JobState = JobState.queued
     attempt: int = 0
-    parts: list[Part] = field(default_factory=list)
-    verdict: State | None = None  # the state that it is being stopped for
+    parts: list[JobPart] = field(default_factory=list)
+    next_state: JobState | None = None  # the state that it is being stopped for
     reason: str = ""
     exit_code: int | None = None
     started: float | None = None
@@ -96,9 +96,11 @@ class Job:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        parts = [Part(**part | {"room": Room.from_json(part["room"])}) for part in stored["parts"]]
-        state, verdict = State(stored["state"]), stored["verdict"] and State(stored["verdict"])
-        return replace(cls(**stored), spec=Spec.from_json(stored["spec"]), parts=parts, state=state, verdict=verdict)
+        parts = [JobPart(**part | {"resources": Resources.from_json(part["resources"])}) for part in stored["parts"]]
+        state, next_state = JobState(stored["state"]), stored["next_state"] and JobState(stored["next_state"])
+        return replace(
+            cls(**stored), spec=JobSpec.from_json(stored["spec"]), parts=parts, state=state, next_state=next_state
+        )
 
     def shown(self) -> dict[str, Any]:
         """An entry of `oxteam jobs --json`."""

@@ -22,13 +22,13 @@ from typing import Any
 import psutil
 
 from oxteam.errors import size_in_words
-from oxteam.team.jobs.output import Transcript
+from oxteam.team.jobs.output import OutputCapture
 from oxteam.team.system import idle_detection, malloc
 from oxteam.timeouts import TIMEOUTS
 
-_LOOK_SECONDS = 0.5
+_CHECK_SECONDS = 0.5
 _PR_SET_CHILD_SUBREAPER = 36
-_MARK = "OXTEAM_KEEPER"
+_MARK = "OXTEAM_RUNNER"
 
 
 class _Ended(Exception):
@@ -36,14 +36,14 @@ class _Ended(Exception):
         self.outcome = {"exit_code": exit_code, "problem": problem}
 
 
-class Keeper:
-    def __init__(self, orders: dict[str, Any]) -> None:
-        self._orders, self._machine = orders, orders["machine"]
-        self._transcript = Transcript(sys.stdout.buffer)
+class JobRunner:
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._settings, self._machine = settings, settings["machine"]
+        self._output = OutputCapture(sys.stdout.buffer)
         self._mark = uuid.uuid4().hex
         self._wake, self._stopping = threading.Event(), threading.Event()
         self._copiers: list[threading.Thread] = []
-        self._deadline = time.monotonic() + (orders["seconds"] or float("inf"))
+        self._deadline = time.monotonic() + (settings["seconds"] or float("inf"))
 
     def run(self) -> None:
         _after(lambda: os.read(0, 1), self.stop)
@@ -56,31 +56,31 @@ class Keeper:
             self._end_tree()
         for copier in self._copiers:
             copier.join(1)
-        self._transcript.close()
+        self._output.close()
         with suppress(OSError):
-            Path(self._orders["outcome"]).write_text(json.dumps(outcome))
+            Path(self._settings["outcome"]).write_text(json.dumps(outcome))
 
     def stop(self, *_: object) -> None:
         self._stopping.set()
         self._wake.set()
 
     def _run_command(self) -> None:
-        orders = self._orders
+        settings = self._settings
         programs = [sysconfig.get_path("scripts"), str(Path(sys.executable).parent)]
-        if orders["requirements"]:
+        if settings["requirements"]:
             from oxteam.team.jobs import requirements
 
             def install(command: list[str]) -> None:
                 self._wait({self._start(command, {}, b""): ("installing the requirements", b"")})
 
-            programs.insert(0, str(requirements.environment_for(orders["requirements"], orders["hashes"], install)))
+            programs.insert(0, str(requirements.environment_for(settings["requirements"], settings["hashes"], install)))
         path = os.pathsep.join([*programs, os.environ.get("PATH", os.defpath)])
-        program, *arguments = orders["command"]
+        program, *arguments = settings["command"]
         if program == "oxteam" or (program.endswith(".py") and not os.access(program, os.X_OK)):
             program, arguments = "python", [*["-m"] * (program == "oxteam"), program, *arguments]
         found = shutil.which(program, path=path) or (program == "python" and sys.executable) or program
         running = {}
-        for variables in orders["environments"]:
+        for variables in settings["environments"]:
             rank = variables.get("RANK")
             prefix = f"[rank {rank}] ".encode() if variables.get("WORLD_SIZE", "1") != "1" else b""
             process = self._start([found, *arguments], variables | {"PATH": path}, prefix)
@@ -95,7 +95,7 @@ class Keeper:
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", error)
             raise _Ended(127, f"{command[0]!r} could not be started on {self._machine}: {cause}") from error
-        self._copiers.append(threading.Thread(target=self._transcript.copy, args=(process.stdout, prefix), daemon=True))
+        self._copiers.append(threading.Thread(target=self._output.copy, args=(process.stdout, prefix), daemon=True))
         self._copiers[-1].start()
         _after(process.wait, self._wake.set)
         return process  # type: ignore[no-any-return]
@@ -103,7 +103,7 @@ class Keeper:
     def _wait(self, running: dict[subprocess.Popen[bytes], tuple[str, bytes]]) -> None:
         """Until all have ended well."""
         while running:
-            self._wake.wait(_LOOK_SECONDS)
+            self._wake.wait(_CHECK_SECONDS)
             self._wake.clear()
             for process in [process for process in running if process.returncode is not None]:
                 who, prefix = running.pop(process)
@@ -114,8 +114,8 @@ class Keeper:
             if self._stopping.is_set():
                 raise _Ended(-signal.SIGTERM, None)
             if time.monotonic() > self._deadline:
-                raise _Ended(124, f"it passed its time limit of {self._orders['seconds']:g} s")
-            if (used := self._memory_used()) > (limit := self._orders["memory"]):
+                raise _Ended(124, f"it passed its time limit of {self._settings['seconds']:g} s")
+            if (used := self._memory_used()) > (limit := self._settings["memory"]):
                 over = f"{size_in_words(used)} of memory on {self._machine}, over its {size_in_words(limit)}"
                 raise _Ended(137, f"it used {over}")
 
@@ -123,7 +123,7 @@ class Keeper:
         for copier in self._copiers:
             copier.join(0.05)
         how = f"exited with {code}" if code > 0 else f"was ended by a signal ({signal.strsignal(-code)})"
-        last_line = self._transcript.last_lines.get(prefix, b"").decode(errors="replace")
+        last_line = self._output.last_lines.get(prefix, b"").decode(errors="replace")
         return f"{who} {how} on {self._machine}" + (f": {last_line}" if last_line else "")
 
     def _memory_used(self) -> int:
@@ -134,7 +134,7 @@ class Keeper:
                     sizes.append(measure(process))
             return sum(sizes)
 
-        if (resident := total(lambda process: process.memory_info().rss)) <= self._orders["memory"]:
+        if (resident := total(lambda process: process.memory_info().rss)) <= self._settings["memory"]:
             return resident
         # Slower, but a page that forked loaders share counts once.
         return total(lambda process: getattr(info := process.memory_full_info(), "pss", info.uss))
@@ -172,8 +172,8 @@ if __name__ == "__main__":
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     idle_detection.lower_own_session()
-    keeper = Keeper(json.loads(Path(sys.argv[1]).read_text()))
+    runner = JobRunner(json.loads(Path(sys.argv[1]).read_text()))
     for number in (signal.SIGTERM, signal.SIGINT):  # handled, and so not inherited as ignored
-        signal.signal(number, keeper.stop)
-    keeper.run()
+        signal.signal(number, runner.stop)
+    runner.run()
     os._exit(0)

@@ -4,14 +4,16 @@ import json
 import sqlite3
 import time
 import uuid
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from oxteam import storage
 from oxteam.errors import UserError
-from oxteam.team.jobs.records import Job
+from oxteam.team.jobs.records import JobRecord
 from oxteam.team.transfer.blob_store import digest_of, is_digest
 
 QUEUE_VERSION = 1
@@ -24,6 +26,9 @@ PRAGMA user_version = {QUEUE_VERSION};
 COMMIT;
 """
 _OUTPUT_AT_ONCE = 2 << 20
+# Fields that format version 1 stores under other keys.
+_KEY_OF = {"request": "ask", "resources": "room", "rendezvous": "meeting", "next_state": "verdict"}
+_FIELD_OF = {key: name for name, key in _KEY_OF.items()}
 
 
 class JobStore:
@@ -48,19 +53,19 @@ class JobStore:
     def next_id(self) -> int:
         return int(self._run("SELECT coalesce(max(id), 0) + 1 FROM jobs")[0][0])
 
-    def save(self, job: Job) -> None:
+    def save(self, job: JobRecord) -> None:
         with self._writing(synchronous="FULL"):
-            self._run("INSERT OR REPLACE INTO jobs VALUES (?, ?, ?)", job.id, job.state, json.dumps(asdict(job)))
+            self._run("INSERT OR REPLACE INTO jobs VALUES (?, ?, ?)", job.id, job.state, _encode(job))
 
-    def job(self, number: int) -> Job:
+    def job(self, number: int) -> JobRecord:
         if not 0 < number < 2**63 or not (found := self._jobs("id = ?", number)):
             raise UserError(f"There is no job {number}. `oxteam jobs` lists them.")
         return found[0]
 
-    def unfinished(self) -> list[Job]:
+    def unfinished(self) -> list[JobRecord]:
         return self._jobs("state IN ('queued', 'running')")
 
-    def finished(self, latest: int = -1) -> list[Job]:
+    def finished(self, latest: int = -1) -> list[JobRecord]:
         return self._jobs("state NOT IN ('queued', 'running') ORDER BY id DESC LIMIT ?", latest)
 
     def add_output(self, job: int, attempt: int, node: int, start: int, text: bytes) -> None:
@@ -71,15 +76,15 @@ class JobStore:
     def output(self, job: int, after: int) -> tuple[int, bytes]:
         """Some of what came after the cursor `after`, and the next cursor."""
         text = b""
-        for (entry,) in self._run("SELECT id FROM output WHERE job = ? AND id > ? ORDER BY id", job, after):
-            after, text = entry, text + self._run("SELECT text FROM output WHERE id = ?", entry)[0][0]
+        for (row,) in self._run("SELECT id FROM output WHERE job = ? AND id > ? ORDER BY id", job, after):
+            after, text = row, text + self._run("SELECT text FROM output WHERE id = ?", row)[0][0]
             if len(text) > _OUTPUT_AT_ONCE:
                 break
         return after, text
 
-    def _jobs(self, condition: str, *values: object) -> list[Job]:
+    def _jobs(self, condition: str, *values: object) -> list[JobRecord]:
         rows = self._run(f"SELECT record FROM jobs WHERE {condition}", *values)
-        return [Job.from_json(json.loads(record)) for (record,) in rows]
+        return [_decode(record) for (record,) in rows]
 
     def _run(self, statement: str, *values: object) -> list[sqlite3.Row]:
         return self._database.execute(statement, values).fetchall()
@@ -91,6 +96,18 @@ class JobStore:
             yield
         except sqlite3.OperationalError as error:
             raise UserError(f"The leader cannot write {self._path}: {error}. Free some space there.") from error
+
+
+def _encode(job: JobRecord) -> str:
+    return json.dumps(asdict(job, dict_factory=partial(_renamed, _KEY_OF)))
+
+
+def _decode(record: str) -> JobRecord:
+    return JobRecord.from_json(json.loads(record, object_pairs_hook=partial(_renamed, _FIELD_OF)))
+
+
+def _renamed(names: Mapping[str, str], pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    return {names.get(name, name): value for name, value in pairs}
 
 
 class PieceStore:

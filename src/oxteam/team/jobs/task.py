@@ -19,7 +19,7 @@ from typing import Any
 from oxteam import storage
 from oxteam.errors import UserError
 from oxteam.team.jobs import env_vars, file_transfer, working_dir
-from oxteam.team.jobs.records import Launch, Room, Spec
+from oxteam.team.jobs.records import JobSpec, LaunchMode, Resources
 from oxteam.team.net.rpc import RpcClient
 from oxteam.team.transfer.blob_store import BlobCache
 
@@ -28,43 +28,43 @@ _OUTPUT_AT_ONCE = 1 << 20
 
 
 @dataclass
-class Site:
+class AgentContext:
     team: str
     machine: str
     host: str
-    room: Room
+    capacity: Resources
     folder: Path
-    dial: Callable[[], RpcClient]
+    connect: Callable[[], RpcClient]
 
 
 class Task:
-    def __init__(self, site: Site, assignment: Mapping[str, Any]) -> None:
-        self._site, self._spec = site, Spec.from_json(assignment["spec"])
-        self._which = {key: assignment[key] for key in ("job", "attempt", "node")}
-        self._room = Room.from_json(assignment["room"])
-        self._folder = site.folder / f"{assignment['job']}.{assignment['attempt']}"
+    def __init__(self, context: AgentContext, assignment: Mapping[str, Any]) -> None:
+        self._context, self._spec = context, JobSpec.from_json(assignment["spec"])
+        self._ids = {key: assignment[key] for key in ("job", "attempt", "node")}
+        self._resources = Resources.from_json(assignment["resources"])
+        self._folder = context.folder / f"{assignment['job']}.{assignment['attempt']}"
         self._work = self._folder / "work"
-        self._line = site.dial()
-        self._meeting: asyncio.Future[list[Any]] = asyncio.Future()
-        self._keeper: subprocess.Popen[bytes] | None = None
+        self._rpc = context.connect()
+        self._rendezvous: asyncio.Future[list[Any]] = asyncio.Future()
+        self._runner: subprocess.Popen[bytes] | None = None
         self._preparing = asyncio.create_task(self._prepare())
         self._running = asyncio.create_task(self._run())
 
     def follow(self, assignment: Mapping[str, Any]) -> None:
         if assignment["stop"]:
             self.stop()
-        elif assignment["meeting"] and not self._meeting.done():
-            self._meeting.set_result(assignment["meeting"])
+        elif assignment["rendezvous"] and not self._rendezvous.done():
+            self._rendezvous.set_result(assignment["rendezvous"])
 
     def stop(self) -> None:
         self._preparing.cancel()
-        if self._keeper and self._keeper.stdin:
+        if self._runner and self._runner.stdin:
             with suppress(OSError):
-                self._keeper.stdin.close()
+                self._runner.stdin.close()
 
     def wait_for_processes(self) -> None:
-        if self._keeper:
-            self._keeper.wait()
+        if self._runner:
+            self._runner.wait()
 
     async def abandon(self) -> None:
         self.stop()
@@ -74,36 +74,40 @@ class Task:
 
     async def _prepare(self) -> dict[Path, tuple[int, int]]:
         """Returns the files as they stand before the job. The keeper is started last, with no pause after it."""
-        listing = await file_transfer.read_listing(self._line, self._spec.files)
+        listing = await file_transfer.read_listing(self._rpc, self._spec.files)
         with storage.writing(self._work):
             for name in ("", *listing["folders"]):
                 (self._work / name).mkdir(parents=True, exist_ok=True)
-        await file_transfer.download(self._line, listing["files"], self._work, BlobCache())
-        before, meeting = await asyncio.to_thread(working_dir.stamps, self._work), None
-        if self._spec.launch is Launch.ranks:
-            with socket.create_server((self._site.host, 0)) as held:  # until every machine has its files
-                await self._line.call("report", self._which | {"meeting": held.getsockname()})
-                meeting = await self._meeting
-        self._start_keeper(meeting, listing["files"])
+        await file_transfer.download(self._rpc, listing["files"], self._work, BlobCache())
+        before, rendezvous = await asyncio.to_thread(working_dir.stamps, self._work), None
+        if self._spec.launch is LaunchMode.ranks:
+            with socket.create_server((self._context.host, 0)) as listener:  # until every machine has its files
+                await self._rpc.call("report", self._ids | {"rendezvous": listener.getsockname()})
+                rendezvous = await self._rendezvous
+        self._start_runner(rendezvous, listing["files"])
         return before
 
-    def _start_keeper(self, meeting: list[Any] | None, files: Mapping[str, Any]) -> None:
-        site, spec = self._site, self._spec
-        shared = env_vars.for_job(self._which["job"], site.team, self._room)
-        ranks = env_vars.for_ranks(self._which, spec.ask, self._room, site.host, meeting) if meeting else [{}]
-        orders = {
+    def _start_runner(self, rendezvous: list[Any] | None, files: Mapping[str, Any]) -> None:
+        context, spec = self._context, self._spec
+        shared = env_vars.for_job(self._ids["job"], context.team, self._resources)
+        ranks = (
+            env_vars.for_ranks(self._ids, spec.request, self._resources, context.host, rendezvous)
+            if rendezvous
+            else [{}]
+        )
+        settings = {
             "command": spec.command,
             "environments": [shared | rank for rank in ranks],
-            "seconds": spec.ask.seconds,
-            "memory": spec.ask.memory or site.room.memory,
+            "seconds": spec.request.seconds,
+            "memory": spec.request.memory or context.capacity.memory,
             "requirements": spec.requirements,
             "hashes": {name: file["pieces"] for name, file in files.items()} if spec.requirements else {},
-            "machine": site.machine,
+            "machine": context.machine,
             "outcome": str(self._folder / "outcome.json"),
         }
-        (self._folder / "orders.json").write_text(json.dumps(orders))
-        self._keeper = subprocess.Popen(
-            [sys.executable, "-P", "-m", "oxteam.team.jobs.runner", self._folder / "orders.json"],
+        (self._folder / "settings.json").write_text(json.dumps(settings))
+        self._runner = subprocess.Popen(
+            [sys.executable, "-P", "-m", "oxteam.team.jobs.runner", self._folder / "settings.json"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             cwd=self._work,
@@ -112,7 +116,7 @@ class Task:
         )
 
     async def _run(self) -> None:
-        with closing(self._line):
+        with closing(self._rpc):
             last: dict[str, Any] = {"written": []}
             try:
                 await asyncio.wait([self._preparing])
@@ -121,10 +125,12 @@ class Task:
                     await self._relay_output()
                     await self._report(self._outcome())
                     tree = await asyncio.to_thread(working_dir.written_since, self._work, before)
-                    last["written"] = await file_transfer.upload(self._line, tree) if tree.files else []
+                    last["written"] = await file_transfer.upload(self._rpc, tree) if tree.files else []
             except Exception as error:
                 self.stop()
-                last["problem"] = f"on {self._site.machine}: {error if isinstance(error, UserError) else repr(error)}"
+                last["problem"] = (
+                    f"on {self._context.machine}: {error if isinstance(error, UserError) else repr(error)}"
+                )
             await self._report(last)
 
     async def _relay_output(self) -> None:
@@ -132,11 +138,11 @@ class Task:
         unsent, start, ended = bytearray(), 0, Future[None]()
 
         def read() -> None:
-            assert self._keeper is not None and self._keeper.stdout is not None
-            with self._keeper.stdout as output:
+            assert self._runner is not None and self._runner.stdout is not None
+            with self._runner.stdout as output:
                 while chunk := os.read(output.fileno(), 65536):
                     unsent.extend(chunk)
-            self._keeper.wait()
+            self._runner.wait()
             ended.set_result(None)
 
         threading.Thread(target=read, daemon=True).start()
@@ -148,24 +154,24 @@ class Task:
             text = bytes(unsent[:_OUTPUT_AT_ONCE])
             text = text[: text.rfind(b"\n") + 1] or text  # other machines' lines must not land inside one
             with suppress(UserError):  # the leader's disk is full, which need not end the job
-                await self._line.call("report", self._which | {"start": start}, [text])
+                await self._rpc.call("report", self._ids | {"start": start}, [text])
             del unsent[: len(text)]
             start += len(text)
             await asyncio.wait([waited], timeout=0 if len(unsent) > _OUTPUT_AT_ONCE else _SEND_SECONDS)
 
     def _outcome(self) -> dict[str, Any]:
-        assert self._keeper is not None
+        assert self._runner is not None
         self.stop()
         with suppress(OSError, ValueError):
             return dict(json.loads((self._folder / "outcome.json").read_text()))
         if sys.platform != "win32":
             with suppress(OSError):
-                os.killpg(self._keeper.pid, signal.SIGKILL)
-        return {"exit_code": 1, "problem": f"it was killed on {self._site.machine}"}
+                os.killpg(self._runner.pid, signal.SIGKILL)
+        return {"exit_code": 1, "problem": f"it was killed on {self._context.machine}"}
 
-    async def _report(self, news: dict[str, Any]) -> None:
+    async def _report(self, report: dict[str, Any]) -> None:
         while True:
             with suppress(UserError):
-                await self._line.call("report", self._which | news)
+                await self._rpc.call("report", self._ids | report)
                 return
             await asyncio.sleep(5)

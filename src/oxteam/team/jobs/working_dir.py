@@ -11,7 +11,7 @@ from pathspec import GitIgnoreSpec
 
 from oxteam import storage
 from oxteam.errors import UserError, size_in_words, some
-from oxteam.team.jobs.file_transfer import Tree
+from oxteam.team.jobs.file_transfer import FileTree
 
 Rules = list[tuple[Path, GitIgnoreSpec]]
 
@@ -19,20 +19,22 @@ _NEVER = (".git", "__pycache__")
 
 
 @dataclass(frozen=True)
-class Limit:
+class FolderLimit:
     size: int
     files: int
     cure: str
 
 
-WORKING_FOLDER = Limit(200_000_000, 20_000, "Name what the job does not need in .gitignore, and pass data as --data.")
-DATA = Limit(100_000_000_000, 500_000, "Keep so much on a disk that the machines share.")
-WRITTEN = Limit(20_000_000_000, 100_000, "Have it write to a disk that the machines share.")
+WORKING_FOLDER = FolderLimit(
+    200_000_000, 20_000, "Name what the job does not need in .gitignore, and pass data as --data."
+)
+DATA = FolderLimit(100_000_000_000, 500_000, "Keep so much on a disk that the machines share.")
+WRITTEN = FolderLimit(20_000_000_000, 100_000, "Have it write to a disk that the machines share.")
 
 
-def pack(folder: Path, extras: Sequence[Path], command: Sequence[str]) -> tuple[Tree, list[str], list[str]]:
+def pack(folder: Path, extras: Sequence[Path], command: Sequence[str]) -> tuple[FileTree, list[str], list[str]]:
     """The job's files, where each of `extras` lies among them, and `command` with its paths changed to match."""
-    tree, places = Tree(), []
+    tree, places = FileTree(), []
     extras = [Path(os.path.abspath(extra)) for extra in extras]  # noqa: PTH100  # links keep their names
     keys_and_caches = storage.state_folder().resolve(), storage.cache_folder().resolve()
     _add(tree, "", folder, _walk(folder, _rules_above(folder), {*extras, *keys_and_caches}), WORKING_FOLDER)
@@ -58,8 +60,8 @@ def stamps(folder: Path) -> dict[Path, tuple[int, int]]:
     return {path: _stamp(path) for path in _walk(folder, None, set(), follow=False) if path.is_file()}
 
 
-def written_since(folder: Path, before: dict[Path, tuple[int, int]]) -> Tree:
-    tree = Tree()
+def written_since(folder: Path, before: dict[Path, tuple[int, int]]) -> FileTree:
+    tree = FileTree()
     _add(tree, "", folder, iter([path for path, stamp in stamps(folder).items() if stamp != before.get(path)]), WRITTEN)
     return tree
 
@@ -69,7 +71,7 @@ def _stamp(path: Path) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def _add(tree: Tree, place: str, root: Path, paths: Iterator[Path], limit: Limit) -> None:
+def _add(tree: FileTree, place: str, root: Path, paths: Iterator[Path], limit: FolderLimit) -> None:
     sizes: Counter[str] = Counter()
     total = 0
     for number, path in enumerate(paths, 1):

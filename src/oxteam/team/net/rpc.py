@@ -42,14 +42,14 @@ def handler_for(services: Mapping[str, Service]) -> Callable[..., Awaitable[dict
 class RpcClient:
     """One call at a time. It dials when it has to. OSError: the leader is lost."""
 
-    def __init__(self, scheduler: Callable[[], str], security: TeamSecurity, patient: bool = False) -> None:
-        """A `patient` line repeats a call until the leader is back, so its calls must bear repeating."""
-        self._scheduler, self._security, self._patient = scheduler, security, patient
+    def __init__(self, scheduler: Callable[[], str], security: TeamSecurity, retrying: bool = False) -> None:
+        """A `retrying` line repeats a call until the leader is back, so its calls must bear repeating."""
+        self._scheduler, self._security, self._retrying = scheduler, security, retrying
         self._comm: Comm | None = None
 
     async def call(self, verb: str, body: Any = None, pieces: Sequence[bytes] = (), bulky: bool = False) -> Message:
         seconds = TIMEOUTS.bulk_call if bulky or pieces else TIMEOUTS.long_poll + TIMEOUTS.connect
-        while self._patient:
+        while self._retrying:
             with suppress(OSError):
                 return await self._try(verb, body, pieces, seconds)
             await asyncio.sleep(TIMEOUTS.retry / 2)

@@ -16,7 +16,7 @@ _JOB_ID = {"slurm": "${SLURM_JOB_ID}", "pbs": "${PBS_JOBID%%.*}"}
 
 
 @dataclass(frozen=True)
-class Order:
+class BatchRequest:
     system: str  # slurm or pbs
     cores: int
     memory: int
@@ -29,59 +29,60 @@ class Order:
     setup: Sequence[str] = ()
 
 
-def batch_job(order: Order, token: str) -> Any:
+def batch_job(request: BatchRequest, token: str) -> Any:
     try:
         from dask_jobqueue.pbs import PBSJob
         from dask_jobqueue.slurm import SLURMJob
     except ImportError as error:
         raise UserError(f"Hiring {missing_extra('batch')}") from error
-    for text in filter(None, (order.queue, order.account, order.resources, *order.directives)):
+    for text in filter(None, (request.queue, request.account, request.resources, *request.directives)):
         if not text.isprintable():
             raise UserError(f"{text!r} would not stay on one line of the batch script. Remove its line break.")
-    if order.resources and order.system != "pbs":
+    if request.resources and request.system != "pbs":
         raise UserError("--resources is for PBS. For Slurm, use --directive.")
-    seconds, directives = math.ceil(order.seconds), [*order.directives]
+    seconds, directives = math.ceil(request.seconds), [*request.directives]
     settings: dict[str, Any] = {}
-    if order.system == "slurm":
-        directives += [f"--gres=gpu:{order.gpus}"] * bool(order.gpus)
+    if request.system == "slurm":
+        directives += [f"--gres=gpu:{request.gpus}"] * bool(request.gpus)
     else:
-        chunk = f"select=1:ncpus={order.cores}:mem={math.ceil(order.memory / 2**20)}mb" + f":ngpus={order.gpus}" * bool(
-            order.gpus
+        chunk = (
+            f"select=1:ncpus={request.cores}:mem={math.ceil(request.memory / 2**20)}mb"
+            + f":ngpus={request.gpus}" * bool(request.gpus)
         )
-        settings["resource_spec"] = order.resources or chunk
-    job = (SLURMJob if order.system == "slurm" else PBSJob)(
+        settings["resource_spec"] = request.resources or chunk
+    job = (SLURMJob if request.system == "slurm" else PBSJob)(
         scheduler="unused",
         name="oxteam",
         job_name="oxteam",
-        cores=order.cores,
+        cores=request.cores,
         processes=1,
-        memory=order.memory,
+        memory=request.memory,
         walltime=f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}",
-        queue=order.queue,
-        account=order.account,
+        queue=request.queue,
+        account=request.account,
         job_extra_directives=directives,
         # A home on the node: keys stay off shared disks, and the invite out of the list of processes.
         job_script_prologue=[
-            *order.setup,
+            *request.setup,
             'export OXTEAM_HOME="$(mktemp -d)"',
             "trap 'rm -rf \"$OXTEAM_HOME\"' EXIT",
             f'echo {shlex.quote(token)} > "$OXTEAM_HOME/invite"',
         ],
         **settings,
     )
-    join = shlex.join([sys.executable, "-m", "oxteam", "join", "--dedicated", "--memory", str(order.memory)])
-    share = f"--threads {order.cores} --device cpu" if not order.gpus else f"--cores {order.cores}"
-    job._command_template = f'{join} {share} --name "{order.system}-{_JOB_ID[order.system]}" "$OXTEAM_HOME/invite"'
+    join = shlex.join([sys.executable, "-m", "oxteam", "join", "--dedicated", "--memory", str(request.memory)])
+    share = f"--threads {request.cores} --device cpu" if not request.gpus else f"--cores {request.cores}"
+    job._command_template = f'{join} {share} --name "{request.system}-{_JOB_ID[request.system]}" "$OXTEAM_HOME/invite"'
     return job
 
 
-def hire(order: Order, token: str, workers: int, submitted: Callable[[str], None]) -> None:
+def run_batch_jobs(request: BatchRequest, token: str, workers: int, submitted: Callable[[str], None]) -> None:
     """Keep the batch jobs until interrupted, then cancel them."""
-    jobs = [batch_job(order, token) for _ in range(workers)]
+    jobs = [batch_job(request, token) for _ in range(workers)]
     if not shutil.which(program := jobs[0].submit_command.split()[0]):
         raise UserError(f"{program} is not on this machine. Run this on the cluster's login node, with --team INVITE.")
 
-    async def keep() -> None:
+    async def submit_and_wait() -> None:
         try:
             for job in jobs:
                 await job.start()
@@ -95,4 +96,4 @@ def hire(order: Order, token: str, workers: int, submitted: Callable[[str], None
                 await job.close()
 
     os.umask(0o077)  # the script passes through a temporary file, and holds the invite
-    asyncio.run(keep())
+    asyncio.run(submit_and_wait())

@@ -22,43 +22,45 @@ from distributed import Worker
 
 from oxteam import tls
 from oxteam.errors import UserError
-from oxteam.team.auth.credentials import Membership, Unreachable
-from oxteam.team.cluster.watch import follow_roll
+from oxteam.team.auth.credentials import LeaderUnreachable, Membership
+from oxteam.team.cluster.watch import follow_workers
 from oxteam.team.executors.launcher import ExecutorSpec, Launcher
 from oxteam.team.jobs.agent import Agent
-from oxteam.team.jobs.records import Room
+from oxteam.team.jobs.records import Resources
 from oxteam.team.net import addresses
 from oxteam.team.net.dask_tls import DASK_SETTINGS, LOOPBACK, UNUSED_HTTP_PORT, TeamSecurity, quieten_dask
 from oxteam.team.system import idle_detection, resources
-from oxteam.team.system.limits import Offer
-from oxteam.team.system.resources import Seat
+from oxteam.team.system.limits import NodeLimits
+from oxteam.team.system.resources import WorkerSpec
 from oxteam.timeouts import TIMEOUTS
 
 REFUSED = 2  # the exit status when the leader will not have this machine
 
 
-class Host:
+class Daemon:
     def __init__(self) -> None:
         # One folder for Dask's, multiprocessing's and executors' temporary files, as none of them gets to tidy up.
         self._scratch = tempfile.tempdir = tempfile.mkdtemp(prefix="oxteam-")
         self._executors = Launcher()
         self._workers: list[Worker] = []
         self._agent: Agent | None = None
-        self._duties: list[asyncio.Task[None]] = []
+        self._tasks: list[asyncio.Task[None]] = []
         self._ports: Sequence[int] = addresses.ANY_PORT
 
     async def run(self) -> NoReturn:
         with self._ending_on_error():
             while line := await asyncio.to_thread(sys.stdin.readline):
-                order = json.loads(line)
-                if "preload" in order:
-                    self._executors.preload(order["preload"])
-                elif "membership" in order:
-                    seats = [Seat(**seat) for seat in order["seats"]]
-                    self._work(Membership.from_json(order["membership"]), seats, Offer(**order["offer"]))
+                command = json.loads(line)
+                if "preload" in command:
+                    self._executors.preload(command["preload"])
+                elif "membership" in command:
+                    specs = [WorkerSpec(**spec) for spec in command["workers"]]
+                    self._join(Membership.from_json(command["membership"]), specs, NodeLimits(**command["limits"]))
                 else:
-                    security = TeamSecurity(tls.Identity(**order["identity"]))
-                    await self._seat(Seat(**order["seat"]), "this machine", order["scheduler"], LOOPBACK, security)
+                    security = TeamSecurity(tls.Identity(**command["identity"]))
+                    await self._start_worker(
+                        WorkerSpec(**command["worker"]), "this machine", command["scheduler"], LOOPBACK, security
+                    )
         self._exit(0)
 
     @contextmanager
@@ -72,47 +74,47 @@ class Host:
             _say(f"oxteam: a worker could not start: {error!r}")
             self._exit(1)
 
-    def _begin(self, duty: Awaitable[None]) -> None:
+    def _start_task(self, work: Awaitable[None]) -> None:
         async def watched() -> None:
             with self._ending_on_error():
-                await duty
+                await work
 
-        self._duties.append(asyncio.create_task(watched()))
+        self._tasks.append(asyncio.create_task(watched()))
 
-    def _work(self, membership: Membership, seats: list[Seat], offer: Offer) -> None:
-        cores = sum(seat.threads or 0 for seat in seats)
-        owner = idle_detection.OwnerWatch(cores, psutil.cpu_count(logical=False) or cores)
-        if offer.cores:
-            os.environ[resources.CORES_VARIABLE] = str(offer.cores)
-            idle_detection.keep_to(offer.cores)
-        if offer.memory:
-            os.environ[resources.MEMORY_VARIABLE] = str(offer.memory)
+    def _join(self, membership: Membership, specs: list[WorkerSpec], limits: NodeLimits) -> None:
+        cores = sum(spec.threads or 0 for spec in specs)
+        detector = idle_detection.IdleDetector(cores, psutil.cpu_count(logical=False) or cores)
+        if limits.cores:
+            os.environ[resources.CORES_VARIABLE] = str(limits.cores)
+            idle_detection.pin_to_cores(limits.cores)
+        if limits.memory:
+            os.environ[resources.MEMORY_VARIABLE] = str(limits.memory)
         security, self._ports = TeamSecurity(membership.identity), addresses.ports_after(membership.port)
-        room = Room(cores, resources.memory(), tuple(seat.gpu for seat in seats if seat.gpu))
-        self._agent = agent = Agent(membership, security, room, lambda: owner.needed)
-        self._begin(self._stay_joined(membership, seats, security, agent))
-        self._begin(agent.run())
-        if not offer.dedicated:
-            self._begin(_mind(owner))
+        capacity = Resources(cores, resources.memory(), tuple(spec.gpu for spec in specs if spec.gpu))
+        self._agent = agent = Agent(membership, security, capacity, lambda: detector.owner_is_active)
+        self._start_task(self._stay_joined(membership, specs, security, agent))
+        self._start_task(agent.run())
+        if not limits.dedicated:
+            self._start_task(_watch_owner(detector))
 
     async def _stay_joined(
-        self, membership: Membership, seats: list[Seat], security: TeamSecurity, agent: Agent
+        self, membership: Membership, specs: list[WorkerSpec], security: TeamSecurity, agent: Agent
     ) -> None:
         """Executors and jobs outlive the connection: they go on while the leader restarts."""
         while True:
             joined = False
-            with suppress(OSError, Unreachable):
+            with suppress(OSError, LeaderUnreachable):
                 scheduler, own_host = await asyncio.to_thread(membership.greet, to_work=True)
-                async with aclosing(follow_roll(scheduler, security)) as roll:
-                    await anext(roll)  # who is revoked, before any port opens
+                async with aclosing(follow_workers(scheduler, security)) as updates:
+                    await anext(updates)  # who is revoked, before any port opens
                     agent.connect(scheduler, own_host)
-                    for seat in seats:
-                        await self._seat(seat, membership.name, scheduler, own_host, security)
+                    for spec in specs:
+                        await self._start_worker(spec, membership.name, scheduler, own_host, security)
                     joined = True
-                    _say(f"Working in the team {membership.team} as {', '.join(seat.name for seat in seats)}.")
-                    async for entries in roll:
+                    _say(f"Working in the team {membership.team} as {', '.join(spec.name for spec in specs)}.")
+                    async for listed in updates:
                         self._executors.revoke(security.guard.revoked)
-                        if not {worker.id for worker in self._workers} <= {entry.session for entry in entries}:
+                        if not {worker.id for worker in self._workers} <= {worker.session for worker in listed}:
                             break
             if joined:
                 _say("Lost the leader. Trying again until it answers.")
@@ -120,16 +122,18 @@ class Host:
             await asyncio.gather(*map(_close, workers))
             await asyncio.sleep(0 if joined else TIMEOUTS.retry)
 
-    async def _seat(self, seat: Seat, machine_name: str, scheduler: str, host: str, security: TeamSecurity) -> None:
+    async def _start_worker(
+        self, spec: WorkerSpec, machine_name: str, scheduler: str, host: str, security: TeamSecurity
+    ) -> None:
         async def start_executor(entry: str, imports: Sequence[str]) -> tuple[int, str]:
             self._executors.revoke(security.guard.revoked)
-            spec = ExecutorSpec(entry, imports, host, self._ports, security.identity, self._scratch)
-            return await asyncio.to_thread(self._executors.start, spec)
+            executor = ExecutorSpec(entry, imports, host, self._ports, security.identity, self._scratch)
+            return await asyncio.to_thread(self._executors.start, executor)
 
         async def stop_executor(pid: int) -> None:
             await asyncio.to_thread(self._executors.stop, pid)
 
-        description = vars(seat) | {
+        description = vars(spec) | {
             "machine": machine_name,
             "slot": len(self._workers),
             "cores": resources.cores(),
@@ -139,7 +143,7 @@ class Host:
         }
         worker = Worker(
             scheduler,
-            name=seat.name,
+            name=spec.name,
             host=host,
             port=f"{self._ports[0]}:{self._ports[-1]}" if len(self._ports) > 1 else 0,
             protocol="tls",
@@ -157,7 +161,7 @@ class Host:
         try:
             await worker.start()
         except RuntimeError as error:
-            raise OSError(f"{seat.name} could not register: {error.__cause__}") from error
+            raise OSError(f"{spec.name} could not register: {error.__cause__}") from error
 
     def _exit(self, status: int) -> NoReturn:
         self._executors.stop()
@@ -171,13 +175,17 @@ class Host:
         os._exit(status)  # an orderly close would wait for a scheduler that may be dead
 
 
-async def _mind(owner: idle_detection.OwnerWatch) -> None:
+async def _watch_owner(detector: idle_detection.IdleDetector) -> None:
     while True:
         await asyncio.sleep(TIMEOUTS.owner_check)
-        was_needed = owner.needed
-        await asyncio.to_thread(owner.look)
-        if owner.needed != was_needed:
-            _say("Stepping aside: your own programs need this machine." if owner.needed else "Taking work again.")
+        was_needed = detector.owner_is_active
+        await asyncio.to_thread(detector.measure)
+        if detector.owner_is_active != was_needed:
+            _say(
+                "Stepping aside: your own programs need this machine."
+                if detector.owner_is_active
+                else "Taking work again."
+            )
 
 
 async def _close(worker: Any) -> None:
@@ -193,8 +201,8 @@ def _say(text: str) -> None:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the owner, who may still need the workers
-    if "--humble" in sys.argv:
+    if "--low-priority" in sys.argv:
         idle_detection.lower_priority()  # before any thread starts, as Linux gives each its own
     quieten_dask()
     with dask.config.set(DASK_SETTINGS), asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
-        runner.run(Host().run())
+        runner.run(Daemon().run())

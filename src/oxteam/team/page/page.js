@@ -92,9 +92,9 @@ async function refresh() {
     show("runs", team.runs.length ? team.runs.flatMap(run) : [quiet("Nothing has trained since the leader started.")]);
     show("jobs", jobs(team));
     show("join", [team.join]);
-    show("pulse", [state("live")]);
+    show("connection", [state("live")]);
   } catch {
-    show("pulse", [make("span", { class: "lost" }, "the leader does not answer; trying again")]);
+    show("connection", [make("span", { class: "lost" }, "the leader does not answer; trying again")]);
   }
   setTimeout(refresh, 1000);
 }

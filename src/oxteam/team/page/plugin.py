@@ -15,12 +15,12 @@ BROWSERS = "oxteam.kernels.browser.gateway:open_gate"
 
 
 @dataclass(frozen=True)
-class Annex:
+class PagePlugin:
     package: str  # that has its page's files
     services: Mapping[str, Service]  # for members
     handlers: Mapping[str, tuple[Any, dict[str, Any]]]  # Tornado's, by their names after the token
     settings: Mapping[str, Any]
-    guests: Callable[[], list[dict[str, Any]]]  # for the status page
+    list_clients: Callable[[], list[dict[str, Any]]]  # for the status page
 
 
 def own_certificate(certificate: Path, key: Path | None) -> tuple[ssl.SSLContext, str | None]:

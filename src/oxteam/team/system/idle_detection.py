@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 _NICENESS = 19
-_LOOKS = 5  # that must agree
+_SAMPLES = 5  # that must agree
 _BUSY, _CALM = 0.4, 0.2  # the owner's use, as a share of the cores on offer
 
 
@@ -32,7 +32,7 @@ def lower_own_session() -> None:
             Path("/proc/self/autogroup").write_text(str(niceness))
 
 
-def keep_to(cores: int) -> None:
+def pin_to_cores(cores: int) -> None:
     """A hard cap, for jobs that heed no thread count. Members that share a machine would take the same cores."""
     with suppress(AttributeError, psutil.Error):  # macOS has no affinity
         own = psutil.Process()
@@ -43,29 +43,29 @@ def keep_to(cores: int) -> None:
         own.cpu_affinity(chosen)
 
 
-class OwnerWatch:
-    """Call `look` every `TIMEOUTS.owner_check`. The owner's programs are all that are not oxteam's."""
+class IdleDetector:
+    """Call `measure` every `TIMEOUTS.owner_check`. The owner's programs are all that are not oxteam's."""
 
     def __init__(self, cores_offered: int, cores_in_all: int) -> None:
-        self.needed = False
+        self.owner_is_active = False
         self._offered, self._kept_back = cores_offered, max(0, cores_in_all - cores_offered)
-        self._shares: deque[float] = deque(maxlen=_LOOKS)
+        self._shares: deque[float] = deque(maxlen=_SAMPLES)
         self._then, self._busy_then = time.monotonic(), _busy_seconds()
         self._theirs_then: dict[psutil.Process, float] = {}
 
-    def look(self) -> None:
+    def measure(self) -> None:
         now, busy = time.monotonic(), _busy_seconds()
         seconds, used = now - self._then, busy - self._busy_then
         # Going through every process is dear, so it waits until the machine as a whole is busy.
         theirs = _owners_seconds() if used / seconds > self._kept_back + _CALM * self._offered else {}
         grown = sum(total - self._theirs_then[each] for each, total in theirs.items() if each in self._theirs_then)
         self._then, self._busy_then, self._theirs_then = now, busy, theirs
-        self.note(min(grown, used) / seconds)
+        self.record(min(grown, used) / seconds)
 
-    def note(self, cores_used: float) -> None:
+    def record(self, cores_used: float) -> None:
         self._shares.append((cores_used - self._kept_back) / self._offered)
-        if len(self._shares) == _LOOKS:
-            self.needed = max(self._shares) > _CALM if self.needed else min(self._shares) > _BUSY
+        if len(self._shares) == _SAMPLES:
+            self.owner_is_active = max(self._shares) > _CALM if self.owner_is_active else min(self._shares) > _BUSY
 
 
 def _busy_seconds() -> float:

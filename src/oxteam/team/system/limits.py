@@ -10,7 +10,7 @@ _LEAST_MEMORY = 10**6
 
 
 @dataclass(frozen=True)
-class Offer:
+class NodeLimits:
     threads: int | None = None
     device: str | None = None
     cores: int | None = None

@@ -49,7 +49,7 @@ def gpus() -> list[str]:
 
 
 @dataclass(frozen=True)
-class Seat:
+class WorkerSpec:
     """A worker that a machine is to run. A job chooses what is None."""
 
     name: str
@@ -58,12 +58,14 @@ class Seat:
     gpu: str | None = None  # that it takes, or may take if it has chosen no device
 
 
-def seats(name: str, threads: int | None, device: str | None, gpus: Sequence[str], cores: int) -> list[Seat]:
+def worker_specs(
+    name: str, threads: int | None, device: str | None, gpus: Sequence[str], cores: int
+) -> list[WorkerSpec]:
     """A worker for each GPU, with two cores to feed it, and one for the cores that are left."""
     if threads or device or not gpus:
         gpu = next((gpu for gpu in gpus if device in (None, gpu, gpu.partition(":")[0])), None)
-        return [Seat(name, device, threads or cores, gpu)]
+        return [WorkerSpec(name, device, threads or cores, gpu)]
     feeding = max(1, min(2, cores // len(gpus)))
-    made = [Seat(f"{name}-{gpu.replace(':', '')}", gpu, feeding, gpu) for gpu in gpus]
+    made = [WorkerSpec(f"{name}-{gpu.replace(':', '')}", gpu, feeding, gpu) for gpu in gpus]
     spare = cores - feeding * len(gpus)
-    return [*made, Seat(f"{name}-cpu", "cpu", spare)] if spare > 0 else made
+    return [*made, WorkerSpec(f"{name}-cpu", "cpu", spare)] if spare > 0 else made

@@ -30,7 +30,7 @@ class BlobCache:
     def __init__(self) -> None:
         self._folder = storage.cache_folder() / "blobs-1"
         self._bound = int(float(os.environ.get("OXTEAM_CACHE_GB", DEFAULT_GB)) * 1e9)
-        self._room = 0
+        self._bytes_left = 0
         self._lock = threading.Lock()
 
     def get(self, digest: str) -> bytes | None:
@@ -47,15 +47,15 @@ class BlobCache:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             if len(content) > self._bound or shutil.disk_usage(self._folder).free < _SPARE_DISK + len(content):
                 return
-            if len(content) > self._room:
-                self._room = max(len(content), int(_SLACK * self._bound))
-                storage.trim(self._folder, self._bound, self._room)
+            if len(content) > self._bytes_left:
+                self._bytes_left = max(len(content), int(_SLACK * self._bound))
+                storage.trim(self._folder, self._bound, self._bytes_left)
             try:
                 draft.write_bytes(content)
                 draft.replace(self._file(digest))
             finally:
                 draft.unlink(missing_ok=True)
-            self._room -= len(content)
+            self._bytes_left -= len(content)
 
     def _file(self, digest: str) -> Path:
         assert is_digest(digest)

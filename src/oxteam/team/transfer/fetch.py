@@ -90,9 +90,9 @@ class BlobFetcher:
         digest = self._ask("file", path, _stamp(path)).result()
         return None if digest is None else self._blob(digest)
 
-    def module(self, name: str) -> remote_import.Source | None:
+    def module(self, name: str) -> remote_import.ModuleSource | None:
         found = self._ask("module", name).result()
-        return found and remote_import.Source(found[0], found[1], self._blob(found[2]))
+        return found and remote_import.ModuleSource(found[0], found[1], self._blob(found[2]))
 
     def _blob(self, digest: str) -> bytes:
         if (content := self._cache.get(digest)) is None:

@@ -17,7 +17,7 @@ from types import ModuleType
 
 
 @dataclass(frozen=True)
-class Source:
+class ModuleSource:
     origin: str
     is_package: bool
     code: bytes
@@ -31,14 +31,16 @@ def own_names() -> frozenset[str]:
     return frozenset(names - sys.stdlib_module_names - {"oxteam", "__main__"})
 
 
-def own_source(name: str) -> Source | None:
+def own_source(name: str) -> ModuleSource | None:
     spec = _spec(name)
     if spec is None or not _is_own(spec):
         return None
     is_package = spec.submodule_search_locations is not None
     if spec.origin is None:
-        return Source("", is_package, b"")  # a folder with no __init__.py
-    return Source(spec.origin, is_package, Path(spec.origin).read_bytes()) if spec.origin.endswith(".py") else None
+        return ModuleSource("", is_package, b"")  # a folder with no __init__.py
+    return (
+        ModuleSource(spec.origin, is_package, Path(spec.origin).read_bytes()) if spec.origin.endswith(".py") else None
+    )
 
 
 def install_line(module: str) -> str:
@@ -49,12 +51,12 @@ def install_line(module: str) -> str:
     return f"pip install {' '.join(pinned) or top}"
 
 
-class CallersModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+class DriverModuleFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Imports `names` from the caller, ahead of any older copies on this machine."""
 
-    def __init__(self, names: frozenset[str], fetch: Callable[[str], Source | None]) -> None:
+    def __init__(self, names: frozenset[str], fetch: Callable[[str], ModuleSource | None]) -> None:
         self._names, self._fetch = names, fetch
-        self._sources: dict[str, Source] = {}
+        self._sources: dict[str, ModuleSource] = {}
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name.partition(".")[0] not in self._names or (source := self._fetch(name)) is None:

@@ -129,7 +129,9 @@ class Driver:
         last = self._state.last_step
         view = StepView(run.step, last, run.epoch, self._batches.epoch_of(last), run.loss, workers)
         self._progress.step(view, ended)
-        self._replicas.team.cluster.tell(vars(view) | {"workers": {name: vars(each) for name, each in workers.items()}})
+        self._replicas.team.cluster.report_step(
+            vars(view) | {"workers": {name: vars(each) for name, each in workers.items()}}
+        )
 
     def _close_epoch(self) -> None:
         run = self._run

@@ -5,9 +5,13 @@ import subprocess
 import sys
 import time
 import uuid
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 import psutil
+import pytest
+from typer.testing import CliRunner
+
+from oxteam import cli
 
 OXTEAM = [sys.executable, "-m", "oxteam"]
 
@@ -63,6 +67,20 @@ def refusal(*words, **options):
     assert (done.returncode, done.stdout) == (2, ""), done.stderr
     assert "Traceback" not in done.stderr
     return done.stderr
+
+
+def invoke(*words, team=None):
+    """The standard output of a command run in this process, which saves its imports. A UserError is raised as it is.
+
+    `team` stands in for the one that the command would start or connect to.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        for module in vars(cli).values() if team else ():
+            if hasattr(module, "open_team"):
+                patch.setattr(module, "open_team", lambda *_, **__: nullcontext(team))
+        done = CliRunner().invoke(cli.app, [str(word) for word in words], catch_exceptions=False)
+    assert done.exit_code == 0, done.output
+    return done.stdout
 
 
 def wait_until(condition, process=None):

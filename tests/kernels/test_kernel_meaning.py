@@ -67,7 +67,7 @@ def test_long_loops_finish(backend):
 
 
 @pytest.mark.parametrize("shape", [(1,), (131,), (7, 67), (67, 3), (1, 1), (3, 5, 37), (13, 11, 2), (0,), (4, 0, 3)])
-def test_every_cell_of_an_awkward_shape_is_its_own(backend, shape):
+def test_every_cell_of_an_awkward_shape_gets_its_own_indices(backend, shape):
     found = kernel(lambda at: at).over(shape, backend=backend)()
     np.testing.assert_array_equal(found, np.moveaxis(np.indices(shape), 0, -1), strict=True)
 
@@ -120,14 +120,14 @@ def test_no_name_is_reserved(backend):
     main, loop, out, _exit, fn, var, cell, é = range(8)
 
     def named(at, state, words):
-        seek, fuel, _1, f32, print = state, words, é, _exit, cell
-        return at[0] + main + loop + out + fn + var + seek + fuel + _1 + f32 + print
+        seek, iterations_left, _1, f32, print = state, words, é, _exit, cell
+        return at[0] + main + loop + out + fn + var + seek + iterations_left + _1 + f32 + print
 
     assert_like_python(named, (9,), backend, 10, 20)
 
 
 def scalar_functions():
-    for function in {*functions.PRIMITIVES, *functions.WRITTEN}:
+    for function in {*functions.PRIMITIVES, *functions.LIBRARY_FUNCTIONS}:
         for module in math, np:
             if getattr(module, function.__name__, None) is function and not isinstance(function, type):
                 yield f"{module.__name__}.{function.__name__}"
@@ -168,17 +168,17 @@ def test_every_type_of_array_in_and_out(backend, dtype):
     np.testing.assert_array_equal(found, values[::-1], strict=True)
 
 
-def test_an_array_in_another_dress_gives_the_same():
+def test_an_arrays_layout_and_container_do_not_matter():
     plain, copy = np.arange(24.0, dtype=np.float32).reshape(4, 6), kernel(lambda at, a: a[at]).over((4, 6))
-    dresses = (
+    variants = (
         np.asfortranarray(plain),
         plain.astype(">f4"),
         plain.repeat(2, 1)[:, ::2],
         plain.tolist(),
         plain.astype("f2"),
     )
-    for dress in (*dresses, Image.fromarray(plain), np.broadcast_to(plain, plain.shape), np.ma.array(plain)):
-        np.testing.assert_array_equal(copy(dress), plain)
+    for variant in (*variants, Image.fromarray(plain), np.broadcast_to(plain, plain.shape), np.ma.array(plain)):
+        np.testing.assert_array_equal(copy(variant), plain)
 
 
 def test_floats_are_as_wide_as_the_arrays_unless_told():
@@ -256,10 +256,10 @@ def test_whole_numbers_never_wrap(backend):
 
 
 @needs_webgpu
-def test_an_input_past_a_gpus_buffer(webgpu, monkeypatch):
-    if webgpu.device.buffer_bytes > 2**28:
-        monkeypatch.setattr(webgpu.device, "buffer_bytes", 2**27)
-    rows = webgpu.device.buffer_bytes // 4096 + 1000
+def test_an_input_larger_than_a_gpus_buffer(webgpu, monkeypatch):
+    if webgpu.gpu.buffer_bytes > 2**28:
+        monkeypatch.setattr(webgpu.gpu, "buffer_bytes", 2**27)
+    rows = webgpu.gpu.buffer_bytes // 4096 + 1000
     large = np.zeros((rows, 1024), np.float32)
     large[:, 5] = np.arange(rows)
     found = kernel(lambda at, a: a[at[0] - 1, 5] + a[(at[0] + 1) % len(a), 5]).over(rows, backend="webgpu")(large)
@@ -285,7 +285,7 @@ def test_colours_make_an_image(backend, tmp_path):
     assert (grey.mode, np.asarray(grey).tolist()) == ("L", [[0, 100, 255]])
 
 
-def test_each_call_sees_its_surroundings_as_they_are_now():
+def test_each_call_sees_the_current_values_of_captured_variables():
     scale, table = 2, np.arange(100)
 
     def helper(x):

@@ -10,7 +10,7 @@ from kernel_tools import needs_webgpu
 from random_kernels import generated
 
 import oxteam
-from oxteam.kernels.call import Call, Stop
+from oxteam.kernels.call import Call, StopFlag
 from oxteam.kernels.cpu.engine import CpuEngine
 from oxteam.kernels.distributed import partition, tiling
 from oxteam.kernels.spans import Spans
@@ -35,9 +35,9 @@ def test_cpu_and_python_give_pythons_own_bits(seed, tmp_path):
 
 @needs_webgpu
 @pytest.mark.parametrize("seed", SEEDS[::2])  # a software GPU compiles slowly
-def test_webgpu_agrees_even_if_it_pauses_at_every_other_turn(seed, tmp_path, monkeypatch):
+def test_webgpu_agrees_even_if_it_pauses_at_every_other_iteration(seed, tmp_path, monkeypatch):
     if seed % 4:
-        monkeypatch.setattr("oxteam.kernels.gpu.engine.GpuEngine._fuel", lambda *_: 2)
+        monkeypatch.setattr("oxteam.kernels.gpu.engine.GpuEngine._max_iterations", lambda *_: 2)
     function, shape, arguments, expected = generated(seed, tmp_path)
     assert_agrees(oxteam.kernel(function).over(shape, backend="webgpu"), arguments, expected, 1e-5)
 
@@ -48,14 +48,14 @@ def test_a_tile_needs_no_row_but_those_that_it_is_said_to_read(seed, tmp_path):
     if expected is IndexError:
         return
     launch = oxteam.kernel(function).over(shape, backend="cpu", precision=64)
-    program, numbers, arrays = launch._kernel._prepare(launch._wishes, arguments, {})
+    program, numbers, arrays = launch._kernel._prepare(launch._compile_options, arguments, {})
     call = Call(program, shape, tuple(numbers), tuple(array.shape for array in arrays))
     for rows in range(1), range(shape[0] // 2, shape[0]):
         sparse = [np.full_like(array, 77) for array in arrays]
         for array, copy, read in zip(arrays, sparse, call.rows_read(rows), strict=True):
             for run in read:
                 copy[run] = array[run]
-        CpuEngine(1).compute(call, sparse, rows, out := call.new_output(len(rows)), Stop())
+        CpuEngine(1).compute(call, sparse, rows, out := call.new_output(len(rows)), StopFlag())
         np.testing.assert_array_equal(out, expected[rows])
 
 
@@ -75,10 +75,10 @@ def test_spans_are_sets(a, b):
 
 
 @given(spans.filter(bool), spans, spans, st.integers(1, 50))
-def test_a_tile_is_some_pending_rows(pending, home, taken, size):
-    rows = tiling.next_rows(40, size, pending, home, taken)
+def test_a_tile_is_some_pending_rows(pending, affinity, taken, size):
+    rows = tiling.next_rows(40, size, pending, affinity, taken)
     assert 0 < len(rows) <= size
-    assert set(rows) <= members(pending & home or pending)
+    assert set(rows) <= members(pending & affinity or pending)
 
 
 @pytest.mark.parametrize(
@@ -89,10 +89,10 @@ def test_a_tile_is_some_pending_rows(pending, home, taken, size):
         (0.02, {"ann": range(400)}, None),  # a border would cost more than bob saves
     ],
 )
-def test_a_pipelines_rows_move_once_staying_has_cost_as_much(row_seconds, wanted, step):
-    now, moved = partition.first_bands({"ann": Spans.of((0, 400)), "bob": Spans()}, 400, 4), []
+def test_a_pipeline_is_rebalanced_once_the_time_lost_equals_the_cost_of_moving(row_seconds, wanted, step):
+    now, moved = partition.first_partition({"ann": Spans.of((0, 400)), "bob": Spans()}, 400, 4), []
     for turn in range(200):
-        before, now = now, partition.next_bands(now, {"ann": 10_000, "bob": 10_000}, row_seconds, 400, 4)
+        before, now = now, partition.next_partition(now, {"ann": 10_000, "bob": 10_000}, row_seconds, 400, 4)
         moved += [turn] * (now.rows != before.rows)
     assert now.rows == wanted
     assert moved == ([] if step is None else [pytest.approx(step, abs=1)])

@@ -36,9 +36,9 @@ def team(lab):
         yield team
 
 
-def helper_of(team, name):
-    fleet = devices.roster_of(team).fleet
-    return psutil.Process(next(executor for executor in fleet._posts if executor.name == name).started.result()[0])
+def executor_of(team, name):
+    pool = devices.registry_of(team).pool
+    return psutil.Process(next(executor for executor in pool._entries if executor.name == name).started.result()[0])
 
 
 def by_numpy(heat, steps):
@@ -56,7 +56,7 @@ def test_every_worker_takes_part_and_is_reported(team):
     assert sorted(joined) == sorted(reports[-1].cells) == ["ann", "bob"]
     done = [report.done for report in reports]
     assert done == sorted(set(done)) and done[-1] == reports[-1].total == 301 * 37
-    assert not any("torch" in mapped.path for mapped in helper_of(team, "ann").memory_maps())
+    assert not any("torch" in mapped.path for mapped in executor_of(team, "ann").memory_maps())
 
     async def together():
         return await asyncio.gather(*(launch.run_async(SEEDS, turns) for turns in (100, 200, 300)))
@@ -72,7 +72,7 @@ def test_every_worker_takes_part_and_is_reported(team):
 def test_small_work_stays_here_and_large_work_does_not(team):
     reports = []
     kernel(lambda at, a: a[at] + 1).over(301, team, on_progress=reports.append)(SEEDS)
-    assert list(reports[-1].cells) == ["this machine"] and devices.roster_of(team).fleet is None
+    assert list(reports[-1].cells) == ["this machine"] and devices.registry_of(team).pool is None
 
     def until_shared(report):
         if {"ann", "bob"} <= set(report.cells):
@@ -83,17 +83,17 @@ def test_small_work_stays_here_and_large_work_does_not(team):
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
-def test_the_tiles_of_a_lost_or_late_worker_are_redone(team, fate):
-    struck = []
+def test_the_tiles_of_a_lost_or_late_worker_are_redone(team, signal_number):
+    signalled = []
 
-    def strike(report):
-        if "bob" in report.cells and not struck:
-            struck.append(helper_of(team, "bob"))
-            struck[0].send_signal(fate)
+    def send_signal(report):
+        if "bob" in report.cells and not signalled:
+            signalled.append(executor_of(team, "bob"))
+            signalled[0].send_signal(signal_number)
 
-    found = churn.over((301, 37), team, spread=True, on_progress=strike)(SEEDS, 20_000)
+    found = churn.over((301, 37), team, spread=True, on_progress=send_signal)(SEEDS, 20_000)
     np.testing.assert_array_equal(found, churned(SEEDS, 37, 20_000))
-    assert struck
+    assert signalled
 
 
 def test_a_machine_joins_mid_run(lab, team):
@@ -112,16 +112,16 @@ def test_a_machine_joins_mid_run(lab, team):
     wait_until(lambda: "cy" not in team.workers)
 
 
-def test_a_stencil_stays_on_the_workers_and_outlives_one_and_then_all(team):
+def test_a_kept_stencil_survives_losing_one_worker_and_then_the_team(team):
     start = np.random.default_rng(0).random((41, 41, 41))
     step, heat = example("heat").diffuse.over(start.shape, team, keep=True, spread=True), start.copy()
     first = step(heat)
     heat[:], heat = 0, first  # the user's array is theirs again
     for turn in range(1, 30):
         heat = step(heat)
-        assert not heat._stock.at(None)
+        assert not heat._array.held_by(None)
         if turn == 15:
-            helper_of(team, "bob").kill()
+            executor_of(team, "bob").kill()
     np.testing.assert_allclose(heat.numpy(), by_numpy(start, 30), rtol=1e-12)
     later = step(step(heat))
     team.close()
@@ -129,14 +129,14 @@ def test_a_stencil_stays_on_the_workers_and_outlives_one_and_then_all(team):
     np.testing.assert_allclose(first, by_numpy(start, 1), rtol=1e-12)
 
 
-def test_a_long_past_is_cut_short_and_a_result_can_go_to_another_team(team, monkeypatch):
+def test_a_long_lineage_is_truncated_and_a_result_can_go_to_another_team(team, monkeypatch):
     step = example("heat").diffuse.over((20, 20, 20), team, keep=True, spread=True)
-    held = step(start := np.random.default_rng(0).random((20, 20, 20)))
+    remote = step(start := np.random.default_rng(0).random((20, 20, 20)))
     monkeypatch.setattr(lineage, "_MOST_SECONDS", 0)
-    held = step(held)
-    assert held._stock.recipe is None
+    remote = step(remote)
+    assert remote._array.lineage is None
     monkeypatch.undo()
-    found = example("heat").diffuse.over(held.shape, backend="python")(step(held))
+    found = example("heat").diffuse.over(remote.shape, backend="python")(step(remote))
     np.testing.assert_allclose(found, by_numpy(start, 4), rtol=1e-12)
 
 
@@ -156,10 +156,10 @@ def test_a_local_team_and_a_leader_that_works(team_of):
     with oxteam.Team.lead(host="127.0.0.1", port=0, name="solo", threads=1) as team:
         found = churn.over((301, 37), team, workers=1, on_progress=reports.append)(SEEDS, 100)
         assert (found == expected).all() and list(reports[-1].cells) == ["solo"]
-        assert not devices.roster_of(team).fleet._posts
+        assert not devices.registry_of(team).pool._entries
     with one_worker_of(team_of(2), "") as team:
         launch = churn.over((301, 37), team, spread=True)
-    assert (launch(SEEDS, 100) == expected).all() and team not in devices._rosters
+    assert (launch(SEEDS, 100) == expected).all() and team not in devices._registries
 
 
 def test_only_the_rows_that_are_read_travel_and_only_once(tmp_path):
@@ -172,7 +172,7 @@ def test_only_the_rows_that_are_read_travel_and_only_once(tmp_path):
             lab.join(name, prefix=machine.prefix)
 
         def moved(work):
-            """Megabytes that the caller sent and received."""
+            """Megabytes that the driver sent and received."""
             counters = [psutil.net_io_counters(pernic=True)[f"ox{os.getpid()}"]]
             result = work()
             counters.append(psutil.net_io_counters(pernic=True, nowrap=False)[f"ox{os.getpid()}"])
@@ -186,9 +186,9 @@ def test_only_the_rows_that_are_read_travel_and_only_once(tmp_path):
             assert 12 < sent < 15 and 4 < received < 6  # b twice, and a once
 
             double = kernel(lambda at, x: 2 * x[at]).over((1000, 1000), team, spread=True, keep=True)
-            held, sent, received = moved(lambda: double(double(double(b))))
+            remote, sent, received = moved(lambda: double(double(double(b))))
             assert sent < 1 and received < 1
-            np.testing.assert_array_equal(held, 8 * b)
+            np.testing.assert_array_equal(remote, 8 * b)
         with oxteam.Team.connect(lab.invite) as team:  # new executors, which find b in their machines' caches
             _, sent, _ = moved(lambda: example("matmul").matmul.over((1000, 1000), team, spread=True)(b, b))
             assert sent < 1

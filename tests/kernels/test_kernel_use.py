@@ -140,7 +140,7 @@ def test_cancelling_an_awaited_call_stops_it(backend):
 def test_a_gpu_and_the_cores_share_a_call_and_the_cores_take_what_it_cannot(monkeypatch):
     engine = native.open_gpu()[0]
     monkeypatch.setattr(native, "open_gpu", lambda: (engine, True))
-    monkeypatch.setattr(devices, "_alone", lambda: devices.Roster(None, False))
+    monkeypatch.setattr(devices, "_alone", lambda: devices.DeviceRegistry(None, False))
     cube, reports = kernel(lambda at, n: (n + at[0]) ** 3), []
     for n, workers in (0, {"this machine", "this machine (GPU)"}), (10_000, {"this machine"}):
         found = cube.over(1000, spread=True, on_progress=reports.append)(n)

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from oxteam.kernels import ir
 from oxteam.kernels.ir import Assign, Atom, Const, Program, Var
-from oxteam.kernels.liveness import feeding
+from oxteam.kernels.liveness import dependencies
 from oxteam.kernels.spans import Spans
 
 _ANY = Spans.of((-(2**63), 2**63))
@@ -53,7 +53,7 @@ def rows_read(program: Program, given: tuple[int | None, ...], shape: tuple[int,
 def _index_arithmetic(program: Program) -> tuple[list[Assign], list[Assign]]:
     every = ir.assignments(program.body)
     loads = [assign for assign in every if assign.op == "load"]
-    needed = feeding(program.body, [load.args[0] for load in loads])
+    needed = dependencies(program.body, [load.args[0] for load in loads])
     return loads, [assign for assign in every if assign.target in needed and assign.target.type == "int"]
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from oxteam.errors import UserError
 from oxteam.kernels import faults, ir
 from oxteam.kernels.bounds import rows_read
-from oxteam.kernels.faults import Fault
+from oxteam.kernels.faults import CellFault
 from oxteam.kernels.ir import Program
 from oxteam.kernels.spans import Spans
 
@@ -43,25 +43,25 @@ class Call:
     def rows_read(self, rows: range) -> list[Spans]:
         return rows_read(self.program, tuple(n if type(n) is int else None for n in self.given), self.shape, rows)
 
-    def error_of(self, fault: Fault, int_bits: int = 64) -> UserError:
-        site = self.program.sites[fault.site]
+    def error_of(self, fault: CellFault, int_bits: int = 64) -> UserError:
+        location = self.program.locations[fault.location]
         if fault.reason == faults.FAILED_CHECK:
-            error, message = site.error, site.message.format(fault.value)
+            error, message = location.error, location.message.format(fault.value)
         elif fault.reason == faults.OVERFLOW:
             error, message = "overflow", f"A whole number does not fit in {int_bits} bits."
         else:
-            number, axis = site.array, fault.reason - faults.BAD_INDEX
+            number, axis = location.array, fault.reason - faults.BAD_INDEX
             where = f"axis {axis} of {self.program.arrays[number].name}, whose shape is {self.array_shapes[number]}"
             error, message = "index", f"The index {fault.value} is out of range for {where}."
-        return faults.ERRORS[error](f"{site}\n{message} (In {self.program.name}, at the cell {fault.cell}.)")
+        return faults.ERRORS[error](f"{location}\n{message} (In {self.program.name}, at the cell {fault.cell}.)")
 
 
-class Stop:
+class StopFlag:
     """A flag that compiled loops can watch."""
 
     def __init__(self) -> None:
         self.word = np.zeros(1, np.int64)
-        self.follower: Stop | None = None
+        self.follower: StopFlag | None = None
 
     def set(self) -> None:
         self.word[0] = 1
@@ -70,12 +70,14 @@ class Stop:
 
     def check(self) -> None:
         if self.word[0]:
-            raise faults.Stopped
+            raise faults.Cancelled
 
 
 class Engine(Protocol):
-    def compute(self, call: Call, arrays: Sequence[NDArray[Any]], rows: range, out: NDArray[Any], stop: Stop) -> float:
+    def compute(
+        self, call: Call, arrays: Sequence[NDArray[Any]], rows: range, out: NDArray[Any], stop: StopFlag
+    ) -> float:
         """Fill `out` with those rows. Of `arrays`, only the rows that they read need be right.
 
-        Returns the seconds that it took, compiling aside. Raises `Fault`, `Declined` or `Stopped`.
+        Returns the seconds that it took, compiling aside. Raises `CellFault`, `Declined` or `Cancelled`.
         """

@@ -3,40 +3,40 @@
 from dataclasses import dataclass
 
 from oxteam.errors import UserError
-from oxteam.kernels.ir import Site
+from oxteam.kernels.ir import SourceLocation
 
 FAILED_CHECK, OVERFLOW, BAD_INDEX = 0, 1, 2  # a bad index adds its axis
 REASONS = 16
 MOST_AXES = 8
 
 
-def code_of(site: int, reason: int) -> int:
-    return site * REASONS + reason
+def code_of(location: int, reason: int) -> int:
+    return location * REASONS + reason
 
 
 @dataclass
-class Fault(Exception):
+class CellFault(Exception):
     code: int
     cell: tuple[int, ...]
     value: int = 0
 
     @property
-    def site(self) -> int:
+    def location(self) -> int:
         return self.code // REASONS
 
     @property
     def reason(self) -> int:
         return self.code % REASONS
 
-    def __reduce__(self) -> tuple[type["Fault"], tuple[int, tuple[int, ...], int]]:
-        return Fault, (self.code, self.cell, self.value)
+    def __reduce__(self) -> tuple[type["CellFault"], tuple[int, tuple[int, ...], int]]:
+        return CellFault, (self.code, self.cell, self.value)
 
 
 class Declined(Exception):
     """A device cannot compute this call, though another may. The message says why, and follows "it"."""
 
 
-class Stopped(Exception):
+class Cancelled(Exception):
     """The caller no longer wants this work."""
 
 
@@ -75,5 +75,5 @@ ERRORS = {
 }
 
 
-def outside_subset(site: Site, problem: str) -> UserError:
-    return UserError(f"{site}\n{problem} For Python beyond what kernels allow, use `team.map(function, items)`.")
+def outside_subset(location: SourceLocation, problem: str) -> UserError:
+    return UserError(f"{location}\n{problem} For Python beyond what kernels allow, use `team.map(function, items)`.")

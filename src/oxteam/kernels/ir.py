@@ -42,7 +42,7 @@ class Assign:
     target: Var
     op: str
     args: tuple[Atom, ...]
-    site: int
+    location: int
     array: int = -1
 
     @property
@@ -56,7 +56,7 @@ class Check:
 
     holds: Atom
     value: Atom
-    site: int
+    location: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +65,7 @@ class Debug:
 
     code: str
     args: tuple[Atom, ...]
-    site: int
+    location: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +76,7 @@ class If:
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class LabelledBlock:
     """`Exit(label)` goes on after it. One that `repeats` is a loop, and has no other way out."""
 
     label: int
@@ -89,11 +89,11 @@ class Exit:
     label: int
 
 
-Statement = Assign | Check | Debug | If | Block | Exit
+Statement = Assign | Check | Debug | If | LabelledBlock | Exit
 
 
 @dataclass(frozen=True)
-class Site:
+class SourceLocation:
     """A line of the user's code. A `Check`'s has the name of its error, and a message with a {} for the value."""
 
     file: str
@@ -125,7 +125,7 @@ class Program:
     cell_shape: tuple[int, ...]  # how the results of one cell are laid out
     dtype: str  # of the output
     float_bits: int
-    sites: Sequence[Site]
+    locations: Sequence[SourceLocation]
 
     @property
     def given(self) -> tuple[Var, ...]:
@@ -137,7 +137,7 @@ class Program:
         return hashlib.sha256(repr(self).encode()).hexdigest()
 
     @cached_property
-    def loops(self) -> list[Block]:
+    def loops(self) -> list[LabelledBlock]:
         return loops_in(self.body)
 
     @cached_property
@@ -168,7 +168,7 @@ def walk(body: Sequence[Statement]) -> Iterator[Statement]:
         if isinstance(statement, If):
             yield from walk(statement.then)
             yield from walk(statement.otherwise)
-        elif isinstance(statement, Block):
+        elif isinstance(statement, LabelledBlock):
             yield from walk(statement.body)
 
 
@@ -187,11 +187,11 @@ def assignments(body: Sequence[Statement]) -> list[Assign]:
     return [statement for statement in walk(body) if isinstance(statement, Assign)]
 
 
-def loops_in(body: Sequence[Statement]) -> list[Block]:
-    return [statement for statement in walk(body) if isinstance(statement, Block) and statement.repeats]
+def loops_in(body: Sequence[Statement]) -> list[LabelledBlock]:
+    return [statement for statement in walk(body) if isinstance(statement, LabelledBlock) and statement.repeats]
 
 
 def leaving(body: Sequence[Statement]) -> set[int]:
     """The labels outside `body` that it may exit to."""
     every = list(walk(body))
-    return {s.label for s in every if isinstance(s, Exit)} - {s.label for s in every if isinstance(s, Block)}
+    return {s.label for s in every if isinstance(s, Exit)} - {s.label for s in every if isinstance(s, LabelledBlock)}

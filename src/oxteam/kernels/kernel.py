@@ -17,17 +17,17 @@ from numpy.typing import DTypeLike
 
 from oxteam.errors import UserError, require_positive, size_in_words
 from oxteam.kernels import ir
-from oxteam.kernels.call import Call, Stop
+from oxteam.kernels.call import Call, StopFlag
 from oxteam.kernels.distributed import lineage
-from oxteam.kernels.distributed.array import Recipe, Stock
-from oxteam.kernels.distributed.buffer_pool import Spares
-from oxteam.kernels.distributed.devices import roster_of
-from oxteam.kernels.distributed.run import Manner, Progress
-from oxteam.kernels.gpu.engine import objection
-from oxteam.kernels.language.inputs import form_of, gather, tidied
+from oxteam.kernels.distributed.array import DistributedArray, Lineage
+from oxteam.kernels.distributed.buffer_pool import BufferPool
+from oxteam.kernels.distributed.devices import registry_of
+from oxteam.kernels.distributed.run import KernelProgress, RunOptions
+from oxteam.kernels.gpu.engine import unsupported_reason
+from oxteam.kernels.language.inputs import gather, normalised, type_key
 from oxteam.kernels.language.source import source_of
-from oxteam.kernels.language.translation import Translation, Wishes, translate
-from oxteam.kernels.remote_array import Held
+from oxteam.kernels.language.translation import CompileOptions, Translation, translate
+from oxteam.kernels.remote_array import RemoteArray
 
 if TYPE_CHECKING:
     from oxteam.team.team import Team
@@ -69,9 +69,9 @@ class Kernel:
         spread: bool = False,
         workers: int | None = None,
         timeout: float | None = None,
-        on_progress: Callable[[Progress], object] | None = None,
+        on_progress: Callable[[KernelProgress], object] | None = None,
         on_join: Callable[[str], object] | None = None,
-    ) -> "Launch":
+    ) -> "BoundKernel":
         """A function that takes the kernel's other arguments, and computes every cell of `shape`."""
         extents = _extents(shape)
         require_positive(workers=workers)
@@ -85,17 +85,17 @@ class Kernel:
             raise UserError(f"team must be a Team, such as oxteam.Team.connect() gives, not {team!r}.")
         if workers and (team is None or backend == "python"):
             raise UserError('Waiting for workers needs a team, and a backend other than "python".')
-        manner = Manner(roster_of(team), backend, spread, workers or 0, timeout, on_progress, on_join)
-        return Launch(
+        options = RunOptions(registry_of(team), backend, spread, workers or 0, timeout, on_progress, on_join)
+        return BoundKernel(
             self,
             extents,
-            Wishes(len(extents), _dtype_name(dtype), precision, image, backend),
-            manner,
-            Spares() if keep else None,
+            CompileOptions(len(extents), _dtype_name(dtype), precision, image, backend),
+            options,
+            BufferPool() if keep else None,
         )
 
     def _prepare(
-        self, wishes: Wishes, args: Sequence[Any], keywords: dict[str, Any]
+        self, compile_options: CompileOptions, args: Sequence[Any], keywords: dict[str, Any]
     ) -> tuple[ir.Program, list[Any], list[Any]]:
         """The program for these arguments, with its numbers and its arrays."""
         try:
@@ -103,14 +103,14 @@ class Kernel:
         except TypeError as error:
             raise UserError(f"The arguments do not fit {self.__kernel_function__.__name__}: {error}.") from None
         bound.apply_defaults()
-        arguments = {name: tidied(value, name, True) for name, value in list(bound.arguments.items())[1:]}
-        key = wishes, form_of(values := tuple(arguments.values()), True)
+        arguments = {name: normalised(value, name, True) for name, value in list(bound.arguments.items())[1:]}
+        key = compile_options, type_key(values := tuple(arguments.values()), True)
         known = self._translations.get(key)
-        if known is None or (outside := known.outside_arrays()) is None:
+        if known is None or (outside := known.captured_arrays()) is None:
             if len(self._translations) >= _MOST_TRANSLATIONS:
                 self._translations = {}
-            known = self._translations[key] = translate(self.__kernel_function__, arguments, wishes)
-            outside = known.outside_arrays() or []
+            known = self._translations[key] = translate(self.__kernel_function__, arguments, compile_options)
+            outside = known.captured_arrays() or []
         numbers, arrays = list[Any](), list[Any]()
         gather(values, True, numbers, arrays)
         if wide := [number for number in numbers if isinstance(number, int) and not ir.fits(number, 64)]:
@@ -119,53 +119,55 @@ class Kernel:
 
 
 @dataclass(frozen=True)
-class Launch:
+class BoundKernel:
     _kernel: Kernel
     _shape: tuple[int, ...]
-    _wishes: Wishes
-    _manner: Manner
-    _spares: Spares | None  # if its results are kept
+    _compile_options: CompileOptions
+    _options: RunOptions
+    _buffers: BufferPool | None  # if its results are kept
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
-        program, numbers, arrays = self._kernel._prepare(self._wishes, args, keywords)
-        call, manner = Call(program, self._shape, tuple(numbers), tuple(a.shape for a in arrays)), self._manner
-        if manner.backend == "webgpu" and (reason := objection(call)):
+        program, numbers, arrays = self._kernel._prepare(self._compile_options, args, keywords)
+        call, options = Call(program, self._shape, tuple(numbers), tuple(a.shape for a in arrays)), self._options
+        if options.backend == "webgpu" and (reason := unsupported_reason(call)):
             raise UserError(f'{program.name} cannot run with backend="webgpu": a GPU {reason}. Or use backend="cpu".')
-        output = Stock((*self._shape, *program.cell_shape), np.dtype(program.dtype), bool(self._spares))
+        output = DistributedArray((*self._shape, *program.cell_shape), np.dtype(program.dtype), bool(self._buffers))
         if (size := math.prod(output.shape) * output.dtype.itemsize) > _memory():
             raise UserError(
                 f"The output would take {size_in_words(size)}, and this machine has {size_in_words(_memory())}."
             )
-        held = Held(output, manner.roster) if self._spares else None  # now, so that a failure frees its rows
-        if self._spares:
-            output.here = self._spares.empty(output.shape, output.dtype)
+        remote = (
+            RemoteArray(output, options.registry) if self._buffers else None
+        )  # now, so that a failure frees its rows
+        if self._buffers:
+            output.local = self._buffers.empty(output.shape, output.dtype)
         if size:
             inputs = [
-                self._stock(array, declared.dtype) for array, declared in zip(arrays, program.arrays, strict=True)
+                self._distributed(array, declared.dtype) for array, declared in zip(arrays, program.arrays, strict=True)
             ]
-            lineage.make(output, Recipe(call, inputs, manner.backend), manner)
+            lineage.make(output, Lineage(call, inputs, options.backend), options)
         else:
             output.add(None, output.rows)
-        if self._wishes.image:
+        if self._compile_options.image:
             from PIL import Image
 
-            return Image.fromarray(output.here)
-        return held or output.here
+            return Image.fromarray(output.local)
+        return remote or output.local
 
     async def run_async(self, /, *args: Any, **keywords: Any) -> Any:
         """The same call, awaited. Cancelling it stops the work. Callbacks run on another thread."""
-        cancelled = Stop()
-        launch = replace(self, _manner=replace(self._manner, cancelled=cancelled))
+        cancelled = StopFlag()
+        launch = replace(self, _options=replace(self._options, cancelled=cancelled))
         try:
             return await asyncio.to_thread(launch, *args, **keywords)
         finally:
             cancelled.set()
 
-    def _stock(self, array: Any, dtype: str) -> Stock:
-        if isinstance(array, Held) and array.dtype == dtype:
-            return array._stock_for(self._manner.roster)
+    def _distributed(self, array: Any, dtype: str) -> DistributedArray:
+        if isinstance(array, RemoteArray) and array.dtype == dtype:
+            return array._array_for(self._options.registry)
         with np.errstate(over="ignore"):
-            return Stock.of(np.asarray(array, dtype))
+            return DistributedArray.of(np.asarray(array, dtype))
 
 
 @functools.cache

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from oxteam.kernels import ir
-from oxteam.kernels.ir import Assign, Atom, Block, Exit, If, Program, Statement, Var
+from oxteam.kernels.ir import Assign, Atom, Exit, If, LabelledBlock, Program, Statement, Var
 
 Live = frozenset[Var]
 
@@ -13,7 +13,7 @@ def variables(atoms: Iterable[Atom]) -> Live:
     return frozenset(atom for atom in atoms if isinstance(atom, Var))
 
 
-def feeding(body: Sequence[Statement], wanted: Iterable[Atom]) -> set[Var]:
+def dependencies(body: Sequence[Statement], wanted: Iterable[Atom]) -> set[Var]:
     """`wanted`, and every variable that they are computed from."""
     sources = defaultdict[Var, list[Atom]](list)
     for assign in ir.assignments(body):
@@ -33,14 +33,14 @@ def without_dead_code(body: list[Statement], results: Sequence[Atom]) -> list[St
     def stays(statement: Statement) -> bool:
         return not isinstance(statement, Assign) or statement.op == "load"
 
-    used = feeding(body, [*results, *(atom for s in ir.walk(body) if stays(s) for atom in ir.reads(s))])
+    used = dependencies(body, [*results, *(atom for s in ir.walk(body) if stays(s) for atom in ir.reads(s))])
 
     def swept(statement: Statement) -> Statement:
         match statement:
             case If(condition, then, otherwise):
                 return If(condition, sweep(then), sweep(otherwise))
-            case Block(label, inner, repeats):
-                return Block(label, sweep(inner), repeats)
+            case LabelledBlock(label, inner, repeats):
+                return LabelledBlock(label, sweep(inner), repeats)
         return statement
 
     def sweep(statements: list[Statement]) -> list[Statement]:
@@ -53,9 +53,9 @@ class Liveness:
     """The variables whose values may yet be read, at the places where control can wait or resume."""
 
     def __init__(self, program: Program) -> None:
-        self.after: dict[If | Block, Live] = {}
+        self.after: dict[If | LabelledBlock, Live] = {}
         self.at_else: dict[If, Live] = {}
-        self.at_top: dict[Block, Live] = {}
+        self.at_top: dict[LabelledBlock, Live] = {}
         self._after_label: dict[int, Live] = {}
         self._before(program.body, variables(program.results))
 
@@ -67,14 +67,14 @@ class Liveness:
                 case If(_, then, otherwise):
                     self.after[statement], self.at_else[statement] = live, self._before(otherwise, live)
                     live = self._before(then, live) | self.at_else[statement]
-                case Block():
+                case LabelledBlock():
                     live = self._before_block(statement, live)
                 case Assign(target):
                     live -= {target}
             live |= variables(ir.reads(statement))
         return live
 
-    def _before_block(self, block: Block, live: Live) -> Live:
+    def _before_block(self, block: LabelledBlock, live: Live) -> Live:
         self.after[block] = self._after_label[block.label] = live
         if not block.repeats:
             return self._before(block.body, live)

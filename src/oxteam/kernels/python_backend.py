@@ -12,13 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oxteam.kernels import faults, ir
-from oxteam.kernels.call import Call, Stop
-from oxteam.kernels.faults import Fault, code_of
-from oxteam.kernels.ir import Assign, Atom, Block, Check, Debug, Exit, If, Program, Statement, Var
+from oxteam.kernels.call import Call, StopFlag
+from oxteam.kernels.faults import CellFault, code_of
+from oxteam.kernels.ir import Assign, Atom, Check, Debug, Exit, If, LabelledBlock, Program, Statement, Var
 
 _SYMBOLS = {"add": "+", "offset": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%", "shr": ">>"}
 _SYMBOLS |= {"and": "&", "or": "|", "xor": "^", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
-_FORMS = {
+_TEMPLATES = {
     **{name: f"{{}} {symbol} {{}}" for name, symbol in _SYMBOLS.items()},
     "copy": "{}",
     "within": "{}",
@@ -35,7 +35,9 @@ Line = tuple[int, str, int | None]  # depth, code and site
 
 
 class PythonEngine:
-    def compute(self, call: Call, arrays: Sequence[NDArray[Any]], rows: range, out: NDArray[Any], stop: Stop) -> float:
+    def compute(
+        self, call: Call, arrays: Sequence[NDArray[Any]], rows: range, out: NDArray[Any], stop: StopFlag
+    ) -> float:
         started, program = perf_counter(), call.program
         real = np.dtype(f"float{program.float_bits}").type
         cell_value, flat = _compiled(program), out.reshape(-1, len(program.results))
@@ -45,7 +47,7 @@ class PythonEngine:
                 stop.check()
                 try:
                     flat[place] = cell_value(arrays, stop, *cell, *given)
-                except Fault as fault:
+                except CellFault as fault:
                     fault.cell = cell
                     raise
         return perf_counter() - started
@@ -53,7 +55,7 @@ class PythonEngine:
 
 @lru_cache(maxsize=64)
 def _compiled(program: Program) -> Callable[..., Any]:
-    writer = _Writer(program)
+    writer = _PythonWriter(program)
     lines: list[Line] = [
         (0, f"def cell(_arrays, _stop, {', '.join(map(writer.name, (*program.cell, *program.given)))}):", None),
         (1, "_exit = None", None),
@@ -61,8 +63,8 @@ def _compiled(program: Program) -> Callable[..., Any]:
         (1, f"return ({''.join(f'{writer.name(result)}, ' for result in program.results)})", None),
     ]
     tree = ast.parse("\n".join("    " * depth + code for depth, code, _ in lines))
-    own = [program.sites[site] if site is not None else None for _, _, site in lines]
-    first = program.sites[0] if program.sites else ir.Site("<kernel>", 1, "")
+    own = [program.locations[location] if location is not None else None for _, _, location in lines]
+    first = program.locations[0] if program.locations else ir.SourceLocation("<kernel>", 1, "")
     numbers = list(
         itertools.accumulate(own, lambda n, s: s.line if s and s.file == first.file else n, initial=first.line)
     )
@@ -70,12 +72,12 @@ def _compiled(program: Program) -> Callable[..., Any]:
         if isinstance(node, ast.stmt | ast.expr):
             node.lineno = node.end_lineno = numbers[node.lineno]
             node.col_offset = node.end_col_offset = 0
-    scope = writer.constants | _helpers(program.float_bits)
+    scope = writer.constants | _builtins(program.float_bits)
     exec(compile(tree, first.file, "exec"), scope)
     return scope["cell"]  # type: ignore[no-any-return]
 
 
-class _Writer:
+class _PythonWriter:
     """Every name of its own begins with an underscore, and the user's names that do are not shown."""
 
     def __init__(self, program: Program) -> None:
@@ -104,19 +106,19 @@ class _Writer:
 
     def _statement(self, statement: Statement, depth: int) -> Iterator[Line]:
         match statement:
-            case Assign(target, site=site):
-                yield depth, f"{self.name(target)} = {self._value(statement)}", site
-            case Check(holds, value, site):
-                failure = f"_fail({code_of(site, faults.FAILED_CHECK)}, {self.name(value)})"
-                yield depth, f"if not {self.name(holds)}: {failure}", site
-            case Debug(code, args, site):
-                yield depth, code.format(*map(self.name, args)), site
+            case Assign(target, location=location):
+                yield depth, f"{self.name(target)} = {self._value(statement)}", location
+            case Check(holds, value, location):
+                failure = f"_fail({code_of(location, faults.FAILED_CHECK)}, {self.name(value)})"
+                yield depth, f"if not {self.name(holds)}: {failure}", location
+            case Debug(code, args, location):
+                yield depth, code.format(*map(self.name, args)), location
             case If(condition, then, otherwise):
                 yield depth, f"if {self.name(condition)}:", None
                 yield from self.body(then, depth + 1)
                 yield depth, "else:", None
                 yield from self.body(otherwise, depth + 1)
-            case Block(label, body, repeats):
+            case LabelledBlock(label, body, repeats):
                 if repeats:
                     yield depth, "while _exit is None and not _stop.check():", None
                 yield from self.body(body, depth + repeats)
@@ -127,16 +129,18 @@ class _Writer:
     def _value(self, assign: Assign) -> str:
         args = [self.name(arg) for arg in assign.args]
         if assign.op == "load":
-            code = code_of(assign.site, faults.BAD_INDEX)
+            code = code_of(assign.location, faults.BAD_INDEX)
             value = f"_{assign.target.type}(_load(_arrays[{assign.array}], {code}, {', '.join(args)}))"
         else:
-            value = _FORMS[assign.op].format(*args) if assign.op in _FORMS else f"_{assign.op}({', '.join(args)})"
+            value = (
+                _TEMPLATES[assign.op].format(*args) if assign.op in _TEMPLATES else f"_{assign.op}({', '.join(args)})"
+            )
         if assign.may_fault and assign.target.type == "int":
-            return f"_fitting({value}, {code_of(assign.site, faults.OVERFLOW)})"
+            return f"_fitting({value}, {code_of(assign.location, faults.OVERFLOW)})"
         return value
 
 
-def _helpers(float_bits: int) -> dict[str, Any]:
+def _builtins(float_bits: int) -> dict[str, Any]:
     real = np.dtype(f"float{float_bits}").type
 
     def like_c(function: Callable[[float], float], at_pole: float) -> Callable[[float], Any]:
@@ -149,7 +153,7 @@ def _helpers(float_bits: int) -> dict[str, Any]:
         return compute
 
     names = (*ir.UNARY_MATHS, *ir.BINARY_MATHS)
-    helpers: dict[str, Any] = {
+    functions: dict[str, Any] = {
         **{name: getattr(np, _NUMPY_NAMES.get(name, name), None) for name in names},
         **{function.__name__: function for function in (abs, min, max, int, bool, print, breakpoint)},
         "erf": like_c(math.erf, 0),
@@ -165,11 +169,11 @@ def _helpers(float_bits: int) -> dict[str, Any]:
         "load": _load,
         "fitting": _fitting,
     }
-    return {f"_{name}": helper for name, helper in helpers.items()}
+    return {f"_{name}": function for name, function in functions.items()}
 
 
 def _fail(code: int, value: int = 0) -> None:
-    raise Fault(code, (), value)
+    raise CellFault(code, (), value)
 
 
 def _fitting(number: int, code: int) -> int:

@@ -6,25 +6,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from oxteam.kernels.distributed.array import Stock
-from oxteam.kernels.distributed.devices import Roster
-from oxteam.kernels.distributed.lineage import bring_home
+from oxteam.kernels.distributed.array import DistributedArray
+from oxteam.kernels.distributed.devices import DeviceRegistry
+from oxteam.kernels.distributed.lineage import collect
 
 
-class Held:
+class RemoteArray:
     """What a kernel gives with `keep=True`. Pass it to another kernel, or call `numpy()`."""
 
-    def __init__(self, stock: Stock, roster: Roster) -> None:
-        self._stock, self._roster = stock, roster
-        weakref.finalize(self, stock.release).atexit = False
+    def __init__(self, array: DistributedArray, registry: DeviceRegistry) -> None:
+        self._array, self._registry = array, registry
+        weakref.finalize(self, array.release).atexit = False
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._stock.shape
+        return self._array.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self._stock.dtype
+        return self._array.dtype
 
     @property
     def ndim(self) -> int:
@@ -32,7 +32,7 @@ class Held:
 
     def numpy(self) -> NDArray[Any]:
         """A copy of it, fetched from the workers."""
-        return bring_home(self._stock, self._roster).copy()
+        return collect(self._array, self._registry).copy()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.asarray(self.numpy(), dtype)
@@ -41,7 +41,7 @@ class Held:
         return np.asarray, (self.numpy(),)
 
     def __repr__(self) -> str:
-        return f"Held(shape={self.shape}, dtype={self.dtype})"
+        return f"RemoteArray(shape={self.shape}, dtype={self.dtype})"
 
-    def _stock_for(self, roster: Roster) -> Stock:
-        return self._stock if roster is self._roster else Stock.of(bring_home(self._stock, self._roster))
+    def _array_for(self, registry: DeviceRegistry) -> DistributedArray:
+        return self._array if registry is self._registry else DistributedArray.of(collect(self._array, self._registry))

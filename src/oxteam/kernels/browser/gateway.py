@@ -26,22 +26,22 @@ _PING_SECONDS = 30  # long, as a ping queues behind arrays on a phone's link
 _TICKET = struct.Struct("<I")
 
 
-def open_gate() -> PagePlugin:
-    gate = _Gate()
+def open_gateway() -> PagePlugin:
+    gateway = _Gateway()
     return PagePlugin(
         package=str(__package__),
-        services={"browsers": gate.listing, "browser_run": gate.run, "browser_note": gate.note},
-        handlers={"work": (_Socket, {"gate": gate})},
+        services={"browsers": gateway.listing, "browser_run": gateway.run, "browser_note": gateway.note},
+        handlers={"work": (_Socket, {"gateway": gateway})},
         settings={
             "websocket_max_message_size": MOST_RESULT_BYTES + 1024,
             "websocket_ping_interval": _PING_SECONDS,
             "websocket_ping_timeout": _PING_SECONDS,
         },
-        list_clients=gate.shown,
+        list_clients=gateway.shown,
     )
 
 
-class _Gate:
+class _Gateway:
     """Lives on the leader's event loop."""
 
     def __init__(self) -> None:
@@ -49,7 +49,7 @@ class _Gate:
         self.numbers = itertools.count(1)
         self._changed = asyncio.Event()
 
-    def announce(self) -> None:
+    def notify(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
 
@@ -85,23 +85,23 @@ class _Gate:
 
 
 class _Socket(WebSocketHandler):
-    def initialize(self, gate: _Gate) -> None:
+    def initialize(self, gateway: _Gateway) -> None:
         self.limits: dict[str, int] | None = None
         self.name, self.tiles = "", 0
         self.is_admitted: Callable[[], bool] = lambda: has_token(self)
-        self._gate, self._tickets = gate, itertools.count()
+        self._gateway, self._tickets = gateway, itertools.count()
         self._awaited: dict[int, asyncio.Future[Message | None]] = {}
 
     def prepare(self) -> None:
         if not self.is_admitted():
             self.send_error(403)
-        elif len(self._gate.sockets) >= MOST_BROWSERS:
+        elif len(self._gateway.sockets) >= MOST_BROWSERS:
             self.send_error(503)
 
     def open(self, *_: str, **__: str) -> None:
         self.set_nodelay(True)
-        self.name = f"browser-{next(self._gate.numbers)}"
-        self._gate.sockets.add(self)
+        self.name = f"browser-{next(self._gateway.numbers)}"
+        self._gateway.sockets.add(self)
 
     async def run(self, call: Message) -> Message:
         answer = self._awaited[ticket := next(self._tickets)] = asyncio.Future[Message | None]()
@@ -125,31 +125,31 @@ class _Socket(WebSocketHandler):
             if isinstance(message, bytes):
                 self._answer(_TICKET.unpack_from(message)[0], Message({}, [message[_TICKET.size :]]))
             else:
-                self._hear(json.loads(message[:_MOST_TEXT]))
+                self._handle(json.loads(message[:_MOST_TEXT]))
         except (ValueError, TypeError, KeyError, struct.error, RecursionError, OverflowError):
             self.stop()
 
     def on_close(self) -> None:
-        self._gate.sockets.discard(self)
+        self._gateway.sockets.discard(self)
         for ticket in self._awaited:
             self._answer(ticket, None)
-        self._gate.announce()
+        self._gateway.notify()
 
     def stop(self) -> None:
         self.close(1008)
         self.on_close()
 
-    def _hear(self, said: Any) -> None:
-        if "limits" in said:
+    def _handle(self, fields: Any) -> None:
+        if "limits" in fields:
             bounds = {"buffer_bytes": 2**31 - 4, "storage_buffers": 64}
-            self.limits = {name: min(max(int(said["limits"][name]), 1), most) for name, most in bounds.items()}
+            self.limits = {name: min(max(int(fields["limits"][name]), 1), most) for name, most in bounds.items()}
             self.write_message({"name": self.name})
-            self._gate.announce()
-        elif "lacking" in said:
-            self._answer(said["ticket"], Message({"lacking": [str(digest)[:64] for digest in said["lacking"]]}))
+            self._gateway.notify()
+        elif "lacking" in fields:
+            self._answer(fields["ticket"], Message({"lacking": [str(digest)[:64] for digest in fields["lacking"]]}))
         else:
-            printable = "".join(letter for letter in str(said["error"])[:300] if letter.isprintable())
-            self._answer(said["ticket"], Message({"error": printable}))
+            printable = "".join(letter for letter in str(fields["error"])[:300] if letter.isprintable())
+            self._answer(fields["ticket"], Message({"error": printable}))
 
     def _answer(self, ticket: int, message: Message | None) -> None:
         if (answer := self._awaited.get(ticket)) and not answer.done():

@@ -4,7 +4,7 @@
 const CACHE_BYTES = 256e6, PIPELINES_KEPT = 64, RETRY_MS = 2000, STATUS_BYTES = 32;
 const blocks = new Map(), pipelines = new Map(); // by hash and by text; the oldest first
 const totals = { tiles: 0, cells: 0, received: 0 };
-let buffers = new Map(); // of the last order, by their blocks' hashes
+let buffers = new Map(); // of the last request, by their blocks' hashes
 let device;
 
 const show = (id, text) => { document.getElementById(id).textContent = text; };
@@ -32,25 +32,25 @@ async function openGpu() {
   };
 }
 
-async function pipelineOf(order) {
-  if (!pipelines.has(order.shader)) {
-    const kinds = ["uniform", "storage", "storage", ...order.arrays.map(() => "read-only-storage")];
+async function pipelineOf(request) {
+  if (!pipelines.has(request.shader)) {
+    const kinds = ["uniform", "storage", "storage", ...request.arrays.map(() => "read-only-storage")];
     const layout = device.createBindGroupLayout({
       entries: kinds.map((type, binding) => ({ binding, visibility: GPUShaderStage.COMPUTE, buffer: { type } })),
     });
-    const module = device.createShaderModule({ code: order.shader });
+    const module = device.createShaderModule({ code: request.shader });
     const problem = (await module.getCompilationInfo()).messages.find((message) => message.type === "error");
     if (problem) throw new Error(problem.message);
     const pipeline = await device.createComputePipelineAsync({
       layout: device.createPipelineLayout({ bindGroupLayouts: [layout] }), compute: { module, entryPoint: "main" },
     });
     if (pipelines.size >= PIPELINES_KEPT) pipelines.delete(pipelines.keys().next().value);
-    pipelines.set(order.shader, { pipeline, layout });
+    pipelines.set(request.shader, { pipeline, layout });
   }
-  return pipelines.get(order.shader);
+  return pipelines.get(request.shader);
 }
 
-function filled(parts, usage) {
+function bufferFrom(parts, usage) {
   const size = parts.reduce((sum, part) => sum + part.byteLength, 0);
   const buffer = device.createBuffer({ size: 16 * Math.floor(size / 16 + 1), usage, mappedAtCreation: true });
   const bytes = new Uint8Array(buffer.getMappedRange());
@@ -59,17 +59,17 @@ function filled(parts, usage) {
   return buffer;
 }
 
-function arraysOf(order) {
+function arraysOf(request) {
   const wanted = new Map();
-  for (const digests of order.arrays) {
+  for (const digests of request.arrays) {
     const key = digests.join();
-    wanted.set(key, wanted.get(key) ?? buffers.get(key) ?? filled(digests.map((d) => blocks.get(d)), GPUBufferUsage.STORAGE));
+    wanted.set(key, wanted.get(key) ?? buffers.get(key) ?? bufferFrom(digests.map((d) => blocks.get(d)), GPUBufferUsage.STORAGE));
   }
   for (const [key, buffer] of buffers) if (!wanted.has(key)) buffer.destroy();
   buffers = wanted;
-  let kept = [...blocks.values()].reduce((sum, block) => sum + block.byteLength, 0);
-  for (const [digest, block] of blocks) if (kept > CACHE_BYTES && blocks.delete(digest)) kept -= block.byteLength;
-  return order.arrays.map((digests) => buffers.get(digests.join()));
+  let cachedBytes = [...blocks.values()].reduce((sum, block) => sum + block.byteLength, 0);
+  for (const [digest, block] of blocks) if (cachedBytes > CACHE_BYTES && blocks.delete(digest)) cachedBytes -= block.byteLength;
+  return request.arrays.map((digests) => buffers.get(digests.join()));
 }
 
 async function read(source, size) {
@@ -83,15 +83,15 @@ async function read(source, size) {
   return content;
 }
 
-async function compute(order, isStopped) {
-  const arrays = arraysOf(order), { pipeline, layout } = await pipelineOf(order), usage = GPUBufferUsage;
-  const own = [
-    filled([new Uint32Array(order.words).buffer], usage.UNIFORM),
-    device.createBuffer({ size: Math.max(order.out_bytes, 64), usage: usage.STORAGE | usage.COPY_SRC | usage.COPY_DST }),
-    device.createBuffer({ size: Math.max(order.state_bytes, 4), usage: usage.STORAGE }),
+async function compute(request, isStopped) {
+  const arrays = arraysOf(request), { pipeline, layout } = await pipelineOf(request), usage = GPUBufferUsage;
+  const scratch = [
+    bufferFrom([new Uint32Array(request.words).buffer], usage.UNIFORM),
+    device.createBuffer({ size: Math.max(request.out_bytes, 64), usage: usage.STORAGE | usage.COPY_SRC | usage.COPY_DST }),
+    device.createBuffer({ size: Math.max(request.state_bytes, 4), usage: usage.STORAGE }),
   ];
-  const entries = [...own, ...arrays].map((buffer, binding) => ({ binding, resource: { buffer } }));
-  const group = device.createBindGroup({ layout, entries }), out = own[1];
+  const entries = [...scratch, ...arrays].map((buffer, binding) => ({ binding, resource: { buffer } }));
+  const group = device.createBindGroup({ layout, entries }), out = scratch[1];
   try {
     for (;;) {
       const encoder = device.createCommandEncoder();
@@ -99,26 +99,26 @@ async function compute(order, isStopped) {
       const pass = encoder.beginComputePass();
       pass.setPipeline(pipeline);
       pass.setBindGroup(0, group);
-      pass.dispatchWorkgroups(order.groups);
+      pass.dispatchWorkgroups(request.groups);
       pass.end();
       device.queue.submit([encoder.finish()]);
-      const [paused, faults] = order.state_bytes ? new Uint32Array(await read(out, STATUS_BYTES)) : [];
-      if (faults || !paused || isStopped()) return await read(out, order.out_bytes);
+      const [paused, faults] = request.state_bytes ? new Uint32Array(await read(out, STATUS_BYTES)) : [];
+      if (faults || !paused || isStopped()) return await read(out, request.out_bytes);
     }
   } finally {
-    for (const buffer of own) buffer.destroy();
+    for (const buffer of scratch) buffer.destroy();
   }
 }
 
-async function obey(socket, order, pieces, isStopped) {
-  const answer = (fields) => socket.send(JSON.stringify({ ticket: order.ticket, ...fields }));
-  order.sent.forEach((digest, at) => blocks.set(digest, pieces[at]));
-  const lacking = order.arrays.flatMap((digests) => buffers.has(digests.join()) ? [] : digests.filter((d) => !blocks.has(d)));
+async function handleRequest(socket, request, pieces, isStopped) {
+  const answer = (fields) => socket.send(JSON.stringify({ ticket: request.ticket, ...fields }));
+  request.sent.forEach((digest, at) => blocks.set(digest, pieces[at]));
+  const lacking = request.arrays.flatMap((digests) => buffers.has(digests.join()) ? [] : digests.filter((d) => !blocks.has(d)));
   if (lacking.length) return answer({ lacking });
   setState("working", "busy");
   const filters = ["validation", "out-of-memory", "internal"];
   filters.forEach((filter) => device.pushErrorScope(filter));
-  const result = await compute(order, isStopped).catch((error) => error);
+  const result = await compute(request, isStopped).catch((error) => error);
   const errors = await Promise.all(filters.map(() => device.popErrorScope().catch((error) => error)));
   const problem = result instanceof ArrayBuffer ? errors.find(Boolean) : result;
   if (problem) {
@@ -127,13 +127,13 @@ async function obey(socket, order, pieces, isStopped) {
     return answer({ error: problem.message });
   }
   const reply = new Uint8Array(4 + result.byteLength);
-  new DataView(reply.buffer).setUint32(0, order.ticket, true);
+  new DataView(reply.buffer).setUint32(0, request.ticket, true);
   reply.set(new Uint8Array(result), 4);
   socket.send(reply);
-  if (order.title && !new Uint32Array(result)[0]) {
-    show("kernel", order.title);
+  if (request.title && !new Uint32Array(result)[0]) {
+    show("kernel", request.title);
     show("tiles", (totals.tiles += 1).toLocaleString("en"));
-    show("cells", (totals.cells += order.words[0]).toLocaleString("en"));
+    show("cells", (totals.cells += request.words[0]).toLocaleString("en"));
   }
   setState("waiting", "live");
 }
@@ -148,13 +148,13 @@ function serve(limits) {
       pieces.push(data);
       return show("received", `${((totals.received += data.byteLength) / 1e6).toFixed(1)} MB`);
     }
-    const said = JSON.parse(data), sent = pieces;
+    const message = JSON.parse(data), sent = pieces;
     pieces = [];
-    const isStopped = () => stopped.delete(said.ticket) || socket.readyState !== WebSocket.OPEN;
-    if ("shader" in said) queue = queue.then(() => obey(socket, said, sent, isStopped));
-    else if ("stop" in said) stopped.add(said.stop);
-    else if ("note" in said) setState("waiting", "live", said.note);
-    else { show("name", `oxteam: ${said.name}`); setState("waiting", "live"); }
+    const isStopped = () => stopped.delete(message.ticket) || socket.readyState !== WebSocket.OPEN;
+    if ("shader" in message) queue = queue.then(() => handleRequest(socket, message, sent, isStopped));
+    else if ("stop" in message) stopped.add(message.stop);
+    else if ("note" in message) setState("waiting", "live", message.note);
+    else { show("name", `oxteam: ${message.name}`); setState("waiting", "live"); }
   };
   device.lost.then(() => socket.close());
   return new Promise((resolve) => { socket.onclose = () => queue.then(resolve); });

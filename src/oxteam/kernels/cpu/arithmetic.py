@@ -6,7 +6,7 @@ Nothing is fused or reordered: a float sum has the bits that Python's has.
 
 from oxteam.kernels import ir
 from oxteam.kernels.cpu.builder import Builder, Operand, literal
-from oxteam.kernels.cpu.vector_math import Series
+from oxteam.kernels.cpu.vector_math import VectorMath
 
 _FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _FLOAT_TESTS = {"lt": "olt", "le": "ole", "gt": "ogt", "ge": "oge", "eq": "oeq", "ne": "une"}
@@ -46,11 +46,11 @@ def _of_floats(b: Builder, op: str, *args: Operand) -> Operand:
         case "narrow":
             return b.cast("fpext", b.cast("fptrunc", x, "float"), x.element)
         case "exp":
-            return Series(b, x).exp()
+            return VectorMath(b, x).exp()
         case "log":
-            return Series(b, x).log()
+            return VectorMath(b, x).log()
         case "sin" | "cos":
-            return Series(b, x).sine(op == "cos", lambda: _from_library(b, op, x))
+            return VectorMath(b, x).sine(op == "cos", lambda: _from_library(b, op, x))
     return _from_library(b, op, *args)
 
 

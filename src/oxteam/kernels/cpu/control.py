@@ -9,18 +9,18 @@ from collections.abc import Sequence
 from oxteam.kernels import faults, ir
 from oxteam.kernels.cpu import arithmetic
 from oxteam.kernels.cpu.builder import Operand
-from oxteam.kernels.cpu.lanes import Lanes, Mask, Wide
+from oxteam.kernels.cpu.lanes import BlockValue, Lanes, Mask
 from oxteam.kernels.cpu.memory import Load
-from oxteam.kernels.cpu.uniformity import Along
+from oxteam.kernels.cpu.uniformity import Across
 from oxteam.kernels.faults import code_of
-from oxteam.kernels.ir import Assign, Block, Check, Exit, If, Statement
+from oxteam.kernels.ir import Assign, Check, Exit, If, LabelledBlock, Statement
 
 _MOST_UNTESTED = 8  # harmless statements, which are cheaper to run for no cell than to branch around
 
 
-class Control:
+class ControlFlow:
     def __init__(self, lanes: Lanes, arrays: Sequence[Operand], stop: Operand, stopped: str) -> None:
-        self._lanes, self._b, self._spreads = lanes, lanes.b, lanes.spreads
+        self._lanes, self._b, self._uniformity = lanes, lanes.b, lanes.uniformity
         self._arrays, self._stop, self._stopped = arrays, stop, stopped
         self._ends: dict[int, str] = {}
         self._arrived: dict[int, list[Operand]] = {}
@@ -30,17 +30,17 @@ class Control:
         for statement in body:
             match statement:
                 case Assign(target):
-                    lanes.write(target, self._value(statement), statement in self._spreads.masked)
-                case Check(holds, value, site):
+                    lanes.write(target, self._value(statement), statement in self._uniformity.masked)
+                case Check(holds, value, location):
                     is_bad = [b.inverted(row) for row in lanes.read(holds).rows]
-                    lanes.fault_if(is_bad, code_of(site, faults.FAILED_CHECK), lanes.read(value).rows[0])
-                case If(condition) if self._spreads.of(condition):
-                    self._parting_if(statement, escape)
+                    lanes.fault_if(is_bad, code_of(location, faults.FAILED_CHECK), lanes.read(value).rows[0])
+                case If(condition) if self._uniformity.of(condition):
+                    self._divergent_if(statement, escape)
                 case If():
-                    self._shared_if(statement, escape)
-                case Block():
+                    self._uniform_if(statement, escape)
+                case LabelledBlock():
                     self._block(statement, escape)
-                case Exit(label) if self._spreads.parting[label]:
+                case Exit(label) if self._uniformity.divergence[label]:
                     arrived = self._arrived[label]
                     self._keep(arrived, lanes.combined("or", [b.load(slot) for slot in arrived], lanes.mask))
                     lanes.mask = lanes.every(False)
@@ -48,30 +48,30 @@ class Control:
                 case Exit(label):
                     b.jump(self._ends[label])
 
-    def _value(self, assign: Assign) -> Wide:
+    def _value(self, assign: Assign) -> BlockValue:
         lanes, b = self._lanes, self._b
         if assign.op == "load":
             return Load(lanes, assign, self._arrays[assign.array]).value()
         if assign.op in ("copy", "within"):
             return lanes.read(assign.args[0])
-        args, spread = [lanes.read(arg) for arg in assign.args], self._spreads.of_result(assign)
+        args, variation = [lanes.read(arg) for arg in assign.args], self._uniformity.of_result(assign)
         element, rows, overflows = lanes.elements[assign.target.type], [], []
-        for row in range(lanes.layout.rows if spread.by_row else 1):
-            operands = [lanes.vector(arg, row) if spread.along is Along.ANY else arg.row(row) for arg in args]
-            if assign.op == "offset" and not spread:  # lets LLVM drop the checks of a loop's own counter
+        for row in range(lanes.layout.rows if variation.by_row else 1):
+            operands = [lanes.vector(arg, row) if variation.across is Across.VARYING else arg.row(row) for arg in args]
+            if assign.op == "offset" and not variation:  # lets LLVM drop the checks of a loop's own counter
                 result, overflowed = b.op("add nsw", *operands), None
             else:
                 result, overflowed = arithmetic.compute(b, assign.op, element, *operands)
-            if overflowed and spread.along is Along.COUNTS:
+            if overflowed and variation.across is Across.LINEAR:
                 last_overflows = b.op("icmp sgt", result, 2 ** (lanes.layout.int_bits - 1) - lanes.width)
                 overflowed = b.op("or", overflowed, last_overflows)
             rows.append(result)
             overflows += [overflowed] if overflowed else []
         if overflows:
-            lanes.fault_if(overflows, code_of(assign.site, faults.OVERFLOW))
-        return Wide(rows, spread.along)
+            lanes.fault_if(overflows, code_of(assign.location, faults.OVERFLOW))
+        return BlockValue(rows, variation.across)
 
-    def _shared_if(self, branch: If, escape: str) -> None:
+    def _uniform_if(self, branch: If, escape: str) -> None:
         b, otherwise, end = self._b, self._b.label(), self._b.label()
         b.jump_if(b.inverted(self._lanes.read(branch.condition).rows[0]), otherwise)
         self.body(branch.then, escape)
@@ -80,7 +80,7 @@ class Control:
         self.body(branch.otherwise, escape)
         b.begin(end)
 
-    def _parting_if(self, branch: If, escape: str) -> None:
+    def _divergent_if(self, branch: If, escape: str) -> None:
         lanes, before = self._lanes, self._lanes.mask
         holds = lanes.read(branch.condition).rows
         then, otherwise = (lanes.combined("and", before, rows) for rows in (holds, list(map(self._b.inverted, holds))))
@@ -98,21 +98,21 @@ class Control:
         self._b.begin(end)
         return lanes.mask
 
-    def _block(self, block: Block, escape: str) -> None:
-        lanes, b, parts = self._lanes, self._b, self._spreads.parting[block.label]
+    def _block(self, block: LabelledBlock, escape: str) -> None:
+        lanes, b, diverges = self._lanes, self._b, self._uniformity.divergence[block.label]
         top, end, before = b.label(), b.label(), lanes.mask
         self._ends[block.label] = end
-        if parts:
+        if diverges:
             self._arrived[block.label] = lanes.mask_slots()
             self._keep(self._arrived[block.label], lanes.every(False))
         b.begin(top)
         if block.repeats and self._may_be_long(block):
             b.jump_if(b.op("icmp ne", b.load(self._stop, "volatile"), 0), self._stopped, rarely=True)
-        self.body(block.body, end if parts else escape)
+        self.body(block.body, end if diverges else escape)
         if block.repeats:
             b.jump(top)
         b.begin(end)
-        if parts:
+        if diverges:
             arrived = [b.load(slot) for slot in self._arrived[block.label]]
             self._resume(block, before, lanes.combined("or", lanes.mask, arrived), escape)
 
@@ -123,7 +123,7 @@ class Control:
         else:
             self._lanes.mask = before
 
-    def _may_be_long(self, loop: Block) -> bool:
+    def _may_be_long(self, loop: LabelledBlock) -> bool:
         """An innermost `for` over 32-bit numbers ends within seconds, and is spared the test for Ctrl-C."""
         is_counted = any(assign.op == "within" for assign in ir.assignments(loop.body))
         return not is_counted or bool(ir.loops_in(loop.body)) or self._lanes.layout.int_bits > 32

@@ -13,11 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oxteam.kernels import faults
-from oxteam.kernels.call import Call, Stop
+from oxteam.kernels.call import Call, StopFlag
 from oxteam.kernels.cpu import jit, plan
 from oxteam.kernels.cpu.function import Header
-from oxteam.kernels.cpu.plan import Layout
-from oxteam.kernels.faults import Fault
+from oxteam.kernels.cpu.plan import BlockLayout
+from oxteam.kernels.faults import CellFault
 from oxteam.kernels.ir import Program
 
 _CELLS_A_THREAD = 50_000  # without a loop, fewer are done before another thread would have woken
@@ -30,7 +30,9 @@ class CpuEngine:
     def __init__(self, threads: int) -> None:
         self.threads = threads
 
-    def compute(self, call: Call, arrays: Sequence[NDArray[Any]], rows: range, out: NDArray[Any], stop: Stop) -> float:
+    def compute(
+        self, call: Call, arrays: Sequence[NDArray[Any]], rows: range, out: NDArray[Any], stop: StopFlag
+    ) -> float:
         program, axes = call.program, len(call.shape)
         bits = 32 if call.starts_within_32_bits and program not in _overflowed else 64
         # The whole call's layout serves any tile but a sliver, so that tiles of all sizes share one compilation.
@@ -40,10 +42,10 @@ class CpuEngine:
         threads = (
             self.threads if program.loops else min(self.threads, 1 + len(rows) * call.row_cells // _CELLS_A_THREAD)
         )
-        tile = _Tile(call, arrays, rows, out, stop)
+        tile = _CpuTile(call, arrays, rows, out, stop)
         try:
             return tile.run(layout, plan.boxes_of(layout, rows, call.shape, threads), threads)
-        except Fault as fault:
+        except CellFault as fault:
             if fault.reason == faults.OVERFLOW and bits == 32:
                 _overflowed.add(program)
                 return self.compute(call, arrays, rows, out, stop)
@@ -55,26 +57,28 @@ class CpuEngine:
         return tile.run(exact, plan.boxes_of(exact, rows, call.shape, threads), threads)  # it was only near 2**63
 
 
-class _Tile:
-    def __init__(self, call: Call, arrays: Sequence[NDArray[Any]], rows: range, out: NDArray[Any], stop: Stop) -> None:
+class _CpuTile:
+    def __init__(
+        self, call: Call, arrays: Sequence[NDArray[Any]], rows: range, out: NDArray[Any], stop: StopFlag
+    ) -> None:
         self._call, self._stop = call, stop
         strides = [stride // out.itemsize for stride in (*out.strides, 0, 0)[:3]]
         given = [struct.unpack("q", struct.pack("d", n))[0] if isinstance(n, float) else n for n in call.given]
         start = _address(out) - rows.start * out.strides[0]
         self._words = [_address(stop.word), start, *strides, *map(_address, arrays), *given]
 
-    def run(self, layout: Layout, boxes: NDArray[np.int64], threads: int) -> float:
+    def run(self, layout: BlockLayout, boxes: NDArray[np.int64], threads: int) -> float:
         program = self._call.program
         function, started = jit.compiled(program, layout), perf_counter()
         shared = np.array([0, len(boxes), _address(boxes), *self._words], np.int64)
         reports = np.zeros((min(threads, len(boxes)), 2 + len(program.cell)), np.int64)
-        found: list[Fault] = []
+        found: list[CellFault] = []
 
         def work(report: NDArray[np.int64]) -> None:
             if function.run(_address(shared), _address(report)):
                 shared[Header.BOX_COUNT] = 0
                 code, value, *cell = report.tolist()
-                found.append(Fault(code, tuple(cell), value))
+                found.append(CellFault(code, tuple(cell), value))
 
         # With a loop, which may never end, this thread stays in Python to hear Ctrl-C.
         own = 0 if program.loops else 1

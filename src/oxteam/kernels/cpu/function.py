@@ -9,11 +9,11 @@ from contextlib import ExitStack
 from enum import IntEnum
 
 from oxteam.kernels.cpu.builder import Operand, literal
-from oxteam.kernels.cpu.control import Control
-from oxteam.kernels.cpu.lanes import Lanes, Wide
+from oxteam.kernels.cpu.control import ControlFlow
+from oxteam.kernels.cpu.lanes import BlockValue, Lanes
 from oxteam.kernels.cpu.memory import element_of, store_results
-from oxteam.kernels.cpu.plan import Layout
-from oxteam.kernels.cpu.uniformity import Along
+from oxteam.kernels.cpu.plan import BlockLayout
+from oxteam.kernels.cpu.uniformity import Across
 from oxteam.kernels.ir import Program
 
 NAME = "run"
@@ -29,7 +29,7 @@ class Header(IntEnum):
     END = 8
 
 
-def llvm_text(program: Program, layout: Layout) -> str:
+def llvm_text(program: Program, layout: BlockLayout) -> str:
     lanes = Lanes(program, layout)
     b, axes, whole = lanes.b, range(len(program.cell)), lanes.elements["int"]
     shared, report = Operand("%shared", "ptr"), Operand("%report", "ptr")
@@ -40,7 +40,7 @@ def llvm_text(program: Program, layout: Layout) -> str:
     for at, var in enumerate(program.given, Header.END + len(program.arrays)):
         given = word(at, "double" if var.type == "float" else "i64")
         given = b.cast("fptrunc" if var.type == "float" else "trunc", given, lanes.elements[var.type])
-        lanes.write(var, Wide([given], Along.SAME))
+        lanes.write(var, BlockValue([given], Across.UNIFORM))
     arrays = [word(Header.END + at, "ptr") for at in range(len(program.arrays))]
     boxes, out, stop = word(Header.BOXES, "ptr"), word(Header.OUT, "ptr"), b.place(word(Header.STOP, "ptr"), "i64", 0)
     strides = [word(Header.STRIDES + axis) for axis in axes]
@@ -64,10 +64,10 @@ def llvm_text(program: Program, layout: Layout) -> str:
                 places[axis] = [
                     b.intrinsic("smin", b.op("add", first, row), last) for row in range(layout.extent(axis))
                 ]
-            along = Along.COUNTS if axis == layout.column_axis else Along.SAME
-            lanes.write(program.cell[axis], Wide(places[axis], along))
+            across = Across.LINEAR if axis == layout.column_axis else Across.UNIFORM
+            lanes.write(program.cell[axis], BlockValue(places[axis], across))
         lanes.mask = lanes.every(True)
-        Control(lanes, arrays, stop, finished).body(program.body, finished)
+        ControlFlow(lanes, arrays, stop, finished).body(program.body, finished)
         for row in range(layout.rows):
             offset = literal(0, "i64")
             for axis in axes:

@@ -15,11 +15,11 @@ import llvmlite.binding as llvm
 
 from oxteam import storage
 from oxteam.kernels.cpu.function import NAME, llvm_text
-from oxteam.kernels.cpu.plan import Layout
+from oxteam.kernels.cpu.plan import BlockLayout
 from oxteam.kernels.ir import Program
 
 _CACHE_BYTES = 200_000_000
-_SEAL_BYTES = 32
+_CHECKSUM_BYTES = 32
 _lock = threading.Lock()
 
 
@@ -40,7 +40,7 @@ def vector_bytes() -> int:
 
 
 @lru_cache(maxsize=512)
-def compiled(program: Program, layout: Layout) -> Compiled:
+def compiled(program: Program, layout: BlockLayout) -> Compiled:
     key = hashlib.sha256(repr((program.digest, layout, _processor(), _compiler())).encode()).hexdigest()
     file = storage.cache_folder() / "kernels-1" / key
     with _lock:
@@ -90,9 +90,9 @@ def _compiler() -> str:
 def _stored(file: Path) -> bytes | None:
     with suppress(OSError):
         content = file.read_bytes()
-        if hashlib.sha256(content[_SEAL_BYTES:]).digest() == content[:_SEAL_BYTES]:
+        if hashlib.sha256(content[_CHECKSUM_BYTES:]).digest() == content[:_CHECKSUM_BYTES]:
             os.utime(file)
-            return content[_SEAL_BYTES:]
+            return content[_CHECKSUM_BYTES:]
     return None
 
 

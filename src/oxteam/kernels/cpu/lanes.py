@@ -5,28 +5,28 @@ from dataclasses import dataclass
 from functools import partial, reduce
 
 from oxteam.kernels.cpu.builder import Builder, Operand, counting, literal
-from oxteam.kernels.cpu.plan import Layout
-from oxteam.kernels.cpu.uniformity import Along, Spread, Spreads
+from oxteam.kernels.cpu.plan import BlockLayout
+from oxteam.kernels.cpu.uniformity import Across, Uniformity, Variation
 from oxteam.kernels.ir import Atom, Const, Program, Var
 
 Mask = list[Operand]  # a vector for each row
 
 
 @dataclass(frozen=True)
-class Wide:
+class BlockValue:
     """A value for each cell of a block: an operand for each row, or one for all."""
 
     rows: Sequence[Operand]
-    along: Along
+    across: Across
 
     def row(self, row: int) -> Operand:
         return self.rows[row % len(self.rows)]
 
 
 class Lanes:
-    def __init__(self, program: Program, layout: Layout) -> None:
+    def __init__(self, program: Program, layout: BlockLayout) -> None:
         self.b, self.program, self.layout = Builder(), program, layout
-        self.spreads = Spreads(program, layout.row_axis, layout.column_axis)
+        self.uniformity = Uniformity(program, layout.row_axis, layout.column_axis)
         self.width = layout.columns if layout.columns > 1 else 0
         self.elements = {
             "bool": "i1",
@@ -62,27 +62,27 @@ class Lanes:
     def any(self, flags: Sequence[Operand]) -> Operand:
         return self.b.any(reduce(partial(self.b.op, "or"), flags))
 
-    def read(self, atom: Atom) -> Wide:
+    def read(self, atom: Atom) -> BlockValue:
         if isinstance(atom, Const):
-            return Wide([literal(atom.value, self.elements[atom.type])], Along.SAME)
-        return Wide([self.b.load(slot) for slot in self._slots_of(atom)], self.spreads.of(atom).along)
+            return BlockValue([literal(atom.value, self.elements[atom.type])], Across.UNIFORM)
+        return BlockValue([self.b.load(slot) for slot in self._slots_of(atom)], self.uniformity.of(atom).across)
 
-    def write(self, target: Var, value: Wide, masked: bool = False) -> None:
-        spread, b = self.spreads.of(target), self.b
-        active = self._active(spread) if masked else None
+    def write(self, target: Var, value: BlockValue, masked: bool = False) -> None:
+        variation, b = self.uniformity.of(target), self.b
+        active = self._active(variation) if masked else None
         for row, slot in enumerate(self._slots_of(target)):
-            new = self.vector(value, row) if spread.along is Along.ANY else value.row(row)
+            new = self.vector(value, row) if variation.across is Across.VARYING else value.row(row)
             b.store(slot, b.select(active[row], new, b.load(slot)) if active else new)
 
-    def vector(self, value: Wide, row: int) -> Operand:
+    def vector(self, value: BlockValue, row: int) -> Operand:
         operand = value.row(row)
-        if value.along is Along.SAME and not operand.name.startswith("%") and self.width:
+        if value.across is Across.UNIFORM and not operand.name.startswith("%") and self.width:
             return Operand(f"<{', '.join([str(operand)] * self.width)}>", operand.element, self.width)
-        spread = self.b.splat(operand, self.width)
-        return self.b.op("add", spread, counting(spread.element, self.width)) if value.along is Along.COUNTS else spread
+        splat = self.b.splat(operand, self.width)
+        return self.b.op("add", splat, counting(splat.element, self.width)) if value.across is Across.LINEAR else splat
 
-    def each_row(self, args: Sequence[Wide], compute: Callable[[int], Operand], along: Along) -> Wide:
-        return Wide([compute(row) for row in range(max(len(arg.rows) for arg in args))], along)
+    def each_row(self, args: Sequence[BlockValue], compute: Callable[[int], Operand], across: Across) -> BlockValue:
+        return BlockValue([compute(row) for row in range(max(len(arg.rows) for arg in args))], across)
 
     def fault_if(self, is_bad: Sequence[Operand], code: int, value: Operand | None = None) -> None:
         """If it is so for any active cell. Only a block of one cell reports `value`."""
@@ -93,14 +93,14 @@ class Lanes:
                 b.store(self.fault_value, b.cast("sext", value, "i64"))
             b.jump_if(self.any(self.combined("and", self.mask, is_bad)), self.fault_label)
 
-    def _active(self, spread: Spread) -> Mask:
+    def _active(self, variation: Variation) -> Mask:
         """The mask, with no more detail than a variable of that spread has."""
-        mask = self.mask if spread.by_row else [reduce(partial(self.b.op, "or"), self.mask)]
-        return mask if spread.along is Along.ANY else [self.b.any(row) for row in mask]
+        mask = self.mask if variation.by_row else [reduce(partial(self.b.op, "or"), self.mask)]
+        return mask if variation.across is Across.VARYING else [self.b.any(row) for row in mask]
 
     def _slots_of(self, var: Var) -> list[Operand]:
         if var not in self._slots:
-            spread = self.spreads.of(var)
-            lanes, rows = self.width * (spread.along is Along.ANY), self.layout.rows if spread.by_row else 1
+            variation = self.uniformity.of(var)
+            lanes, rows = self.width * (variation.across is Across.VARYING), self.layout.rows if variation.by_row else 1
             self._slots[var] = [self.b.slot(self.elements[var.type], lanes) for _ in range(rows)]
         return self._slots[var]

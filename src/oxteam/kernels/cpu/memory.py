@@ -7,8 +7,8 @@ import numpy as np
 
 from oxteam.kernels import faults
 from oxteam.kernels.cpu.builder import Operand, counting, literal
-from oxteam.kernels.cpu.lanes import Lanes, Wide
-from oxteam.kernels.cpu.uniformity import Along
+from oxteam.kernels.cpu.lanes import BlockValue, Lanes
+from oxteam.kernels.cpu.uniformity import Across
 from oxteam.kernels.faults import code_of
 from oxteam.kernels.ir import Assign, Const
 
@@ -27,11 +27,11 @@ class Load:
         self._indices = [lanes.read(arg) for arg in assign.args]
         self._extents = [lanes.read(extent).rows[0] for extent in self._array.shape]
         self._rows = range(max(len(index.rows) for index in self._indices))
-        self._width = lanes.width if any(index.along for index in self._indices) else 0
+        self._width = lanes.width if any(index.across for index in self._indices) else 0
 
-    def value(self) -> Wide:
+    def value(self) -> BlockValue:
         b = self._b
-        if not self._width or any(index.along is Along.ANY for index in self._indices[:-1]):
+        if not self._width or any(index.across is Across.VARYING for index in self._indices[:-1]):
             return self._widened(self._cell_by_cell())
         slots, slow, done = [b.slot(self._element, self._width) for _ in self._rows], b.label(), b.label()
         firsts = [[self._first(axis, row) for axis in range(len(self._indices))] for row in self._rows]
@@ -40,7 +40,7 @@ class Load:
             for axis, index in enumerate(self._indices)
             for row in range(len(index.rows))
         ]
-        is_gather = self._indices[-1].along is Along.ANY
+        is_gather = self._indices[-1].across is Across.VARYING
         b.jump_if(b.inverted(reduce(partial(b.op, "and"), tests)), slow, rarely=not is_gather)
         for slot, first in zip(slots, firsts, strict=True):
             b.store(slot, self._plain(first))
@@ -59,11 +59,11 @@ class Load:
 
     def _is_plain(self, axis: int, row: int, first: Operand) -> Operand:
         b, index, extent = self._b, self._indices[axis], self._extents[axis]
-        if index.along is Along.SAME:
+        if index.across is Across.UNIFORM:
             return b.op("icmp ult", first, extent)
         starts = b.intrinsic("usub.sat", extent, literal(self._width - 1, extent.element))
         fits = b.op("icmp ult", first, starts)
-        if index.along is Along.COUNTS:
+        if index.across is Across.LINEAR:
             return fits
         # A clamped or wrapped index counts too, away from the edges.
         counted = b.op("add", b.splat(first, self._width), counting(first.element, self._width))
@@ -71,22 +71,24 @@ class Load:
 
     def _plain(self, first: Sequence[Operand]) -> Operand:
         b, offset = self._b, self._offset(first)
-        if not any(index.along for index in self._indices[:-1]):
+        if not any(index.across for index in self._indices[:-1]):
             return b.load(b.place(self._base, self._element, offset, self._width))
-        stride = self._offset([literal(bool(index.along), first[0].element) for index in self._indices])
+        stride = self._offset([literal(bool(index.across), first[0].element) for index in self._indices])
         offsets = [b.op("add", offset, b.op("mul", stride, lane)) for lane in range(self._width)]
         return b.vector([b.load(b.place(self._base, self._element, at)) for at in offsets])
 
     def _cell_by_cell(self) -> list[Operand]:
         b, lanes, safe = self._b, self._lanes, []
         for axis, (index, extent) in enumerate(zip(self._indices, self._extents, strict=True)):
-            rows = [lanes.vector(index, row) if index.along else index.row(row) for row in range(len(index.rows))]
+            rows = [lanes.vector(index, row) if index.across else index.row(row) for row in range(len(index.rows))]
             extent = b.splat(extent, rows[0].lanes)
             rows = [b.op("add", row, b.select(b.op("icmp slt", row, 0), extent, 0)) for row in rows]
             is_bad = [b.op("icmp uge", row, extent) for row in rows]
-            lanes.fault_if(is_bad, code_of(self._assign.site, faults.BAD_INDEX + axis), index.rows[0])
+            lanes.fault_if(is_bad, code_of(self._assign.location, faults.BAD_INDEX + axis), index.rows[0])
             zero = literal(0, extent.element, extent.lanes)
-            safe.append(Wide([b.select(bad, zero, row) for bad, row in zip(is_bad, rows, strict=True)], Along.ANY))
+            safe.append(
+                BlockValue([b.select(bad, zero, row) for bad, row in zip(is_bad, rows, strict=True)], Across.VARYING)
+            )
         loaded = []
         for row in self._rows:  # no axis is empty here, or an active cell would have faulted
             offsets = self._offset([index.row(row) for index in safe])
@@ -102,7 +104,7 @@ class Load:
             offset = b.op("add", b.splat(scaled, width), b.splat(b.cast("zext", index, "i64"), width))
         return offset
 
-    def _widened(self, rows: list[Operand]) -> Wide:
+    def _widened(self, rows: list[Operand]) -> BlockValue:
         """From the array's type to the kernel's."""
         b, dtype, element = self._b, np.dtype(self._array.dtype), self._lanes.elements[self._assign.target.type]
         if dtype.kind == "b":
@@ -115,10 +117,10 @@ class Load:
             shifted = [b.op("add", row, limit) for row in rows] if dtype.kind == "i" else rows
             most = 2 * limit - 1 if dtype.kind == "i" else limit - 1
             self._lanes.fault_if(
-                [b.op("icmp ugt", r, most) for r in shifted], code_of(self._assign.site, faults.OVERFLOW)
+                [b.op("icmp ugt", r, most) for r in shifted], code_of(self._assign.location, faults.OVERFLOW)
             )
             rows = [b.cast("trunc", row, element) for row in rows]
-        return Wide(rows, Along.ANY if self._width else Along.SAME)
+        return BlockValue(rows, Across.VARYING if self._width else Across.UNIFORM)
 
 
 def store_results(lanes: Lanes, row: int, place: Operand, stride: Operand | None) -> None:

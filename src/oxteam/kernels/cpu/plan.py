@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oxteam.kernels import ir
-from oxteam.kernels.cpu.uniformity import Spreads
+from oxteam.kernels.cpu.uniformity import Uniformity
 from oxteam.kernels.ir import Program
 
 _BOXES_A_THREAD = 32
@@ -19,7 +19,7 @@ _LEAST_COLUMNS = 4
 
 
 @dataclass(frozen=True)
-class Layout:
+class BlockLayout:
     order: tuple[int, ...]  # of the loops over the axes, from the outside in
     int_bits: int
     row_axis: int | None = None
@@ -31,22 +31,22 @@ class Layout:
         return self.rows if axis == self.row_axis else self.columns if axis == self.column_axis else 1
 
 
-def cell_by_cell(axes: int, int_bits: int) -> Layout:
-    return Layout(tuple(range(axes)), int_bits)
+def cell_by_cell(axes: int, int_bits: int) -> BlockLayout:
+    return BlockLayout(tuple(range(axes)), int_bits)
 
 
 @lru_cache(maxsize=1024)
-def layout_for(program: Program, extents: tuple[int, ...], int_bits: int, vector_bytes: int) -> Layout:
+def layout_for(program: Program, extents: tuple[int, ...], int_bits: int, vector_bytes: int) -> BlockLayout:
     axes = range(len(extents))
     lanes = max(_LEAST_COLUMNS, vector_bytes * 8 // program.float_bits)
     column_axis = max(axes, key=lambda axis: (min(extents[axis], lanes), axis))
     if extents[column_axis] < _LEAST_COLUMNS:
         return cell_by_cell(len(axes), int_bits)
     row_axis = max((axis for axis in axes if axis != column_axis), default=None)
-    spreads = Spreads(program, row_axis, column_axis)
+    uniformity = Uniformity(program, row_axis, column_axis)
     looped = [assign for loop in program.loops for assign in ir.assignments(loop.body)]
-    loads = [spreads.of_result(assign) for assign in looped if assign.op == "load"]
-    shares_loads = row_axis is not None and any(load.along and not load.by_row for load in loads)
+    loads = [uniformity.of_result(assign) for assign in looped if assign.op == "load"]
+    shares_loads = row_axis is not None and any(load.across and not load.by_row for load in loads)
 
     # Several vectors at once hide each one's latency; rows that read the same vector load it once.
     is_large = sum(1 for _ in ir.walk(program.body)) > _LARGE_PROGRAM
@@ -54,11 +54,11 @@ def layout_for(program: Program, extents: tuple[int, ...], int_bits: int, vector
     columns = min(lanes if is_large else 2 * lanes, 2 ** int(math.log2(extents[column_axis])))
     innermost = row_axis if shares_loads and row_axis is not None else column_axis
     order = (*(axis for axis in axes if axis != innermost), innermost)
-    return Layout(order, int_bits, row_axis if rows > 1 else None, rows, column_axis, columns)
+    return BlockLayout(order, int_bits, row_axis if rows > 1 else None, rows, column_axis, columns)
 
 
 @lru_cache(maxsize=1024)
-def boxes_of(layout: Layout, rows: range, shape: tuple[int, ...], threads: int) -> NDArray[np.int64]:
+def boxes_of(layout: BlockLayout, rows: range, shape: tuple[int, ...], threads: int) -> NDArray[np.int64]:
     """Each box's start and stop on each axis. None is narrower than a block."""
     tile, wanted, cuts = (rows, *map(range, shape[1:])), _BOXES_A_THREAD * threads, []
     for axis, span in enumerate(tile):

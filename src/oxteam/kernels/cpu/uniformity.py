@@ -9,45 +9,45 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import reduce
 
-from oxteam.kernels.ir import Assign, Atom, Block, Exit, If, Program, Statement
+from oxteam.kernels.ir import Assign, Atom, Exit, If, LabelledBlock, Program, Statement
 from oxteam.kernels.liveness import Live, Liveness
 
 
-class Along(IntEnum):
+class Across(IntEnum):
     """How a value differs from one column to the next."""
 
-    SAME = 0
-    COUNTS = 1  # it rises by one, and so only the first column's is kept
-    ANY = 2
+    UNIFORM = 0
+    LINEAR = 1  # it rises by one, and so only the first column's is kept
+    VARYING = 2
 
 
 @dataclass(frozen=True)
-class Spread:
+class Variation:
     by_row: bool = False
-    along: Along = Along.SAME
+    across: Across = Across.UNIFORM
 
     def __bool__(self) -> bool:
-        return self.by_row or bool(self.along)
+        return self.by_row or bool(self.across)
 
-    def __or__(self, other: "Spread") -> "Spread":
+    def __or__(self, other: "Variation") -> "Variation":
         """Of something that depends on both."""
-        return Spread(self.by_row or other.by_row, Along.ANY if self.along or other.along else Along.SAME)
+        return Variation(self.by_row or other.by_row, Across.VARYING if self.across or other.across else Across.UNIFORM)
 
 
-UNIFORM = Spread()
+INVARIANT = Variation()
 Waiting = tuple[
-    tuple[Live, Spread], ...
+    tuple[Live, Variation], ...
 ]  # for each place where other cells wait: what they will read, and who they are
 
 
-class Spreads:
+class Uniformity:
     def __init__(self, program: Program, row_axis: int | None, column_axis: int | None) -> None:
-        self._of: dict[Atom, Spread] = {}
+        self._of: dict[Atom, Variation] = {}
         if row_axis is not None:
-            self._of[program.cell[row_axis]] = Spread(by_row=True)
+            self._of[program.cell[row_axis]] = Variation(by_row=True)
         if column_axis is not None:
-            self._of[program.cell[column_axis]] = Spread(along=Along.COUNTS)
-        self.parting: dict[int, Spread] = {}  # by label: how the cells differ that exit to it at different times
+            self._of[program.cell[column_axis]] = Variation(across=Across.LINEAR)
+        self.divergence: dict[int, Variation] = {}  # by label: how the cells differ that exit to it at different times
         self.masked: set[Assign] = set()  # those that must spare the values of waiting cells
         self._live = Liveness(program)
         self._is_settled = False
@@ -55,21 +55,21 @@ class Spreads:
             self._is_settled = True
             self._visit(program.body, (), ())
 
-    def of(self, atom: Atom) -> Spread:
-        return self._of.get(atom, UNIFORM)
+    def of(self, atom: Atom) -> Variation:
+        return self._of.get(atom, INVARIANT)
 
-    def of_result(self, assign: Assign) -> Spread:
-        spreads = [self.of(arg) for arg in (assign.args[:1] if assign.op == "within" else assign.args)]
-        spread, alongs = reduce(Spread.__or__, spreads, UNIFORM), [spread.along for spread in spreads]
-        still_counts = {
-            **dict.fromkeys(("copy", "within"), ([Along.COUNTS],)),
-            **dict.fromkeys(("add", "offset"), ([Along.COUNTS, Along.SAME], [Along.SAME, Along.COUNTS])),
-            "sub": ([Along.COUNTS, Along.SAME],),
+    def of_result(self, assign: Assign) -> Variation:
+        variations = [self.of(arg) for arg in (assign.args[:1] if assign.op == "within" else assign.args)]
+        variation, patterns = reduce(Variation.__or__, variations, INVARIANT), [each.across for each in variations]
+        stays_linear = {
+            **dict.fromkeys(("copy", "within"), ([Across.LINEAR],)),
+            **dict.fromkeys(("add", "offset"), ([Across.LINEAR, Across.UNIFORM], [Across.UNIFORM, Across.LINEAR])),
+            "sub": ([Across.LINEAR, Across.UNIFORM],),
         }
-        return Spread(spread.by_row, Along.COUNTS) if alongs in still_counts.get(assign.op, ()) else spread
+        return Variation(variation.by_row, Across.LINEAR) if patterns in stays_linear.get(assign.op, ()) else variation
 
     def _visit(
-        self, body: Sequence[Statement], waiting: Waiting, around: tuple[tuple[int | None, Spread], ...]
+        self, body: Sequence[Statement], waiting: Waiting, around: tuple[tuple[int | None, Variation], ...]
     ) -> None:
         """`around` has, from the outside in, each enclosing block's label or None for an `if`, and its parting."""
         for statement in body:
@@ -77,29 +77,34 @@ class Spreads:
                 case Assign():
                     self._assign(statement, waiting)
                 case If(condition, then, otherwise):
-                    parting = self.of(condition) | UNIFORM
-                    inside = (*around, (None, parting))
-                    self._visit(then, (*waiting, (self._live.at_else[statement], parting)), inside)
+                    divergence = self.of(condition) | INVARIANT
+                    inside = (*around, (None, divergence))
+                    self._visit(then, (*waiting, (self._live.at_else[statement], divergence)), inside)
                     has_left = bool(then) and isinstance(then[-1], Exit)
-                    done = () if has_left else ((self._live.after[statement], parting),)
+                    done = () if has_left else ((self._live.after[statement], divergence),)
                     self._visit(otherwise, (*waiting, *done), inside)
-                case Block(label, inner):
-                    parting = self.parting.setdefault(label, UNIFORM)
-                    self._visit(inner, (*waiting, (self._live.after[statement], parting)), (*around, (label, parting)))
+                case LabelledBlock(label, inner):
+                    divergence = self.divergence.setdefault(label, INVARIANT)
+                    self._visit(
+                        inner, (*waiting, (self._live.after[statement], divergence)), (*around, (label, divergence))
+                    )
                 case Exit(label):
                     since = around[[name for name, _ in around].index(label) :]
-                    parting = reduce(Spread.__or__, [spread for _, spread in since], self.parting[label])
-                    self._is_settled &= parting == self.parting[label]
-                    self.parting[label] = parting
+                    divergence = reduce(Variation.__or__, [variation for _, variation in since], self.divergence[label])
+                    self._is_settled &= divergence == self.divergence[label]
+                    self.divergence[label] = divergence
 
     def _assign(self, assign: Assign, waiting: Waiting) -> None:
-        spread, known = self.of_result(assign), self._of.get(assign.target)
-        spared = [parting for live, parting in waiting if parting and assign.target in live]
-        if spared:
+        variation, known = self.of_result(assign), self._of.get(assign.target)
+        preserved = [divergence for live, divergence in waiting if divergence and assign.target in live]
+        if preserved:
             self.masked.add(assign)
-        for parting in spared:
-            spread = Spread(spread.by_row or parting.by_row, max(spread.along, parting.along))
+        for divergence in preserved:
+            variation = Variation(variation.by_row or divergence.by_row, max(variation.across, divergence.across))
         if known is not None:
-            spread = Spread(spread.by_row or known.by_row, spread.along if spread.along == known.along else Along.ANY)
-        self._is_settled &= spread == known
-        self._of[assign.target] = spread
+            variation = Variation(
+                variation.by_row or known.by_row,
+                variation.across if variation.across == known.across else Across.VARYING,
+            )
+        self._is_settled &= variation == known
+        self._of[assign.target] = variation

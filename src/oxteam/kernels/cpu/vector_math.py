@@ -16,7 +16,7 @@ _LOG_2 = Fraction("0.69314718055994530941723212145817656807550013436025525412068
 _LARGEST_ANGLE = 1e6  # beyond it, the C library reduces the angle
 
 
-class Series:
+class VectorMath:
     def __init__(self, b: Builder, x: Operand) -> None:
         self._b, self._x = b, x
         self._is_double = x.element == "double"

@@ -11,46 +11,46 @@ from numpy.typing import NDArray
 
 from oxteam.kernels.call import Call
 from oxteam.kernels.distributed import blocks
-from oxteam.kernels.distributed.messages import Slot
-from oxteam.kernels.distributed.partition import Bands
+from oxteam.kernels.distributed.messages import ArraySpec
+from oxteam.kernels.distributed.partition import Partition
 from oxteam.kernels.spans import Spans
 from oxteam.team.transfer.blob_store import digest_of
 
 if TYPE_CHECKING:
-    from oxteam.kernels.distributed.worker_proxy import Outpost
+    from oxteam.kernels.distributed.worker_proxy import WorkerProxy
 
 _keys = itertools.count()
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Lineage:
     call: Call
-    inputs: Sequence["Stock"]
+    inputs: Sequence["DistributedArray"]
     backend: str
     seconds: float = 0.0  # that making it again from the start would take
     held_bytes: int = 0  # that the caller holds for the sake of that
 
 
 @dataclass(eq=False)
-class Stock:
+class DistributedArray:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     is_kept: bool
     key: int = field(default_factory=lambda: next(_keys))  # greater than those of its recipe's inputs
-    holders: dict["Outpost | None", Spans] = field(default_factory=dict)  # None is the caller
-    recipe: Recipe | None = None  # None: the caller has every row
-    bands: Bands | None = None
+    holders: dict["WorkerProxy | None", Spans] = field(default_factory=dict)  # None is the caller
+    lineage: Lineage | None = None  # None: the caller has every row
+    partition: Partition | None = None
     is_released: bool = False
     _digests: dict[int, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, array: NDArray[Any]) -> Self:
-        stock = cls(array.shape, array.dtype, is_kept=False, holders={None: Spans.of((0, len(array)))})
-        stock.here = array
-        return stock
+        made = cls(array.shape, array.dtype, is_kept=False, holders={None: Spans.of((0, len(array)))})
+        made.local = array
+        return made
 
     @cached_property
-    def here(self) -> NDArray[Any]:
+    def local(self) -> NDArray[Any]:
         """Only the rows that the caller holds are right."""
         return np.empty(self.shape, self.dtype)
 
@@ -63,26 +63,26 @@ class Stock:
         return int(np.prod(self.shape[1:])) * self.dtype.itemsize
 
     @property
-    def slot(self) -> Slot:
-        return Slot(self.key, self.shape, self.dtype.name, self.is_kept)
+    def spec(self) -> ArraySpec:
+        return ArraySpec(self.key, self.shape, self.dtype.name, self.is_kept)
 
     @property
-    def is_all_here(self) -> bool:
-        return not self.rows - self.at(None)
+    def is_all_local(self) -> bool:
+        return not self.rows - self.held_by(None)
 
-    def at(self, place: "Outpost | None") -> Spans:
-        return self.holders.get(place, Spans()) if place is None or place.is_alive else Spans()
+    def held_by(self, host: "WorkerProxy | None") -> Spans:
+        return self.holders.get(host, Spans()) if host is None or host.is_alive else Spans()
 
-    def add(self, place: "Outpost | None", rows: Spans) -> None:
-        self.holders[place] = self.at(place) | rows
+    def add(self, host: "WorkerProxy | None", rows: Spans) -> None:
+        self.holders[host] = self.held_by(host) | rows
 
     def lost(self, wanted: Spans) -> Spans:
-        return wanted - Spans.union(map(self.at, list(self.holders)))
+        return wanted - Spans.union(map(self.held_by, list(self.holders)))
 
     def blocks(self, rows: Iterable[range]) -> list[tuple[int, str, memoryview]]:
         """Of a user's array: where each begins, its hash and its content."""
-        content, found = blocks.bytes_of(self.here), []
-        for start, stop in blocks.cuts(self.here, rows, whole=True):
+        content, found = blocks.bytes_of(self.local), []
+        for start, stop in blocks.cuts(self.local, rows, whole=True):
             if start not in self._digests:
                 self._digests[start] = digest_of(content[start:stop])
             found.append((start, self._digests[start], content[start:stop]))
@@ -91,10 +91,10 @@ class Stock:
     def release(self) -> None:
         """Free its rows, but for those that cannot be made again. Results that came from it may yet need that."""
         self.is_released = True
-        for place in list(self.holders):
-            if place is not None:
-                del self.holders[place]
-                place.drop(self.key)
-        if self.recipe is not None:
+        for host in list(self.holders):
+            if host is not None:
+                del self.holders[host]
+                host.drop(self.key)
+        if self.lineage is not None:
             self.holders.pop(None, None)
-            vars(self).pop("here", None)
+            vars(self).pop("local", None)

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 _REMEMBERED = 3
 
 
-class Spares:
+class BufferPool:
     def __init__(self) -> None:
         self._arrays, self._lock = deque[NDArray[Any]](maxlen=_REMEMBERED), threading.Lock()
 

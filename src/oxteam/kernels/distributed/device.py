@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from oxteam.kernels.call import Call, Engine, Stop
+from oxteam.kernels.call import Call, Engine, StopFlag
 from oxteam.kernels.distributed import messages as m
-from oxteam.kernels.distributed.array import Stock
-from oxteam.kernels.distributed.worker_proxy import Outpost
+from oxteam.kernels.distributed.array import DistributedArray
+from oxteam.kernels.distributed.worker_proxy import WorkerProxy
 from oxteam.kernels.ir import Program
 from oxteam.kernels.spans import Spans
 
 if TYPE_CHECKING:
-    from oxteam.kernels.distributed.peers import Peers
+    from oxteam.kernels.distributed.peers import PeerFetcher
 
 _GIGABIT = 1.1e8
 _MOST_RATES = 256
@@ -25,39 +25,39 @@ _pickled: Callable[[Program], bytes] = lru_cache(maxsize=64)(pickle.dumps)
 
 
 @dataclass(eq=False)
-class Job:
+class RunContext:
     """One run of a call, as its seats share it."""
 
     call: Call
-    inputs: Sequence[Stock]
-    output: Stock
+    inputs: Sequence[DistributedArray]
+    output: DistributedArray
     number: int = field(default_factory=lambda: next(_runs))
-    stop: Stop = field(default_factory=Stop)
-    begun: set[Outpost] = field(default_factory=set)
+    stop: StopFlag = field(default_factory=StopFlag)
+    begun: set[WorkerProxy] = field(default_factory=set)
     writing: list[Future[Any]] = field(default_factory=list)  # tiles that write straight into the output
 
     def __post_init__(self) -> None:
         self.arrays = {
-            stock.key: stock.here for stock in (*self.inputs, self.output)
+            array.key: array.local for array in (*self.inputs, self.output)
         }  # before threads race to make them
 
     def end(self) -> None:
         self.stop.set()
-        for outpost in self.begun:
-            outpost.tell(m.End(self.number))
+        for proxy in self.begun:
+            proxy.send(m.End(self.number))
         wait(self.writing)
         self.writing.clear()  # or they would keep this job's arrays until the next collection of garbage
 
 
-class Seat:
-    place: Outpost | None = None  # whose rows it reads
+class Device:
+    host: WorkerProxy | None = None  # whose rows it reads
     latency = 0.0003
     is_remote = False  # its inputs and results cross a link
 
     def __init__(self, name: str, on_gpu: bool) -> None:
         self.name, self.on_gpu = name, on_gpu
-        self.link = _GIGABIT  # in bytes a second
-        self.home: tuple[int, Spans] = 0, Spans()  # the last output's rows, and those that it computed
+        self.bandwidth = _GIGABIT  # in bytes a second
+        self.affinity: tuple[int, Spans] = 0, Spans()  # the last output's rows, and those that it computed
         self._rates: dict[tuple[Program, tuple[int, ...]], float] = {}
 
     def rate(self, call: Call) -> float | None:
@@ -69,55 +69,57 @@ class Seat:
             self._rates = {}
         self._rates[call.program, call.shape] = rate
 
-    def start(self, job: Job, rows: range, fills: list[m.Fill]) -> Future[m.Computed]:
+    def start(self, context: RunContext, rows: range, sources: list[m.RowSource]) -> Future[m.TileResult]:
         raise NotImplementedError
 
-    def refuse(self, reason: str) -> None:
+    def show_reason(self, reason: str) -> None:
         """Hear why it is left out of a call."""
 
 
-class OwnSeat(Seat):
+class LocalDevice(Device):
     """Computes in the caller's process, from the caller's arrays."""
 
-    def __init__(self, name: str, engine: Engine, on_gpu: bool, peers: Callable[[], "Peers"] | None = None) -> None:
+    def __init__(
+        self, name: str, engine: Engine, on_gpu: bool, peers: Callable[[], "PeerFetcher"] | None = None
+    ) -> None:
         super().__init__(name, on_gpu)
-        self.engine, self._peers, self._thread = engine, peers, ThreadPoolExecutor(1, "oxteam-seat")
-        self._feeding = ThreadPoolExecutor(1, "oxteam-feed")
+        self.engine, self._peers, self._thread = engine, peers, ThreadPoolExecutor(1, "oxteam-device")
+        self._loading = ThreadPoolExecutor(1, "oxteam-inputs")
 
-    def start(self, job: Job, rows: range, fills: list[m.Fill]) -> Future[m.Computed]:
-        fed = self._feeding.submit(self._feed, job, fills) if fills else None
-        future = self._thread.submit(self.compute, job, rows, fed)
-        job.writing += [] if self.on_gpu else [future]
+    def start(self, context: RunContext, rows: range, sources: list[m.RowSource]) -> Future[m.TileResult]:
+        loaded = self._loading.submit(self._load_inputs, context, sources) if sources else None
+        future = self._thread.submit(self.compute, context, rows, loaded)
+        context.writing += [] if self.on_gpu else [future]
         return future
 
-    def compute(self, job: Job, rows: range, fed: Future[None] | None = None) -> m.Computed:
-        if fed:
-            fed.result()
-        job.stop.check()
+    def compute(self, context: RunContext, rows: range, loaded: Future[None] | None = None) -> m.TileResult:
+        if loaded:
+            loaded.result()
+        context.stop.check()
         # A GPU cannot be stopped at once, and so never writes where the user may soon read.
-        out = job.call.new_output(len(rows)) if self.on_gpu else job.output.here[rows.start : rows.stop]
-        seconds = self.engine.compute(job.call, [stock.here for stock in job.inputs], rows, out, job.stop)
-        return m.Computed(out if self.on_gpu else None, seconds)
+        out = context.call.new_output(len(rows)) if self.on_gpu else context.output.local[rows.start : rows.stop]
+        seconds = self.engine.compute(context.call, [array.local for array in context.inputs], rows, out, context.stop)
+        return m.TileResult(out if self.on_gpu else None, seconds)
 
-    def _feed(self, job: Job, fills: Sequence[m.Fill]) -> None:
-        for fill in fills:
-            assert isinstance(fill, m.FromPeer) and self._peers
-            self._peers().fetch(fill.address, fill.key, fill.rows, job.arrays[fill.key], job.stop)
+    def _load_inputs(self, context: RunContext, sources: Sequence[m.RowSource]) -> None:
+        for source in sources:
+            assert isinstance(source, m.FromPeer) and self._peers
+            self._peers().fetch(source.address, source.key, source.rows, context.arrays[source.key], context.stop)
 
 
-class ExecutorSeat(Seat):
+class ExecutorDevice(Device):
     latency = 0.002
     is_remote = True
 
-    def __init__(self, name: str, outpost: Outpost, on_gpu: bool) -> None:
+    def __init__(self, name: str, proxy: WorkerProxy, on_gpu: bool) -> None:
         super().__init__(name, on_gpu)
-        self.place: Outpost = outpost
+        self.host: WorkerProxy = proxy
 
-    def start(self, job: Job, rows: range, fills: list[m.Fill]) -> Future[m.Computed]:
-        if self.place not in job.begun:
-            job.begun.add(self.place)
-            call, output = job.call, job.output.slot if job.output.is_kept else None
-            fields, slots = (call.shape, call.numbers, call.array_shapes), [stock.slot for stock in job.inputs]
-            self.place.flush()
-            self.place.tell(m.Begin(job.number, _pickled(call.program), fields, slots, output))
-        return self.place.ask(lambda ticket: m.Tile(ticket, job.number, rows, self.on_gpu, fills))
+    def start(self, context: RunContext, rows: range, sources: list[m.RowSource]) -> Future[m.TileResult]:
+        if self.host not in context.begun:
+            context.begun.add(self.host)
+            call, output = context.call, context.output.spec if context.output.is_kept else None
+            fields, specs = (call.shape, call.numbers, call.array_shapes), [array.spec for array in context.inputs]
+            self.host.flush()
+            self.host.send(m.Begin(context.number, _pickled(call.program), fields, specs, output))
+        return self.host.request(lambda ticket: m.ComputeTile(ticket, context.number, rows, self.on_gpu, sources))

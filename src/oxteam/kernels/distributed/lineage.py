@@ -9,13 +9,13 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from oxteam.kernels.call import Stop
-from oxteam.kernels.distributed.array import Recipe, Stock
-from oxteam.kernels.distributed.device import Job
-from oxteam.kernels.distributed.devices import Roster
-from oxteam.kernels.distributed.messages import Unreachable
-from oxteam.kernels.distributed.run import Manner, Run
-from oxteam.kernels.distributed.transfer_plan import Starved
+from oxteam.kernels.call import StopFlag
+from oxteam.kernels.distributed.array import DistributedArray, Lineage
+from oxteam.kernels.distributed.device import RunContext
+from oxteam.kernels.distributed.devices import DeviceRegistry
+from oxteam.kernels.distributed.messages import RowsUnavailable
+from oxteam.kernels.distributed.run import KernelRun, RunOptions
+from oxteam.kernels.distributed.transfer_plan import InputLost
 from oxteam.kernels.spans import Spans
 
 # Past either, the caller takes a copy, which bounds what a lost worker costs and what is held to make up for one.
@@ -23,68 +23,75 @@ _MOST_SECONDS = 60
 _MOST_HELD_BYTES = 2**30
 
 
-def make(output: Stock, recipe: Recipe, manner: Manner) -> None:
-    started, output.recipe = perf_counter(), recipe
-    complete(output, manner)
-    if output.is_all_here:
-        output.recipe = None
+def make(output: DistributedArray, lineage: Lineage, options: RunOptions) -> None:
+    started, output.lineage = perf_counter(), lineage
+    complete(output, options)
+    if output.is_all_local:
+        output.lineage = None
         return
     # The user may change their arrays, and the recipe must outlast that.
-    copies = {stock: Stock.of(stock.here.copy()) for stock in recipe.inputs if not stock.is_kept}
-    earlier = [stock.recipe for stock in recipe.inputs if stock.recipe]
-    output.recipe = recipe = replace(
-        recipe,
-        inputs=[copies.get(stock, stock) for stock in recipe.inputs],
+    copies = {array: DistributedArray.of(array.local.copy()) for array in lineage.inputs if not array.is_kept}
+    earlier = [array.lineage for array in lineage.inputs if array.lineage]
+    output.lineage = lineage = replace(
+        lineage,
+        inputs=[copies.get(array, array) for array in lineage.inputs],
         seconds=perf_counter() - started + max((before.seconds for before in earlier), default=0),
-        held_bytes=sum(copy.here.nbytes for copy in copies) + max((before.held_bytes for before in earlier), default=0),
+        held_bytes=sum(copy.local.nbytes for copy in copies)
+        + max((before.held_bytes for before in earlier), default=0),
     )
-    if manner.roster.fleet:
-        manner.roster.fleet.results.add(output)
-    if earlier and (recipe.seconds > _MOST_SECONDS or recipe.held_bytes > _MOST_HELD_BYTES):
-        bring_home(output, manner.roster)
+    if options.registry.pool:
+        options.registry.pool.results.add(output)
+    if earlier and (lineage.seconds > _MOST_SECONDS or lineage.held_bytes > _MOST_HELD_BYTES):
+        collect(output, options.registry)
 
 
-def bring_home(stock: Stock, roster: Roster) -> NDArray[Any]:
-    while not stock.is_all_here:
-        assert stock.recipe and roster.fleet
-        complete(stock, Manner(roster, stock.recipe.backend))
+def collect(array: DistributedArray, registry: DeviceRegistry) -> NDArray[Any]:
+    while not array.is_all_local:
+        assert array.lineage and registry.pool
+        complete(array, RunOptions(registry, array.lineage.backend))
         try:
-            for holder in filter(None, list(stock.holders)):
-                for rows in stock.at(holder) - stock.at(None):
-                    roster.fleet.peers.fetch(holder.executor.address, stock.key, rows, stock.here, Stop())
-                    stock.add(None, Spans.of(rows))
-        except Unreachable as error:
-            roster.fleet.suspect(error.args[0])
-    stock.recipe = None
-    return stock.here
+            for holder in filter(None, list(array.holders)):
+                for rows in array.held_by(holder) - array.held_by(None):
+                    registry.pool.peers.fetch(holder.executor.address, array.key, rows, array.local, StopFlag())
+                    array.add(None, Spans.of(rows))
+        except RowsUnavailable as error:
+            registry.pool.report_unreachable(error.args[0])
+    array.lineage = None
+    return array.local
 
 
-def complete(stock: Stock, manner: Manner) -> None:
+def complete(array: DistributedArray, options: RunOptions) -> None:
     """See that somebody holds each of its rows."""
-    while stock.lost(stock.rows):
-        steps = _steps_to(stock)
-        last_use = {source: step for step, _ in steps if step.recipe for source in step.recipe.inputs}
-        with suppress(Starved):
+    while array.lost(array.rows):
+        steps = _steps_to(array)
+        last_use = {source: step for step, _ in steps if step.lineage for source in step.lineage.inputs}
+        with suppress(InputLost):
             for step, rows in steps:
-                assert step.recipe
+                assert step.lineage
                 how = (
-                    manner if step is stock else Manner(manner.roster, step.recipe.backend, cancelled=manner.cancelled)
+                    options
+                    if step is array
+                    else RunOptions(options.registry, step.lineage.backend, cancelled=options.cancelled)
                 )
-                Run(Job(step.recipe.call, step.recipe.inputs, step), rows, how).finish()
-                for source in step.recipe.inputs:
+                KernelRun(RunContext(step.lineage.call, step.lineage.inputs, step), rows, how).finish()
+                for source in step.lineage.inputs:
                     if source.is_released and last_use[source] is step:
                         source.release()
 
 
-def _steps_to(goal: Stock) -> list[tuple[Stock, Spans]]:
+def _steps_to(goal: DistributedArray) -> list[tuple[DistributedArray, Spans]]:
     """What must be computed, in order. Not by recursion, as a stencil's past is thousands of steps long."""
-    wanted, newest_first, steps = defaultdict[Stock, Spans](Spans, {goal: goal.rows}), [(-goal.key, goal)], []
+    wanted, newest_first, steps = (
+        defaultdict[DistributedArray, Spans](Spans, {goal: goal.rows}),
+        [(-goal.key, goal)],
+        [],
+    )
     while newest_first:
-        stock = heapq.heappop(newest_first)[1]
-        if (lost := stock.lost(wanted[stock])) and stock.recipe:
-            steps.append((stock, lost))
+        array = heapq.heappop(newest_first)[1]
+        if (lost := array.lost(wanted[array])) and array.lineage:
+            steps.append((array, lost))
             for rows in lost:
-                for source, read in zip(stock.recipe.inputs, stock.recipe.call.rows_read(rows), strict=True):
+                for source, read in zip(array.lineage.inputs, array.lineage.call.rows_read(rows), strict=True):
                     if source not in wanted:
                         heapq.heappush(newest_first, (-source.key, source))
                     wanted[source] |= read

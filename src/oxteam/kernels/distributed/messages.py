@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 
 @dataclass(frozen=True)
-class Slot:
+class ArraySpec:
     """An array of which an executor may hold some rows."""
 
     key: int
@@ -17,7 +17,7 @@ class Slot:
 
 
 @dataclass(frozen=True)
-class Setup:
+class Configure:
     threads: int
 
 
@@ -34,8 +34,8 @@ class Begin:
     run: int
     program: bytes
     call: tuple[Any, ...]  # its other fields
-    inputs: list[Slot]
-    output: Slot | None  # if the rows stay
+    inputs: list[ArraySpec]
+    output: ArraySpec | None  # if the rows stay
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class FromPeer:
 
 
 @dataclass(frozen=True)
-class Enclosed:
+class Inline:
     """Kept rows that the caller computed."""
 
     key: int
@@ -60,20 +60,20 @@ class Enclosed:
     values: NDArray[Any]
 
 
-Fill = ByHash | FromPeer | Enclosed
+RowSource = ByHash | FromPeer | Inline
 
 
 @dataclass(frozen=True)
-class Tile:
+class ComputeTile:
     ticket: int
     run: int
     rows: range
     on_gpu: bool
-    fills: list[Fill]
+    sources: list[RowSource]
 
 
 @dataclass(frozen=True)
-class Computed:
+class TileResult:
     values: NDArray[Any] | None  # None: they are already where they belong
     seconds: float
 
@@ -89,7 +89,7 @@ class Drop:
 
 
 @dataclass(frozen=True)
-class Fetch:
+class FetchRows:
     ticket: int
     key: int
     rows: range
@@ -102,5 +102,5 @@ class Answer:
     error: Exception | None = None
 
 
-class Unreachable(Exception):
+class RowsUnavailable(Exception):
     """Rows could not be had from the executor at the address that is the argument."""

@@ -13,44 +13,48 @@ from oxteam.kernels.spans import Spans
 
 Worker = Any
 
-_MEMORY = 0.8  # of earlier steps, in a worker's rate
+_DECAY = 0.8  # of earlier steps, in a worker's rate
 _MESSAGE_SECONDS = 0.002  # of a step that several workers share
 
 
 @dataclass(frozen=True)
-class Bands:
+class Partition:
     rows: Mapping[Worker, range]  # in order, and covering the result
     rates: Mapping[Worker, float]  # in rows a second
     lost_seconds: float = 0.0
 
 
-def first_bands(won: Mapping[Worker, Spans], total: int, grain: int) -> Bands:
-    sizes = {worker: rows.size for worker, rows in sorted(won.items(), key=lambda item: item[1].runs) if rows}
-    return Bands(_cut(sizes, total, grain), {})
+def first_partition(completed: Mapping[Worker, Spans], total: int, grain: int) -> Partition:
+    sizes = {worker: rows.size for worker, rows in sorted(completed.items(), key=lambda item: item[1].runs) if rows}
+    return Partition(_cut(sizes, total, grain), {})
 
 
-def next_bands(bands: Bands, seen: Mapping[Worker, float], row_seconds: float, total: int, grain: int) -> Bands:
+def next_partition(
+    partition: Partition, seen: Mapping[Worker, float], row_seconds: float, total: int, grain: int
+) -> Partition:
     """After a step, in which the workers' rates were `seen`. `row_seconds` is the cost of moving a row."""
     rates = {
-        worker: _MEMORY * bands.rates.get(worker, seen[worker]) + (1 - _MEMORY) * seen[worker]
-        for worker in dict.fromkeys([*bands.rows, *seen])
+        worker: _DECAY * partition.rates.get(worker, seen[worker]) + (1 - _DECAY) * seen[worker]
+        for worker in dict.fromkeys([*partition.rows, *seen])
     }
 
     def seconds(rows: Mapping[Worker, range]) -> float:
-        computing = max(len(band) / rates[worker] for worker, band in rows.items())
+        computing = max(len(shard) / rates[worker] for worker, shard in rows.items())
         return computing if len(rows) == 1 else max(computing, row_seconds) + row_seconds + _MESSAGE_SECONDS
 
     better = min(_cut(rates, total, grain), {max(rates, key=rates.__getitem__): range(total)}, key=seconds)
-    lost = max(0.0, bands.lost_seconds + seconds(bands.rows) - seconds(better))
-    moved = sum((Spans.of(band) - Spans.of(bands.rows.get(worker, range(0)))).size for worker, band in better.items())
+    lost = max(0.0, partition.lost_seconds + seconds(partition.rows) - seconds(better))
+    moved = sum(
+        (Spans.of(shard) - Spans.of(partition.rows.get(worker, range(0)))).size for worker, shard in better.items()
+    )
     if moved and lost > moved * row_seconds:
-        return Bands(better, rates)
-    return Bands(bands.rows, rates, lost if moved else 0.0)
+        return Partition(better, rates)
+    return Partition(partition.rows, rates, lost if moved else 0.0)
 
 
-def band_rows(pending: Spans, band: range, size: int, grain: int) -> range | None:
+def shard_rows(pending: Spans, shard: range, size: int, grain: int) -> range | None:
     """The inside first, so that the rows which the edges need from neighbours arrive meanwhile."""
-    return next((run[:size] for part in (band[grain:-grain], band) for run in pending & Spans.of(part)), None)
+    return next((run[:size] for part in (shard[grain:-grain], shard) for run in pending & Spans.of(part)), None)
 
 
 def _cut(weights: Mapping[Worker, float], total: int, grain: int) -> dict[Worker, range]:

@@ -8,8 +8,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from oxteam.kernels.call import Stop
-from oxteam.kernels.distributed.messages import Answer, Fetch, Unreachable
+from oxteam.kernels.call import StopFlag
+from oxteam.kernels.distributed.messages import Answer, FetchRows, RowsUnavailable
 from oxteam.team.net.links import Closed, Link, Network
 
 _PART_BYTES = 2**21
@@ -17,20 +17,20 @@ _SILENT_SECONDS = 15
 _LOOK_SECONDS = 0.1
 
 
-class Peers:
+class PeerFetcher:
     def __init__(self, network: Network) -> None:
         self._network, self._tickets, self._lock = network, itertools.count(), threading.Lock()
         self._links: dict[str, Link] = {}
         self._awaited: dict[int, tuple[Link, Future[Any]]] = {}
 
-    def fetch(self, address: str, key: int, rows: range, into: NDArray[Any], stop: Stop) -> None:
+    def fetch(self, address: str, key: int, rows: range, into: NDArray[Any], stop: StopFlag) -> None:
         """In parts, so that a slow link can be told from a dead one."""
         step, asked = max(1, _PART_BYTES // max(1, into[:1].nbytes)), []
         with self._lock:
             link = self._links[address] = self._links.get(address) or self._network.dial(address)
             for part in (rows[at : at + step] for at in range(0, len(rows), step)):
                 self._awaited[ticket := next(self._tickets)] = link, (answer := Future[Any]())
-                link.send(Fetch(ticket, key, part))
+                link.send(FetchRows(ticket, key, part))
                 asked.append((part, answer))
         while asked:
             (part, answer), deadline = asked.pop(0), monotonic() + _SILENT_SECONDS
@@ -39,10 +39,10 @@ class Peers:
                 if monotonic() > deadline:
                     link.close()
             if answer.result() is None:
-                raise Unreachable(address)
+                raise RowsUnavailable(address)
             into[part.start : part.stop] = answer.result()
 
-    def hear(self, link: Link, message: Any) -> bool:
+    def handle(self, link: Link, message: Any) -> bool:
         """Returns whether the message was for us."""
         with self._lock:
             if link not in self._links.values():

@@ -12,249 +12,257 @@ from typing import TYPE_CHECKING
 
 from oxteam.errors import UserError, count
 from oxteam.kernels import faults
-from oxteam.kernels.call import Stop
+from oxteam.kernels.call import StopFlag
 from oxteam.kernels.distributed import tiling
-from oxteam.kernels.distributed.device import Job, OwnSeat, Seat
-from oxteam.kernels.distributed.devices import Roster
-from oxteam.kernels.distributed.messages import Computed, Unreachable
-from oxteam.kernels.distributed.tile_scheduler import Books, Tile
-from oxteam.kernels.distributed.transfer_plan import Delivery, Starved, Supply
-from oxteam.kernels.distributed.worker_proxy import Gone
-from oxteam.kernels.faults import Declined, Fault, Stopped
-from oxteam.kernels.gpu.engine import objection
+from oxteam.kernels.distributed.device import Device, LocalDevice, RunContext
+from oxteam.kernels.distributed.devices import DeviceRegistry
+from oxteam.kernels.distributed.messages import RowsUnavailable, TileResult
+from oxteam.kernels.distributed.tile_scheduler import Tile, TileScheduler
+from oxteam.kernels.distributed.transfer_plan import InputLost, Transfer, TransferPlanner
+from oxteam.kernels.distributed.worker_proxy import WorkerLost
+from oxteam.kernels.faults import Cancelled, CellFault, Declined
+from oxteam.kernels.gpu.engine import unsupported_reason
 from oxteam.kernels.spans import Spans
 
 if TYPE_CHECKING:
-    from oxteam.kernels.distributed.pool import Fleet
+    from oxteam.kernels.distributed.pool import DevicePool
 
-_LOOK_SECONDS = 0.02  # at tiles that may have become late
+_POLL_SECONDS = 0.02  # at tiles that may have become late
 _GPU_SECONDS = 0.5  # of work, which repays looking for a GPU
-_CLAIM_SECONDS = 1
+_LEASE_SECONDS = 1
 _SETTLE_SECONDS = 60
 
-Events = SimpleQueue[tuple[Tile, Future[Computed]] | None]
+Events = SimpleQueue[tuple[Tile, Future[TileResult]] | None]
 
 
 @dataclass(frozen=True)
-class Progress:
+class KernelProgress:
     done: int
     total: int
     cells: Mapping[str, int]  # by worker
 
 
 @dataclass(frozen=True)
-class Manner:
+class RunOptions:
     """How the user wants a call run."""
 
-    roster: Roster
+    registry: DeviceRegistry
     backend: str
     spread: bool = False
     workers: int = 0
     timeout: float | None = None
-    on_progress: Callable[[Progress], object] | None = None
+    on_progress: Callable[[KernelProgress], object] | None = None
     on_join: Callable[[str], object] | None = None
-    cancelled: Stop = field(default_factory=Stop)
+    cancelled: StopFlag = field(default_factory=StopFlag)
 
 
-class Run:
-    def __init__(self, job: Job, wanted: Spans, manner: Manner) -> None:
-        self._job, self._wanted, self._manner, self._roster = job, wanted, manner, manner.roster
+class KernelRun:
+    def __init__(self, context: RunContext, wanted: Spans, options: RunOptions) -> None:
+        self._context, self._wanted, self._options, self._registry = context, wanted, options, options.registry
         self._events: Events = SimpleQueue()
-        self._offered: dict[str, memoryview] = {}
-        self._books = Books(job, wanted, Supply(job, self._offered))
-        self._declined: dict[Seat, str] = {}
-        self._greeted: set[Seat] = set()
-        self._no_gpu = objection(job.call)
-        self._suits_gpu = manner.backend == "auto" and not self._no_gpu
-        self._has_remote_input = not all(stock.is_all_here for stock in job.inputs)
-        is_asked_for = manner.spread or bool(manner.workers)
-        self._with_team = manner.backend != "python" and (
-            self._roster.has_team or is_asked_for or self._has_remote_input
+        self._served_blocks: dict[str, memoryview] = {}
+        self._scheduler = TileScheduler(context, wanted, TransferPlanner(context, self._served_blocks))
+        self._declined: dict[Device, str] = {}
+        self._joined: set[Device] = set()
+        self._no_gpu = unsupported_reason(context.call)
+        self._suits_gpu = options.backend == "auto" and not self._no_gpu
+        self._has_remote_input = not all(array.is_all_local for array in context.inputs)
+        is_asked_for = options.spread or bool(options.workers)
+        self._with_team = options.backend != "python" and (
+            self._registry.has_team or is_asked_for or self._has_remote_input
         )
-        self._starts_here = manner.backend != "webgpu" and not (
-            is_asked_for or self._has_remote_input or self._books.bands
+        self._starts_locally = options.backend != "webgpu" and not (
+            is_asked_for or self._has_remote_input or self._scheduler.partition
         )
 
     @property
-    def _fleet(self) -> "Fleet | None":
-        return self._roster.fleet if self._with_team else None
+    def _pool(self) -> "DevicePool | None":
+        return self._registry.pool if self._with_team else None
 
     def finish(self) -> None:
-        """Raises `Starved` if an input has lost rows. Those of the output that are done by then stay done."""
+        """Raises `InputLost` if an input has lost rows. Those of the output that are done by then stay done."""
         try:
-            self._manner.cancelled.follower = self._job.stop
-            self._manner.cancelled.check()
-            if not self._starts_here or not self._finish_here():
-                with self._roster.in_use(self._wake, self._with_team, self._offered):
-                    self._gather()
-                    self._share()
-                    if self._wanted == self._job.output.rows:
-                        self._books.close(self._seats()[0])
-        except Fault as fault:
-            raise self._job.call.error_of(fault, 32 if self._manner.backend == "webgpu" else 64) from None
+            self._options.cancelled.follower = self._context.stop
+            self._options.cancelled.check()
+            if not self._starts_locally or not self._finish_locally():
+                with self._registry.in_use(self._wake, self._with_team, self._served_blocks):
+                    self._wait_for_devices()
+                    self._distribute()
+                    if self._wanted == self._context.output.rows:
+                        self._scheduler.close(self._devices()[0])
+        except CellFault as fault:
+            raise self._context.call.error_of(fault, 32 if self._options.backend == "webgpu" else 64) from None
         finally:
-            self._job.end()
+            self._context.end()
 
-    def _finish_here(self) -> bool:
+    def _finish_locally(self) -> bool:
         """Compute ever larger tiles, for as long as the rest is not worth sharing."""
-        job, books, manner = self._job, self._books, self._manner
-        seat = self._roster.own_seats(manner.backend)[0]
-        assert isinstance(seat, OwnSeat)
-        total, may_use_gpu = job.call.shape[0], self._suits_gpu and self._roster.may_have_gpu
-        row_bytes = job.output.row_bytes + sum(stock.row_bytes * stock.shape[0] for stock in job.inputs) / total
-        is_watched = self._with_team or manner.on_progress or (may_use_gpu and job.call.program.loops)
-        grain = tiling.grain_of(job.call.shape)
-        size, spent = grain if is_watched else total, 0.0
-        self._greet([seat])
-        while books.undone:
-            rows = next(iter(books.undone))[:size]
-            books.give(tile := Tile(seat, rows, Delivery(), 0, 0))
-            self._accept(tile, computed := seat.compute(job, rows))
-            left, rate, spent = books.undone.size, len(rows) / max(computed.seconds, 1e-6), spent + computed.seconds
-            repays_team = job.output.is_kept or tiling.repays_sharing(left / rate, left * row_bytes / 2)
+        context, scheduler, options = self._context, self._scheduler, self._options
+        device = self._registry.local_devices(options.backend)[0]
+        assert isinstance(device, LocalDevice)
+        total, may_use_gpu = context.call.shape[0], self._suits_gpu and self._registry.may_have_gpu
+        row_bytes = context.output.row_bytes + sum(array.row_bytes * array.shape[0] for array in context.inputs) / total
+        is_split = self._with_team or options.on_progress or (may_use_gpu and context.call.program.loops)
+        grain = tiling.grain_of(context.call.shape)
+        size, spent = grain if is_split else total, 0.0
+        self._report_joined([device])
+        while scheduler.unfinished:
+            rows = next(iter(scheduler.unfinished))[:size]
+            scheduler.assign(tile := Tile(device, rows, Transfer(), 0, 0))
+            self._accept(tile, computed := device.compute(context, rows))
+            left, rate, spent = (
+                scheduler.unfinished.size,
+                len(rows) / max(computed.seconds, 1e-6),
+                spent + computed.seconds,
+            )
+            repays_team = context.output.is_kept or tiling.repays_sharing(left / rate, left * row_bytes / 2)
             repays = (self._with_team and repays_team) or (may_use_gpu and left / rate > _GPU_SECONDS)
-            if repays and min(spent, left / rate) > tiling.TELLING_SECONDS:
+            if repays and min(spent, left / rate) > tiling.MEASURABLE_SECONDS:
                 return False
             size = tiling.trial_size(grain, total, rate, len(rows))
         return True
 
-    def _gather(self) -> None:
+    def _wait_for_devices(self) -> None:
         """Wait for those who must be there from the start."""
-        manner, fleet = self._manner, self._fleet
-        if manner.backend == "webgpu" or (self._suits_gpu and self._roster.may_have_gpu):
-            self._roster.open_gpu()
-        if fleet and not self._starts_here:
-            self._wait(lambda: fleet.is_claimed, _CLAIM_SECONDS)
-        if manner.spread or manner.backend == "webgpu":
+        options, pool = self._options, self._pool
+        if options.backend == "webgpu" or (self._suits_gpu and self._registry.may_have_gpu):
+            self._registry.open_gpu()
+        if pool and not self._starts_locally:
+            self._wait(lambda: pool.is_leased, _LEASE_SECONDS)
+        if options.spread or options.backend == "webgpu":
             self._wait(self._is_settled, _SETTLE_SECONDS)
 
         def present() -> int:
-            return len({seat.name.removesuffix(" (GPU)") for seat in self._seats()[0]})
+            return len({device.name.removesuffix(" (GPU)") for device in self._devices()[0]})
 
-        if not self._wait(lambda: present() >= manner.workers, manner.timeout):
+        if not self._wait(lambda: present() >= options.workers, options.timeout):
             ready = count(present(), "worker")
-            raise UserError(f"After {manner.timeout} s, {ready} can compute this kernel, not {manner.workers}.")
+            raise UserError(f"After {options.timeout} s, {ready} can compute this kernel, not {options.workers}.")
 
     def _is_settled(self) -> bool:
-        self._seats()  # which opens the executors' GPUs
-        fleet, gpu = self._fleet, self._roster.gpu_is_hardware
-        return (fleet is None or fleet.is_settled) and (gpu is None or gpu.done())
+        self._devices()  # which opens the executors' GPUs
+        pool, gpu = self._pool, self._registry.gpu_is_hardware
+        return (pool is None or pool.is_settled) and (gpu is None or gpu.done())
 
     def _wait(self, condition: Callable[[], bool], seconds: float | None) -> bool:
         started = perf_counter()
         while not condition():
             if seconds is not None and perf_counter() > started + seconds:
                 return False
-            self._hear()
+            self._next_event()
         return True
 
-    def _seats(self) -> tuple[list[Seat], list[Seat]]:
+    def _devices(self) -> tuple[list[Device], list[Device]]:
         """Those that work, and those of a caller that only stands by."""
-        job, fleet, backend = self._job, self._fleet, self._manner.backend
-        own, others = self._roster.own_seats(backend), fleet.seats(backend) if fleet else []
-        is_pipeline = job.output.is_kept or self._has_remote_input
-        for seat in (*own, *others):
-            if seat not in self._declined and seat.on_gpu and self._no_gpu:
-                self._decline(seat, self._no_gpu)
-            elif seat not in self._declined and seat.is_remote and not seat.place and is_pipeline:
-                self._decline(seat, "cannot hold a pipeline's rows")
-        own, others = ([seat for seat in seats if seat not in self._declined] for seats in (own, others))
-        stands_by = fleet is not None and fleet.own_worker is None
+        context, pool, backend = self._context, self._pool, self._options.backend
+        own, others = self._registry.local_devices(backend), pool.devices(backend) if pool else []
+        is_pipeline = context.output.is_kept or self._has_remote_input
+        for device in (*own, *others):
+            if device not in self._declined and device.on_gpu and self._no_gpu:
+                self._decline(device, self._no_gpu)
+            elif device not in self._declined and device.is_remote and not device.host and is_pipeline:
+                self._decline(device, "cannot hold a pipeline's rows")
+        own, others = ([device for device in devices if device not in self._declined] for devices in (own, others))
+        stands_by = pool is not None and pool.own_worker is None
         working, standing_by = (others, own) if stands_by else (others + own, [])  # their tiles have further to go
-        self._greet(working)
+        self._report_joined(working)
         return working, standing_by
 
-    def _share(self) -> None:
-        books = self._books
-        while books.undone:
-            working, standing_by = self._seats()
-            seats = working or standing_by
-            self._greet(seats)
-            for _ in range(books.depth):
-                for seat in seats:
-                    if books.pending and books.has_room(seat):
-                        is_owed = self._manner.spread and not books.records[seat].taken
-                        self._give(books.fresh_tile(seat, seats, is_owed))
-            for seat in (*working, *standing_by):
-                if not books.out:
-                    self._give(books.fresh_tile(seat, ()))
-                elif not books.pending or seat not in seats:
-                    self._give(books.late_tile(seat, stands_by=seat not in seats))
-            if not books.out and self._is_settled() and not any(self._seats()):
-                raise self._nobody_can()
-            self._hear()
+    def _distribute(self) -> None:
+        scheduler = self._scheduler
+        while scheduler.unfinished:
+            working, standing_by = self._devices()
+            devices = working or standing_by
+            self._report_joined(devices)
+            for _ in range(scheduler.depth):
+                for device in devices:
+                    if scheduler.pending and scheduler.has_room(device):
+                        is_reserved = self._options.spread and not scheduler.device_stats[device].taken
+                        self._assign(scheduler.next_tile(device, devices, is_reserved))
+            for device in (*working, *standing_by):
+                if not scheduler.running:
+                    self._assign(scheduler.next_tile(device, ()))
+                elif not scheduler.pending or device not in devices:
+                    self._assign(scheduler.backup_tile(device, stands_by=device not in devices))
+            if not scheduler.running and self._is_settled() and not any(self._devices()):
+                raise self._no_device_error()
+            self._next_event()
 
-    def _give(self, tile: Tile | None) -> None:
+    def _assign(self, tile: Tile | None) -> None:
         if tile:
-            self._books.give(tile)
-            future = tile.seat.start(self._job, tile.rows, tile.delivery.fills)
+            self._scheduler.assign(tile)
+            future = tile.device.start(self._context, tile.rows, tile.transfer.sources)
             future.add_done_callback(partial(_report, self._events, tile))
 
     def _wake(self) -> None:
         self._events.put(None)
 
-    def _hear(self) -> None:
-        self._manner.cancelled.check()
+    def _next_event(self) -> None:
+        self._options.cancelled.check()
         with suppress(Empty):
-            if event := self._events.get(timeout=_LOOK_SECONDS):
+            if event := self._events.get(timeout=_POLL_SECONDS):
                 tile, future = event
                 try:
                     computed = future.result()
-                except (Fault, Declined, Unreachable, Stopped) as error:
-                    self._books.out.remove(tile)
-                    self._handle(tile.seat, error)
+                except (CellFault, Declined, RowsUnavailable, Cancelled) as error:
+                    self._scheduler.out.remove(tile)
+                    self._handle_error(tile.device, error)
                 else:
                     self._accept(tile, computed)
 
-    def _accept(self, tile: Tile, computed: Computed) -> None:
-        books, output, seat = self._books, self._job.output, tile.seat
-        books.out.remove(tile)
-        won = books.settle(tile, computed.seconds)
-        for rows in won if computed.values is not None else ():
-            output.here[rows.start : rows.stop] = computed.values[rows.start - tile.rows.start :][: len(rows)]  # type: ignore[index]
-        output.add(seat.place if output.is_kept else None, won)
-        if won and self._manner.on_progress:
-            cells = dict(books.cells())
-            total = self._wanted.size * self._job.call.row_cells
-            self._manner.on_progress(Progress(sum(cells.values()), total, MappingProxyType(cells)))
-        self._manner.cancelled.check()
+    def _accept(self, tile: Tile, computed: TileResult) -> None:
+        scheduler, output, device = self._scheduler, self._context.output, tile.device
+        scheduler.running.remove(tile)
+        completed = scheduler.complete(tile, computed.seconds)
+        for rows in completed if computed.values is not None else ():
+            output.local[rows.start : rows.stop] = computed.values[rows.start - tile.rows.start :][: len(rows)]  # type: ignore[index]
+        output.add(device.host if output.is_kept else None, completed)
+        if completed and self._options.on_progress:
+            cells = dict(scheduler.cells())
+            total = self._wanted.size * self._context.call.row_cells
+            self._options.on_progress(KernelProgress(sum(cells.values()), total, MappingProxyType(cells)))
+        self._options.cancelled.check()
 
-    def _handle(self, seat: Seat, error: Exception) -> None:
-        fleet = self._roster.fleet
-        if isinstance(error, Fault) and seat.on_gpu and self._manner.backend == "auto":  # a CPU has the last word
+    def _handle_error(self, device: Device, error: Exception) -> None:
+        pool = self._registry.pool
+        if (
+            isinstance(error, CellFault) and device.on_gpu and self._options.backend == "auto"
+        ):  # a CPU has the last word
             is_overflow = error.reason == faults.OVERFLOW
-            self._decline(seat, "has 32-bit ints, which this kernel outgrows" if is_overflow else "met an error")
-        elif isinstance(error, Unreachable) and fleet:
-            if seat.place is None:
-                fleet.suspect(error.args[0])
+            self._decline(device, "has 32-bit ints, which this kernel outgrows" if is_overflow else "met an error")
+        elif isinstance(error, RowsUnavailable) and pool:
+            if device.host is None:
+                pool.report_unreachable(error.args[0])
             else:
-                seat.place.cannot_reach.add(error.args[0])
-            raise Starved  # to begin afresh, as its later tiles counted on those rows
+                device.host.cannot_reach.add(error.args[0])
+            raise InputLost  # to begin afresh, as its later tiles counted on those rows
         elif isinstance(error, Declined):
-            self._decline(seat, str(error), quietly=isinstance(error, Gone))
+            self._decline(device, str(error), quietly=isinstance(error, WorkerLost))
         else:
             raise error
 
-    def _decline(self, seat: Seat, reason: str, quietly: bool = False) -> None:
-        self._declined[seat] = reason
-        if not quietly and self._roster.fleet:
-            seat.refuse(f"Left out of {self._job.call.program.name}: a browser {reason}.")
-            self._roster.fleet.tell_once(f"{seat.name} is left out of {self._job.call.program.name}: it {reason}.")
+    def _decline(self, device: Device, reason: str, quietly: bool = False) -> None:
+        self._declined[device] = reason
+        if not quietly and self._registry.pool:
+            device.show_reason(f"Left out of {self._context.call.program.name}: a browser {reason}.")
+            self._registry.pool.tell_once(
+                f"{device.name} is left out of {self._context.call.program.name}: it {reason}."
+            )
 
-    def _nobody_can(self) -> UserError:
-        reasons = [f"{seat.name} {reason}" for seat, reason in self._declined.items()]
-        if (gpu := self._roster.gpu_is_hardware) and gpu.exception():
+    def _no_device_error(self) -> UserError:
+        reasons = [f"{device.name} {reason}" for device, reason in self._declined.items()]
+        if (gpu := self._registry.gpu_is_hardware) and gpu.exception():
             reasons.append(f"this machine {gpu.exception()}")
-        name = self._job.call.program.name
+        name = self._context.call.program.name
         return UserError(f'No GPU can compute {name}: {"; ".join(reasons)}. Use backend="cpu" or "auto".')
 
-    def _greet(self, seats: list[Seat]) -> None:
-        for seat in [seat for seat in seats if seat not in self._greeted]:
-            self._greeted.add(seat)
-            if self._manner.on_join:
-                self._manner.on_join(seat.name)
+    def _report_joined(self, devices: list[Device]) -> None:
+        for device in [device for device in devices if device not in self._joined]:
+            self._joined.add(device)
+            if self._options.on_join:
+                self._options.on_join(device.name)
 
 
-def _report(events: Events, tile: Tile, future: Future[Computed]) -> None:
+def _report(events: Events, tile: Tile, future: Future[TileResult]) -> None:
     """Not a method: a late tile would then keep the run's arrays alive."""
     events.put((tile, future))

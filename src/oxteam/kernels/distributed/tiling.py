@@ -5,7 +5,7 @@ import math
 from oxteam.kernels.spans import Spans
 
 SHORTEST_SECONDS = 0.005  # of a tile, beside which its messages cost little
-TELLING_SECONDS = 0.002  # a shorter time is mostly that of waking threads
+MEASURABLE_SECONDS = 0.002  # a shorter time is mostly that of waking threads
 USUAL_SECONDS = 0.05  # short, since the next rows may be far harder than the last
 _PARTS = 8  # of a worker's fair share; it holds two tiles, and its speed may be overrated
 _START_SECONDS = 0.02  # of work, below which the team is not even asked
@@ -30,23 +30,23 @@ def tile_size(grain: int, left: int, rate: float | None, share: float, last_size
 
 def trial_size(grain: int, rows: int, rate: float, last_size: int) -> int:
     """Of the caller's next tile while it works alone. Nobody can help with that tile, should it prove hard."""
-    if rows / rate < TELLING_SECONDS:
+    if rows / rate < MEASURABLE_SECONDS:
         return rows
     return max(1, min(8 * last_size, rows // 32) // grain) * grain
 
 
-def next_rows(rows: int, size: int, pending: Spans, home: Spans, taken: Spans) -> range:
+def next_rows(rows: int, size: int, pending: Spans, affinity: Spans, taken: Spans) -> range:
     """Up to `size` rows of `pending`, chosen so that each worker's rows stay together, and the same from call to call.
 
-    `home` is what the worker computed in the last call, and `taken` what it has been given in this one.
+    `affinity` is what the worker computed in the last call, and `taken` what it has been given in this one.
     """
-    if own := pending & home:
+    if own := pending & affinity:
         run = max(own, key=len)
         # From the outside in, so that what a neighbour may take over lies next to that neighbour.
         return _end_of(run, size, from_stop=_touches(taken, run.stop) or (run.stop == rows and run.start > 0))
     for run in pending:
         for edge in run.start, run.stop:
-            if _touches(home | taken, edge):
+            if _touches(affinity | taken, edge):
                 return _end_of(run, size, from_stop=edge == run.stop)
     run = max(pending, key=len)
     if run.start == 0 or run.stop == rows:

@@ -5,74 +5,76 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from oxteam.kernels.distributed import messages as m
-from oxteam.kernels.distributed.array import Stock
-from oxteam.kernels.distributed.device import Job
-from oxteam.kernels.distributed.worker_proxy import Outpost
+from oxteam.kernels.distributed.array import DistributedArray
+from oxteam.kernels.distributed.device import RunContext
+from oxteam.kernels.distributed.worker_proxy import WorkerProxy
 from oxteam.kernels.spans import Spans
 
 
-class Starved(Exception):
+class InputLost(Exception):
     """Rows of a kept input were lost with a worker, and must be made again."""
 
 
 @dataclass
-class Delivery:
-    fills: list[m.Fill] = field(default_factory=list)
+class Transfer:
+    sources: list[m.RowSource] = field(default_factory=list)
     size: int = 0  # in bytes that must cross a link
     blocks: dict[str, memoryview] = field(default_factory=dict)
 
 
-class Supply:
-    def __init__(self, job: Job, offered: dict[str, memoryview]) -> None:
-        """`offered` is where executors' requests for blocks are answered from."""
-        self._job, self._offered = job, offered
-        self._promised = defaultdict[tuple[Outpost | None, Stock], Spans](Spans)  # by tiles that it has been sent
+class TransferPlanner:
+    def __init__(self, context: RunContext, served_blocks: dict[str, memoryview]) -> None:
+        """`served_blocks` is where executors' requests for blocks are answered from."""
+        self._context, self._served_blocks = context, served_blocks
+        self._sent = defaultdict[tuple[WorkerProxy | None, DistributedArray], Spans](
+            Spans
+        )  # by tiles that it has been sent
 
-    def plan(self, place: Outpost | None, rows: range) -> Delivery | None:
-        """None if `place` cannot reach a holder of some row."""
-        delivery = Delivery()
-        for stock, wanted in self._reads(rows):
-            if not (wanted := wanted - stock.at(place) - self._promised[place, stock]):
+    def plan(self, host: WorkerProxy | None, rows: range) -> Transfer | None:
+        """None if `host` cannot reach a holder of some row."""
+        transfer = Transfer()
+        for array, wanted in self._reads(rows):
+            if not (wanted := wanted - array.held_by(host) - self._sent[host, array]):
                 continue
-            if stock.lost(wanted):
-                raise Starved
-            for holder in [holder for holder in list(stock.holders) if holder is not None and stock.is_kept]:
+            if array.lost(wanted):
+                raise InputLost
+            for holder in [holder for holder in list(array.holders) if holder is not None and array.is_kept]:
                 address = holder.executor.address
-                if place is None or address not in place.cannot_reach:
-                    there = wanted & stock.at(holder)
-                    delivery.fills += [m.FromPeer(stock.key, run, address) for run in there]
-                    delivery.size += there.size * stock.row_bytes
+                if host is None or address not in host.cannot_reach:
+                    there = wanted & array.held_by(holder)
+                    transfer.sources += [m.FromPeer(array.key, run, address) for run in there]
+                    transfer.size += there.size * array.row_bytes
                     wanted -= there
-            if wanted - stock.at(None):
+            if wanted - array.held_by(None):
                 return None
-            if stock.is_kept:
-                delivery.fills += [m.Enclosed(stock.key, run, stock.here[run.start : run.stop]) for run in wanted]
-                delivery.size += wanted.size * stock.row_bytes
-            elif blocks := stock.blocks(wanted):
-                delivery.fills.append(m.ByHash(stock.key, [(start, digest) for start, digest, _ in blocks]))
-                delivery.blocks |= {digest: content for _, digest, content in blocks}
-        if place is not None:
-            delivery.size += sum(
-                len(block) for digest, block in delivery.blocks.items() if digest not in place.has_blocks
+            if array.is_kept:
+                transfer.sources += [m.Inline(array.key, run, array.local[run.start : run.stop]) for run in wanted]
+                transfer.size += wanted.size * array.row_bytes
+            elif blocks := array.blocks(wanted):
+                transfer.sources.append(m.ByHash(array.key, [(start, digest) for start, digest, _ in blocks]))
+                transfer.blocks |= {digest: content for _, digest, content in blocks}
+        if host is not None:
+            transfer.size += sum(
+                len(block) for digest, block in transfer.blocks.items() if digest not in host.has_blocks
             )
-        return delivery
+        return transfer
 
-    def promise(self, place: Outpost | None, rows: range, delivery: Delivery) -> None:
-        if place is not None:  # the caller's seats have a thread each, and so cannot count on one another
-            self._offered.update(delivery.blocks)
-            place.note_blocks(list(delivery.blocks))
-            for stock, wanted in self._reads(rows):
-                self._promised[place, stock] |= wanted
+    def note_sent(self, host: WorkerProxy | None, rows: range, transfer: Transfer) -> None:
+        if host is not None:  # the caller's seats have a thread each, and so cannot count on one another
+            self._served_blocks.update(transfer.blocks)
+            host.note_blocks(list(transfer.blocks))
+            for array, wanted in self._reads(rows):
+                self._sent[host, array] |= wanted
 
-    def confirm(self, place: Outpost | None, rows: range) -> None:
+    def note_received(self, host: WorkerProxy | None, rows: range) -> None:
         """A tile is done, and so its place has what it read."""
-        for stock, wanted in self._reads(rows):
-            if stock.is_kept:
-                stock.add(place, wanted)
+        for array, wanted in self._reads(rows):
+            if array.is_kept:
+                array.add(host, wanted)
 
-    def _reads(self, rows: range) -> Iterator[tuple[Stock, Spans]]:
+    def _reads(self, rows: range) -> Iterator[tuple[DistributedArray, Spans]]:
         """An array that is passed twice is listed once."""
-        reads = defaultdict[Stock, Spans](Spans)
-        for stock, wanted in zip(self._job.inputs, self._job.call.rows_read(rows), strict=True):
-            reads[stock] |= wanted
+        reads = defaultdict[DistributedArray, Spans](Spans)
+        for array, wanted in zip(self._context.inputs, self._context.call.rows_read(rows), strict=True):
+            reads[array] |= wanted
         return iter(reads.items())

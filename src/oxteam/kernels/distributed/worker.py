@@ -14,81 +14,81 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from oxteam.kernels.call import Call, Engine, Stop
+from oxteam.kernels.call import Call, Engine, StopFlag
 from oxteam.kernels.cpu.engine import CpuEngine
 from oxteam.kernels.distributed import messages as m
 from oxteam.kernels.distributed.blocks import block_bytes, bytes_of
-from oxteam.kernels.distributed.buffer_pool import Spares
-from oxteam.kernels.distributed.peers import Peers
-from oxteam.kernels.faults import Declined, Fault, Stopped
+from oxteam.kernels.distributed.buffer_pool import BufferPool
+from oxteam.kernels.distributed.peers import PeerFetcher
+from oxteam.kernels.faults import Cancelled, CellFault, Declined
 from oxteam.kernels.gpu.native import open_gpu
 from oxteam.team.executors.runtime import ExecutorContext
 from oxteam.team.net.links import Link
 from oxteam.team.transfer.blob_store import BlobCache
 
 _RECENT_BYTES = 2**28  # of blocks that are kept in memory as well as on disk
-_ASKED_AT_ONCE = 2**25
+_REQUEST_BYTES = 2**25
 _program_of = lru_cache(maxsize=64)(pickle.loads)
 
 
 def serve(context: ExecutorContext) -> None:
-    bench = _Bench(context, context.inbox.get().threads)
+    worker = _Worker(context, context.inbox.get().threads)
     while True:
-        bench.obey(context.inbox.get())
+        worker.handle(context.inbox.get())
 
 
 @dataclass
-class _Run:
+class _WorkerRun:
     call: Call
     arrays: dict[int, NDArray[Any]]
     inputs: list[int]
     output: NDArray[Any] | None
-    stop: Stop = field(default_factory=Stop)
+    stop: StopFlag = field(default_factory=StopFlag)
     failure: Exception | None = None  # later tiles count on rows that an earlier one was to bring
 
 
-class _Bench:
+class _Worker:
     def __init__(self, context: ExecutorContext, threads: int) -> None:
-        self._context, self._peers = context, Peers(context.network)
+        self._context, self._peers = context, PeerFetcher(context.network)
         self._engines: dict[bool, Engine] = {False: CpuEngine(threads)}  # by whether it is the GPU
         self._computing = {on_gpu: ThreadPoolExecutor(1) for on_gpu in (False, True)}
-        self._feeding, self._saving = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
-        self._runs: dict[int, _Run] = {}
+        self._loading, self._saving = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        self._runs: dict[int, _WorkerRun] = {}
         self._kept: dict[int, NDArray[Any]] = {}
-        self._spares = Spares()
+        self._buffers = BufferPool()
         self._recent, self._recent_bytes = OrderedDict[str, bytes](), 0
         self._cache = BlobCache() if context.fetcher else None
         context.intercept = self._intercept
 
-    def obey(self, order: Any) -> None:
-        match order:
+    def handle(self, message: Any) -> None:
+        match message:
             case m.OpenGpu(ticket, number):
                 self._computing[True].submit(self._answer, ticket, partial(self._open_gpu, number))
             case m.Begin(number, program, fields, inputs, output):
-                arrays = {slot.key: self._array(slot) for slot in inputs}
-                call, keys = Call(_program_of(program), *fields), [slot.key for slot in inputs]
-                self._runs[number] = _Run(call, arrays, keys, self._array(output) if output else None)
-            case m.Tile():
-                self._feeding.submit(self._feed, self._runs[order.run], order)
+                arrays = {spec.key: self._array(spec) for spec in inputs}
+                call, keys = Call(_program_of(program), *fields), [spec.key for spec in inputs]
+                self._runs[number] = _WorkerRun(call, arrays, keys, self._array(output) if output else None)
+            case m.ComputeTile():
+                self._loading.submit(self._load_inputs, self._runs[message.run], message)
             case m.End(number):
                 self._runs.pop(number).stop.set()
             case m.Drop(key):
                 self._kept.pop(key, None)
-                self._spares = self._spares if self._kept else Spares()
+                self._buffers = self._buffers if self._kept else BufferPool()
 
     def _intercept(self, link: Link, message: Any) -> bool:
-        if isinstance(message, m.Fetch):
+        if isinstance(message, m.FetchRows):
             array, rows = self._kept.get(message.key), message.rows
             link.send(m.Answer(message.ticket, None if array is None else array[rows.start : rows.stop]))
             return True
-        return self._peers.hear(link, message)
+        return self._peers.handle(link, message)
 
-    def _array(self, slot: m.Slot) -> NDArray[Any]:
-        if not slot.is_kept:
-            return np.empty(slot.shape, slot.dtype)
-        if slot.key not in self._kept:
-            self._kept[slot.key] = self._spares.empty(slot.shape, slot.dtype)
-        return self._kept[slot.key]
+    def _array(self, spec: m.ArraySpec) -> NDArray[Any]:
+        if not spec.is_kept:
+            return np.empty(spec.shape, spec.dtype)
+        if spec.key not in self._kept:
+            self._kept[spec.key] = self._buffers.empty(spec.shape, spec.dtype)
+        return self._kept[spec.key]
 
     def _open_gpu(self, number: int) -> bool:
         self._engines[True], is_hardware = open_gpu(number)
@@ -97,41 +97,41 @@ class _Bench:
     def _answer(self, ticket: int, work: Callable[[], Any]) -> None:
         try:
             self._context.send(m.Answer(ticket, work()))
-        except (Fault, Declined, Stopped, m.Unreachable) as error:
+        except (CellFault, Declined, Cancelled, m.RowsUnavailable) as error:
             self._context.send(m.Answer(ticket, error=error))
         except Exception as error:
             self._context.send(m.Answer(ticket, error=Declined(f"failed: {error!r}")))
 
-    def _feed(self, run: _Run, tile: m.Tile) -> None:
+    def _load_inputs(self, run: _WorkerRun, tile: m.ComputeTile) -> None:
         try:
-            for fill in tile.fills if run.failure is None else ():
+            for source in tile.sources if run.failure is None else ():
                 run.stop.check()
-                match fill:
+                match source:
                     case m.FromPeer(key, rows, address):
                         self._peers.fetch(address, key, rows, run.arrays[key], run.stop)
-                    case m.Enclosed(key, rows, values):
+                    case m.Inline(key, rows, values):
                         run.arrays[key][rows.start : rows.stop] = values
                     case m.ByHash(key, blocks):
-                        self._fill(run, bytes_of(run.arrays[key]), blocks)
+                        self._load_blocks(run, bytes_of(run.arrays[key]), blocks)
         except Exception as error:
             run.failure = error
         self._computing[tile.on_gpu].submit(self._answer, tile.ticket, partial(self._compute, run, tile, run.failure))
 
-    def _fill(self, run: _Run, into: memoryview, blocks: list[tuple[int, str]]) -> None:
-        step = _ASKED_AT_ONCE // block_bytes(len(into))
+    def _load_blocks(self, run: _WorkerRun, into: memoryview, blocks: list[tuple[int, str]]) -> None:
+        step = _REQUEST_BYTES // block_bytes(len(into))
         for some in (blocks[at : at + step] for at in range(0, len(blocks), step)):
             run.stop.check()
-            found = {digest: self._known(digest) for _, digest in some}
-            asked = {digest: self._context.ask("block", digest) for digest, known in found.items() if known is None}
+            found = {digest: self._cached(digest) for _, digest in some}
+            requested = {digest: self._context.ask("block", digest) for digest, known in found.items() if known is None}
             for start, digest in some:
-                content = found[digest] or asked[digest].result()
+                content = found[digest] or requested[digest].result()
                 into[start : start + len(content)] = content
-                self._remember(digest, content, is_new=digest in asked)
+                self._cache_block(digest, content, is_new=digest in requested)
 
-    def _known(self, digest: str) -> bytes | None:
+    def _cached(self, digest: str) -> bytes | None:
         return self._recent.get(digest) or (self._cache.get(digest) if self._cache else None)
 
-    def _remember(self, digest: str, content: bytes, is_new: bool) -> None:
+    def _cache_block(self, digest: str, content: bytes, is_new: bool) -> None:
         self._recent_bytes += len(content) - len(self._recent.pop(digest, b""))
         self._recent[digest] = content
         while self._recent_bytes > _RECENT_BYTES:
@@ -139,11 +139,11 @@ class _Bench:
         if is_new and self._cache:
             self._saving.submit(self._cache.put, digest, content)
 
-    def _compute(self, run: _Run, tile: m.Tile, failure: Exception | None) -> m.Computed:
+    def _compute(self, run: _WorkerRun, tile: m.ComputeTile, failure: Exception | None) -> m.TileResult:
         if failure:
             raise failure
         run.stop.check()
         rows, arrays = tile.rows, [run.arrays[key] for key in run.inputs]
         out = run.call.new_output(len(rows)) if run.output is None else run.output[rows.start : rows.stop]
         seconds = self._engines[tile.on_gpu].compute(run.call, arrays, rows, out, run.stop)
-        return m.Computed(out if run.output is None else None, seconds)
+        return m.TileResult(out if run.output is None else None, seconds)

@@ -16,11 +16,11 @@ if TYPE_CHECKING:
 _MOST_REMEMBERED = 200_000
 
 
-class Gone(Declined):
+class WorkerLost(Declined):
     """A worker is lost."""
 
 
-class Outpost:
+class WorkerProxy:
     def __init__(self, executor: "Executor") -> None:
         self.executor, self.is_alive = executor, True
         self.has_blocks: set[str] = set()  # as far as we know; it asks for what it lacks
@@ -29,17 +29,17 @@ class Outpost:
         self._awaited: dict[int, Future[Any]] = {}
         self._dropped: deque[int] = deque()
 
-    def ask(self, message_with: Callable[[int], object]) -> Future[Any]:
+    def request(self, message_with: Callable[[int], object]) -> Future[Any]:
         answer = Future[Any]()
         with self._lock:
             if self.is_alive:
                 self._awaited[ticket := next(self._tickets)] = answer
                 self.executor.send(message_with(ticket))
             else:
-                answer.set_exception(Gone("has left"))
+                answer.set_exception(WorkerLost("has left"))
         return answer
 
-    def tell(self, message: object) -> None:
+    def send(self, message: object) -> None:
         with self._lock:
             if self.is_alive:
                 self.executor.send(message)
@@ -58,7 +58,7 @@ class Outpost:
             while self._dropped and self.is_alive:
                 self.executor.send(Drop(self._dropped.popleft()))
 
-    def hear(self, answer: Answer) -> None:
+    def handle(self, answer: Answer) -> None:
         future = self._awaited.pop(answer.ticket)
         if answer.error:
             future.set_exception(answer.error)
@@ -69,4 +69,4 @@ class Outpost:
         with self._lock:
             self.is_alive, awaited, self._awaited = False, self._awaited, {}
         for future in awaited.values():
-            future.set_exception(Gone(reason))
+            future.set_exception(WorkerLost(reason))

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
-from oxteam.kernels.call import Stop
+from oxteam.kernels.call import StopFlag
 
 WORKGROUP = 64
 MOST_CELLS = 65_535 * WORKGROUP
@@ -42,12 +42,12 @@ class Dispatch:
     state_bytes: int  # if any, it is repeated until no cell is paused or one has faulted
 
 
-class Device(Protocol):
+class Gpu(Protocol):
     buffer_bytes: int
     storage_buffers: int
 
     def upload(self, array: NDArray[Any], rows: Sequence[range]) -> Any:
         """A buffer of those rows, one run after another."""
 
-    def run(self, dispatch: Dispatch, stop: Stop) -> bytes:
+    def run(self, dispatch: Dispatch, stop: StopFlag) -> bytes:
         """Returns binding 1. Raises `Declined` if the GPU fails."""

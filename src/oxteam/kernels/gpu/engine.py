@@ -12,27 +12,27 @@ from numpy.typing import NDArray
 
 from oxteam.errors import size_in_words
 from oxteam.kernels import faults, ir
-from oxteam.kernels.call import Call, Stop
-from oxteam.kernels.faults import Declined, Fault
+from oxteam.kernels.call import Call, StopFlag
+from oxteam.kernels.faults import CellFault, Declined
 from oxteam.kernels.gpu import wgsl
-from oxteam.kernels.gpu.device import HAS_RUN, MOST_CELLS, MOST_RESULT_BYTES, WORKGROUP, Device, Dispatch, Status
+from oxteam.kernels.gpu.device import HAS_RUN, MOST_CELLS, MOST_RESULT_BYTES, WORKGROUP, Dispatch, Gpu, Status
 from oxteam.kernels.ir import Program
 from oxteam.kernels.spans import Spans
 
-_FUEL = 60_000  # turns of a cell's loops in one dispatch
-_TRIAL_TURNS = 70_000
+_MAX_ITERATIONS = 60_000  # turns of a cell's loops in one dispatch
+_PROBE_ITERATIONS = 70_000
 _MOST_LANES = 16  # that a software GPU runs in step
-_TRIAL = (
+_LOOP_PROBE = (
     wgsl.preamble(4)
     + """
 @compute @workgroup_size(1) fn main() {
-  var turns = 0u;
-  for (var left = words[0].x; left > 0u; left -= 1u + state[0]) { turns += 1u; out.values[0] = turns; }
+  var done = 0u;
+  for (var left = words[0].x; left > 0u; left -= 1u + state[0]) { done += 1u; out.values[0] = done; }
 }"""
 )
 
 
-def objection(call: Call) -> str | None:
+def unsupported_reason(call: Call) -> str | None:
     """Why no GPU can compute this call, if that can be seen beforehand. It follows "a GPU"."""
     if call.program.float_bits > 32 and call.program.uses_floats:
         return "has no float64, in which this kernel works (precision=32 changes that)"
@@ -44,21 +44,23 @@ def objection(call: Call) -> str | None:
 
 
 class GpuEngine:
-    def __init__(self, device: Device) -> None:
-        self.device = device
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
         self._pausing: WeakSet[Program] = WeakSet()
-        self._uploaded: WeakKeyDictionary[Stop, dict[int, tuple[Spans, Any]]] = WeakKeyDictionary()  # by call
+        self._uploaded: WeakKeyDictionary[StopFlag, dict[int, tuple[Spans, Any]]] = WeakKeyDictionary()  # by call
 
-    def compute(self, call: Call, arrays: Sequence[NDArray[Any]], rows: range, out: NDArray[Any], stop: Stop) -> float:
-        if len(arrays) > (most := self.device.storage_buffers - 2):
+    def compute(
+        self, call: Call, arrays: Sequence[NDArray[Any]], rows: range, out: NDArray[Any], stop: StopFlag
+    ) -> float:
+        if len(arrays) > (most := self.gpu.storage_buffers - 2):
             raise Declined(f"can read at most {most} arrays")
         read = call.rows_read(rows)
         windows = [_window(spans, len(array)) for spans, array in zip(read, arrays, strict=True)]
         for declared, array, window in zip(call.program.arrays, arrays, windows, strict=True):
-            if (size := sum(array[run.start : run.stop].nbytes for run in window)) > self.device.buffer_bytes:
+            if (size := sum(array[run.start : run.stop].nbytes for run in window)) > self.gpu.buffer_bytes:
                 if len(rows) == 1:
                     raise Declined(
-                        f"holds {size_in_words(self.device.buffer_bytes)} in a buffer, and one row of the output "
+                        f"holds {size_in_words(self.gpu.buffer_bytes)} in a buffer, and one row of the output "
                         f"may read {size_in_words(size)} of {declared.name}"
                     )
                 half = len(rows) // 2
@@ -68,20 +70,29 @@ class GpuEngine:
         uploaded = self._uploaded.setdefault(stop, {})
         for number, (array, spans, window) in enumerate(zip(arrays, read, windows, strict=True)):
             if number not in uploaded or uploaded[number][0] != spans:
-                uploaded[number] = spans, self.device.upload(array, window)
+                uploaded[number] = spans, self.gpu.upload(array, window)
         buffers, firsts = (
             [uploaded[number][1] for number in range(len(arrays))],
             [window[0].start for window in windows],
         )
-        flat, done, fuel = out.reshape(-1, len(call.program.results)), 0, self._fuel(call.program)
+        flat, done, max_iterations = out.reshape(-1, len(call.program.results)), 0, self._max_iterations(call.program)
         started = perf_counter()
         while done < len(flat):
             stop.check()
-            done += self._dispatch(call, rows.start * call.row_cells + done, flat[done:], buffers, firsts, fuel, stop)
+            done += self._dispatch(
+                call, rows.start * call.row_cells + done, flat[done:], buffers, firsts, max_iterations, stop
+            )
         return perf_counter() - started
 
     def _dispatch(
-        self, call: Call, first: int, out: NDArray[Any], buffers: list[Any], firsts: list[int], fuel: int, stop: Stop
+        self,
+        call: Call,
+        first: int,
+        out: NDArray[Any],
+        buffers: list[Any],
+        firsts: list[int],
+        max_iterations: int,
+        stop: StopFlag,
     ) -> int:
         """Returns how many cells it has computed."""
         program, results = call.program, len(call.program.results)
@@ -92,7 +103,7 @@ class GpuEngine:
         padding = [0] * (3 - len(call.shape))
         words = [
             cells,
-            fuel,
+            max_iterations,
             int(state_words > 0),
             *_cell_at(first, call),
             *padding,
@@ -103,7 +114,7 @@ class GpuEngine:
         ]
         sizes = 4 * (Status.END + cells * results), 4 * cells * state_words
         answer = np.frombuffer(
-            self.device.run(Dispatch(program.name, shader, words, buffers, -(-cells // WORKGROUP), *sizes), stop), "<u4"
+            self.gpu.run(Dispatch(program.name, shader, words, buffers, -(-cells // WORKGROUP), *sizes), stop), "<u4"
         )
         if answer[Status.MARK] != HAS_RUN:
             raise Declined("dropped the work")
@@ -118,18 +129,20 @@ class GpuEngine:
         out[:cells] = values.reshape(cells, results)
         return cells
 
-    def _fuel(self, program: Program) -> int:
+    def _max_iterations(self, program: Program) -> int:
         """A driver that counts turns does so for all loops together, and for several cells that run in step."""
         if not program.loops or (limit := self._loop_limit) is None:
-            return _FUEL
+            return _MAX_ITERATIONS
         is_nested = any(ir.loops_in(loop.body) for loop in program.loops)
         return max(1, int(0.9 * limit) // (len(program.loops) * (_MOST_LANES if is_nested else 1)))
 
     @cached_property
     def _loop_limit(self) -> int | None:
-        answer = self.device.run(Dispatch("", _TRIAL, [_TRIAL_TURNS], [], 1, 4 * (Status.END + 4), 0), Stop())
-        turns = int(np.frombuffer(answer, "<u4")[Status.END])
-        return None if turns >= _TRIAL_TURNS else turns
+        answer = self.gpu.run(
+            Dispatch("", _LOOP_PROBE, [_PROBE_ITERATIONS], [], 1, 4 * (Status.END + 4), 0), StopFlag()
+        )
+        iterations = int(np.frombuffer(answer, "<u4")[Status.END])
+        return None if iterations >= _PROBE_ITERATIONS else iterations
 
 
 def _cell_at(place: int, call: Call) -> tuple[int, ...]:
@@ -139,11 +152,11 @@ def _cell_at(place: int, call: Call) -> tuple[int, ...]:
 def _fault_in(answer: NDArray[np.uint32], call: Call, first: int, cells: int) -> Exception:
     """It may come from a browser, and so is checked."""
     place = first + min(int(answer[Status.CELL]), cells - 1)
-    fault = Fault(int(answer[Status.CODE]), _cell_at(place, call), int(answer.view("<i4")[Status.VALUE]))
-    if fault.site < len(sites := call.program.sites):
-        site = sites[fault.site]
-        axes = len(call.array_shapes[site.array]) if site.array >= 0 else 0
-        if fault.reason < faults.BAD_INDEX + axes and (fault.reason == faults.FAILED_CHECK) == bool(site.error):
+    fault = CellFault(int(answer[Status.CODE]), _cell_at(place, call), int(answer.view("<i4")[Status.VALUE]))
+    if fault.location < len(locations := call.program.locations):
+        location = locations[fault.location]
+        axes = len(call.array_shapes[location.array]) if location.array >= 0 else 0
+        if fault.reason < faults.BAD_INDEX + axes and (fault.reason == faults.FAILED_CHECK) == bool(location.error):
             return fault
     return Declined("reported an error that this kernel cannot have")
 

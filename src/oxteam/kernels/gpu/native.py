@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oxteam.errors import missing_extra
-from oxteam.kernels.call import Stop
+from oxteam.kernels.call import StopFlag
 from oxteam.kernels.faults import Declined
 from oxteam.kernels.gpu.device import Dispatch, Status
 from oxteam.kernels.gpu.engine import GpuEngine
@@ -32,7 +32,7 @@ def open_gpu(number: int = 0) -> tuple[GpuEngine, bool]:
 
 @cache
 def _engine(adapter: Any) -> GpuEngine:
-    return GpuEngine(NativeDevice(adapter))
+    return GpuEngine(NativeGpu(adapter))
 
 
 @cache
@@ -51,7 +51,7 @@ def _adapters() -> list[Any]:
     )
 
 
-class NativeDevice:
+class NativeGpu:
     def __init__(self, adapter: Any) -> None:
         import wgpu
 
@@ -76,14 +76,14 @@ class NativeDevice:
         except self._error as error:
             raise Declined(f"could not hold an array: {error}") from error
 
-    def run(self, dispatch: Dispatch, stop: Stop) -> bytes:
+    def run(self, dispatch: Dispatch, stop: StopFlag) -> bytes:
         try:
             with self._lock:
                 return self._run(dispatch, stop)
         except self._error as error:
             raise Declined(f"failed: {error}") from error
 
-    def _run(self, dispatch: Dispatch, stop: Stop) -> bytes:
+    def _run(self, dispatch: Dispatch, stop: StopFlag) -> bytes:
         device, words = self._device, np.array([*dispatch.words, 0, 0, 0], np.uint32)
         pipeline, layout = self._pipeline(dispatch.shader, len(dispatch.arrays))
         out = device.create_buffer(size=max(dispatch.out_bytes, 64), usage="STORAGE|COPY_SRC|COPY_DST")

@@ -7,7 +7,7 @@ LEAST_INT = "(-2147483647i - 1i)"
 _SYMBOLS = {"add": "+", "offset": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
 _SYMBOLS |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 _BUILT_IN = ("abs", "min", "max", "sqrt", "floor", "ceil", "trunc", "exp", "exp2", "log2", "asin", "acos", "atan")
-_OUR_OWN = (
+_CUSTOM = (
     "floordiv",
     "mod",
     "pow",
@@ -23,10 +23,10 @@ _OUR_OWN = (
     "cos",
 )
 
-_FORMS = {
+_TEMPLATES = {
     **{name: f"{{}} {symbol} {{}}" for name, symbol in _SYMBOLS.items()},
     **{name: f"{name}({{}}{', {}' * (name in ('min', 'max'))})" for name in (*_BUILT_IN, "log", "cosh", "acosh")},
-    **{name: f"our_{name}({{}}{', {}' * (at < 7)})" for at, name in enumerate(_OUR_OWN)},
+    **{name: f"py_{name}({{}}{', {}' * (at < 7)})" for at, name in enumerate(_CUSTOM)},
     **dict.fromkeys(("copy", "within", "narrow"), "{}"),
     "select": "select({2}, {1}, {0})",
     "not": "!{}",
@@ -39,12 +39,12 @@ _FORMS = {
     "isnan": "magnitude({}) > 0x7f800000u",
     "isinf": "magnitude({}) == 0x7f800000u",
     "log10": "log2({}) * 0.30102999566",
-    "tan": "our_sin({0}) / our_cos({0})",
-    "erfc": "1.0 - our_erf({})",
-    "sinh": "0.5 * (our_expm1({0}) - our_expm1(-{0}))",
-    "tanh": "our_copysign(our_expm1(-2.0 * abs({0})) / (2.0 + our_expm1(-2.0 * abs({0}))), {0})",
-    "asinh": "our_copysign(log(abs({0}) + our_hypot({0}, 1.0)), {0})",
-    "atanh": "0.5 * (our_log1p({0}) - our_log1p(-{0}))",
+    "tan": "py_sin({0}) / py_cos({0})",
+    "erfc": "1.0 - py_erf({})",
+    "sinh": "0.5 * (py_expm1({0}) - py_expm1(-{0}))",
+    "tanh": "py_copysign(py_expm1(-2.0 * abs({0})) / (2.0 + py_expm1(-2.0 * abs({0}))), {0})",
+    "asinh": "py_copysign(log(abs({0}) + py_hypot({0}, 1.0)), {0})",
+    "atanh": "0.5 * (py_log1p({0}) - py_log1p(-{0}))",
 }
 
 # Whether the result, which follows the arguments, has overflowed. A wrapped product is off by 2**32 or more.
@@ -63,46 +63,46 @@ _OVERFLOWS = {
 FUNCTIONS = """
 fn magnitude(x: f32) -> u32 { return bitcast<u32>(x) & 0x7fffffffu; }
 fn special(bits: u32) -> f32 { return bitcast<f32>(bits | (words[0].x >> 31u)); }
-fn our_floordiv(a: i32, b: i32) -> i32 {
+fn py_floordiv(a: i32, b: i32) -> i32 {
   let n = bitcast<u32>(abs(a)); let d = bitcast<u32>(abs(b)); let q = n / d;
   return bitcast<i32>(select(q, 0u - q - u32(q * d != n), (a ^ b) < 0i));
 }
-fn our_mod(a: i32, b: i32) -> i32 { return a - our_floordiv(a, b) * b; }
-fn our_copysign(x: f32, y: f32) -> f32 { return bitcast<f32>(magnitude(x) | (bitcast<u32>(y) & 0x80000000u)); }
-fn our_fmod(x: f32, y: f32) -> f32 {
+fn py_mod(a: i32, b: i32) -> i32 { return a - py_floordiv(a, b) * b; }
+fn py_copysign(x: f32, y: f32) -> f32 { return bitcast<f32>(magnitude(x) | (bitcast<u32>(y) & 0x80000000u)); }
+fn py_fmod(x: f32, y: f32) -> f32 {
   let n = abs(x); let d = abs(y);
   if (n < d) { return x; }
   let q = floor(n / d);
   let upper = bitcast<f32>(bitcast<u32>(d) & 0xfffff000u); // so that the products are exact, up to q = 4096
   var rest = (n - q * upper) - q * (d - upper);
   if (rest < 0.0) { rest += d; } else if (rest >= d) { rest -= d; }
-  return our_copysign(rest, x);
+  return py_copysign(rest, x);
 }
-fn our_pow(x: f32, y: f32) -> f32 {
+fn py_pow(x: f32, y: f32) -> f32 {
   if (y == 0.0 || x == 1.0) { return 1.0; }
   if (x == 0.0) { return select(special(0x7f800000u), 0.0, y > 0.0); }
   if (x < 0.0 && y != floor(y)) { return special(0x7fc00000u); }
   return select(1.0, -1.0, x < 0.0 && fract(0.5 * y) != 0.0) * pow(abs(x), y);
 }
-fn our_atan2(y: f32, x: f32) -> f32 {
-  if (y == 0.0) { return our_copysign(select(0.0, 3.14159265, bitcast<i32>(x) < 0i), y); }
-  return select(atan2(y, x), our_copysign(1.57079633, y), x == 0.0);
+fn py_atan2(y: f32, x: f32) -> f32 {
+  if (y == 0.0) { return py_copysign(select(0.0, 3.14159265, bitcast<i32>(x) < 0i), y); }
+  return select(atan2(y, x), py_copysign(1.57079633, y), x == 0.0);
 }
-fn our_hypot(x: f32, y: f32) -> f32 {
+fn py_hypot(x: f32, y: f32) -> f32 {
   let large = max(abs(x), abs(y)); let ratio = min(abs(x), abs(y)) / large;
   return select(large * sqrt(1.0 + ratio * ratio), large, large == 0.0 || magnitude(large) == 0x7f800000u);
 }
-fn our_cbrt(x: f32) -> f32 { return our_copysign(our_pow(abs(x), 1.0 / 3.0), x); }
-fn our_expm1(x: f32) -> f32 {
+fn py_cbrt(x: f32) -> f32 { return py_copysign(py_pow(abs(x), 1.0 / 3.0), x); }
+fn py_expm1(x: f32) -> f32 {
   return select(exp(x) - 1.0, x * (1.0 + x * (0.5 + x * (1.0 / 6.0 + x / 24.0))), abs(x) < 0.05);
 }
-fn our_log1p(x: f32) -> f32 {
+fn py_log1p(x: f32) -> f32 {
   return select(log(1.0 + x), x * (1.0 - x * (0.5 - x * (1.0 / 3.0 - x / 4.0))), abs(x) < 0.03);
 }
-fn our_erf(x: f32) -> f32 { // Abramowitz and Stegun, 7.1.26
+fn py_erf(x: f32) -> f32 { // Abramowitz and Stegun, 7.1.26
   let t = 1.0 / (1.0 + 0.3275911 * abs(x));
   let series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))));
-  return our_copysign(1.0 - series * exp(-x * x), x);
+  return py_copysign(1.0 - series * exp(-x * x), x);
 }
 fn sine(x: f32, quarters: i32) -> f32 {
   let turns = round(x * 0.63661977);
@@ -112,13 +112,13 @@ fn sine(x: f32, quarters: i32) -> f32 {
   let even = 1.0 + s * (-0.5 + s * (1.0 / 24.0 + s * (-1.0 / 720.0 + s / 40320.0)));
   return select(odd, even, (quarter & 1i) != 0i) * select(1.0, -1.0, (quarter & 2i) != 0i);
 }
-fn our_sin(x: f32) -> f32 { return sine(x, 0i); }
-fn our_cos(x: f32) -> f32 { return sine(x, 1i); }
+fn py_sin(x: f32) -> f32 { return sine(x, 0i); }
+fn py_cos(x: f32) -> f32 { return sine(x, 1i); }
 """
 
 
-def form_of(op: str, result: Type) -> str | None:
-    return "{} != {}" if (op, result) == ("xor", "bool") else _FORMS.get(op)
+def template_of(op: str, result: Type) -> str | None:
+    return "{} != {}" if (op, result) == ("xor", "bool") else _TEMPLATES.get(op)
 
 
 def overflow_test(op: str) -> str:

@@ -19,7 +19,7 @@ from oxteam.kernels import faults, ir
 from oxteam.kernels.faults import Declined, code_of
 from oxteam.kernels.gpu import operations
 from oxteam.kernels.gpu.device import HAS_RUN, WORKGROUP
-from oxteam.kernels.ir import Assign, Atom, Block, Check, Const, Exit, If, Program, Statement, Var
+from oxteam.kernels.ir import Assign, Atom, Check, Const, Exit, If, LabelledBlock, Program, Statement, Var
 from oxteam.kernels.liveness import Liveness
 
 _TYPES = {"bool": "bool", "int": "i32", "float": "f32"}
@@ -32,7 +32,7 @@ class Word(IntEnum):
     """The call's words. After them come the first row of each array's buffer, and the values of `Program.given`."""
 
     CELLS = 0
-    FUEL = 1
+    MAX_ITERATIONS = 1
     CAN_PAUSE = 2
     FIRST_CELL = 3  # three words
     SHAPE = 6  # three words
@@ -52,7 +52,7 @@ struct Out {{ paused: atomic<u32>, faults: atomic<u32>, code: u32, cell: u32, va
 @lru_cache(maxsize=256)
 def shader_of(program: Program) -> tuple[str, int]:
     """Its text, and the words of state that a cell needs in order to pause."""
-    writer = _Writer(program)
+    writer = _ShaderWriter(program)
     return writer.text(), 1 + len(writer.saved)
 
 
@@ -60,7 +60,7 @@ def _word(at: int) -> str:
     return f"words[{at // 4}][{at % 4}]"
 
 
-def _top_of(loop: Block) -> str:
+def _top_of(loop: LabelledBlock) -> str:
     return f"{2 * loop.label + 3}u"
 
 
@@ -68,7 +68,7 @@ def _end_of(label: int) -> str:
     return f"{2 * label + 4}u"
 
 
-class _Writer:
+class _ShaderWriter:
     def __init__(self, program: Program) -> None:
         self._program, self._constants = program, dict[str, str]()
         assigned = {assign.target for assign in ir.assignments(program.body)}
@@ -91,7 +91,7 @@ class _Writer:
             *self._inputs(),
             *(f"let {name} = {value};" for value, name in self._constants.items()),
             *(f"var {self._name(var)}: {_TYPES[var.type]};" for var in self._assigned),
-            f"var fuel = {_word(Word.FUEL)}; var seek = 0u; var paused_at = 0u;",
+            f"var iterations_left = {_word(Word.MAX_ITERATIONS)}; var seek = 0u; var paused_at = 0u;",
             *(self._resuming() if program.loops else ()),
             *body,
             *(self._pausing() if program.loops else ()),
@@ -157,15 +157,15 @@ class _Writer:
         match statement:
             case Assign(op="load"):
                 yield from self._load(statement)
-            case Assign(target, op, args, site):
-                if (form := operations.form_of(op, target.type)) is None:
+            case Assign(target, op, args, location):
+                if (template := operations.template_of(op, target.type)) is None:
                     raise Declined(f"has no {op.removeprefix('t')} function")
                 names = [self._name(atom) for atom in (*args, target)]
-                yield f"{names[-1]} = {form.format(*names)};"
+                yield f"{names[-1]} = {template.format(*names)};"
                 if statement.may_fault:
-                    yield _fault_if(operations.overflow_test(op).format(*names), code_of(site, faults.OVERFLOW))
-            case Check(holds, value, site):
-                yield _fault_if(f"!{self._name(holds)}", code_of(site, faults.FAILED_CHECK), self._name(value))
+                    yield _fault_if(operations.overflow_test(op).format(*names), code_of(location, faults.OVERFLOW))
+            case Check(holds, value, location):
+                yield _fault_if(f"!{self._name(holds)}", code_of(location, faults.FAILED_CHECK), self._name(value))
             case If(condition, then, otherwise):
                 holds_loop, test = bool(ir.loops_in([statement])), self._name(condition)
                 yield f"if ({self._entered(then, test) if holds_loop else test}) {{"
@@ -173,12 +173,12 @@ class _Writer:
                 yield f"}} else if ({self._entered(otherwise)}) {{" if holds_loop else "} else {"
                 yield from self._body(otherwise)
                 yield "}"
-            case Block(label, body, repeats):
+            case LabelledBlock(label, body, repeats):
                 yield f"if ({self._entered([statement])}) {{"
                 if repeats:
                     yield f"if (seek == {_top_of(statement)}) {{ seek = 0u; }} loop {{"
-                    yield f"if (fuel == 0u) {{ paused_at = {_top_of(statement)}; seek = {_PAUSING}; break; }}"
-                    yield "fuel -= u32(seek == 0u);"
+                    yield f"if (iterations_left == 0u) {{ paused_at = {_top_of(statement)}; seek = {_PAUSING}; break; }}"
+                    yield "iterations_left -= u32(seek == 0u);"
                 yield from self._body(body)
                 if repeats:
                     yield "if (seek != 0u) { break; } }"
@@ -192,7 +192,7 @@ class _Writer:
         for axis, pair in enumerate(zip(load.args, array.shape, strict=True)):
             index, extent = map(self._name, pair)
             yield f"{{ var index = {index} + select(0i, {extent}, {index} < 0i);"
-            yield _fault_if(f"index < 0i || index >= {extent}", code_of(load.site, faults.BAD_INDEX + axis), index)
+            yield _fault_if(f"index < 0i || index >= {extent}", code_of(load.location, faults.BAD_INDEX + axis), index)
             if axis == 0:  # the buffer may begin at any row, and wrap round
                 yield f"index -= i32({_word(Word.END + load.array)}); index += select(0i, {extent}, index < 0i);"
             yield f"at = at * u32({extent}) + u32(index); }}"
@@ -207,7 +207,7 @@ class _Writer:
             too_wide = [f"{target} < 0i"] * (dtype.kind == "u")
             too_wide += [f"bitcast<i32>({words}[at * 2u + 1u]) != ({target} >> 31u)"] * (dtype.itemsize == 8)
             if too_wide:
-                yield _fault_if(" || ".join(too_wide), code_of(load.site, faults.OVERFLOW))
+                yield _fault_if(" || ".join(too_wide), code_of(load.location, faults.OVERFLOW))
         yield "}"
 
 

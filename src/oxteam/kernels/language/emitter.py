@@ -10,7 +10,7 @@ from typing import Any
 from oxteam.errors import UserError
 from oxteam.kernels import ir
 from oxteam.kernels.faults import outside_subset
-from oxteam.kernels.ir import Assign, Atom, Check, Const, Site, Statement, Type, Var
+from oxteam.kernels.ir import Assign, Atom, Check, Const, SourceLocation, Statement, Type, Var
 from oxteam.kernels.language.values import Value, constant, in_words, widest
 
 _FOLDS: dict[str, Callable[..., Any]] = {
@@ -29,10 +29,10 @@ ZERO, ONE = constant(0), constant(1)
 
 
 class Emitter:
-    def __init__(self, site: Site) -> None:
+    def __init__(self, location: SourceLocation) -> None:
         self.body: list[Statement] = []
-        self.site = site
-        self.sites: dict[Site, int] = {}
+        self.location = location
+        self.locations: dict[SourceLocation, int] = {}
         self.small: set[Atom] = set()  # coordinates and extents
         self._numbers = itertools.count()
 
@@ -44,10 +44,12 @@ class Emitter:
         return Var(self.number(), kind)
 
     def here(self, error: str = "", message: str = "", array: int = -1) -> int:
-        return self.sites.setdefault(replace(self.site, error=error, message=message, array=array), len(self.sites))
+        return self.locations.setdefault(
+            replace(self.location, error=error, message=message, array=array), len(self.locations)
+        )
 
-    def refusal(self, problem: str) -> UserError:
-        return outside_subset(self.site, problem)
+    def unsupported(self, problem: str) -> UserError:
+        return outside_subset(self.location, problem)
 
     @contextmanager
     def into(self, body: list[Statement]) -> Iterator[list[Statement]]:
@@ -71,7 +73,7 @@ class Emitter:
 
     def require_fit(self, atom: Atom) -> Atom:
         if isinstance(atom, Const) and atom.type == "int" and not ir.fits(int(atom.value), 64):
-            raise self.refusal("A kernel's whole numbers must fit in 64 bits.")
+            raise self.unsupported("A kernel's whole numbers must fit in 64 bits.")
         return atom
 
     def check(self, holds: Atom, error: str, message: str, value: Atom = ZERO) -> None:
@@ -80,12 +82,12 @@ class Emitter:
 
     def scalar(self, value: Value) -> Atom:
         if not isinstance(value, Var | Const):
-            raise self.refusal(f"A number is needed here, not {in_words(value)}. A kernel works on one at a time.")
+            raise self.unsupported(f"A number is needed here, not {in_words(value)}. A kernel works on one at a time.")
         return value
 
     def whole(self, value: Value) -> Atom:
         if (atom := self.scalar(value)).type == "float":
-            raise self.refusal("A whole number is needed here, not a float. Divide with //, or use int().")
+            raise self.unsupported("A whole number is needed here, not a float. Divide with //, or use int().")
         return self.cast(atom, "int")
 
     def cast(self, value: Value, kind: Type) -> Atom:

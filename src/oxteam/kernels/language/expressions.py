@@ -14,7 +14,17 @@ from oxteam.kernels.language import functions
 from oxteam.kernels.language.emitter import ZERO, Emitter
 from oxteam.kernels.language.inputs import Inputs
 from oxteam.kernels.language.source import look_up, source_of
-from oxteam.kernels.language.values import Maybe, Mixed, Thing, Value, View, constant, in_words, widest, zipped
+from oxteam.kernels.language.values import (
+    ArrayView,
+    Incompatible,
+    MaybeUnset,
+    StaticObject,
+    Value,
+    constant,
+    in_words,
+    widest,
+    zipped,
+)
 
 OPERATORS: dict[type, str] = {
     ast.Add: "add",
@@ -55,23 +65,23 @@ class Expressions:
     def inline(self, function: Any, /, *args: Value, **keywords: Value) -> Value:
         raise NotImplementedError
 
-    def arrive(self, node: ast.stmt | ast.expr) -> None:
+    def locate(self, node: ast.stmt | ast.expr) -> None:
         """Errors from here on point at `node`. Those of our own library point at the user's call."""
-        if not functions.is_ours(self.function):
-            self.emit.site = self.source.site(node)
+        if not functions.is_library_function(self.function):
+            self.emit.location = self.source.location(node)
 
     def value(self, node: ast.expr) -> Value:
-        self.arrive(node)
+        self.locate(node)
         emit = self.emit
         match node:
             case ast.Constant(bool() | int() | float() as number):
                 return constant(number)
-            case ast.Constant(str() | None as thing):
-                return Thing(thing)
+            case ast.Constant(str() | None as known):
+                return StaticObject(known)
             case ast.Name(name):
                 return self._named(name)
             case ast.Tuple(parts) | ast.List(parts):
-                return tuple(self._spread(parts))
+                return tuple(self._unpacked(parts))
             case ast.BinOp(left, op, right) if type(op) in OPERATORS:
                 return functions.binary(OPERATORS[type(op)], self, self.value(left), self.value(right))
             case ast.UnaryOp(ast.Not(), operand):
@@ -82,7 +92,7 @@ class Expressions:
                 return emit.alike([self.value(operand)], "int")[0]
             case ast.UnaryOp(ast.Invert(), operand):
                 if emit.scalar(inverted := self.value(operand)).type == "bool":
-                    raise emit.refusal("Python and NumPy disagree about `~` of a bool. Write `not`.")
+                    raise emit.unsupported("Python and NumPy disagree about `~` of a bool. Write `not`.")
                 return emit.arithmetic("xor", inverted, constant(-1))
             case ast.BoolOp(op, operands):
                 return self._short_circuit(isinstance(op, ast.And), operands, self.value)
@@ -97,23 +107,23 @@ class Expressions:
             case ast.Call():
                 return self._call(node)
             case ast.ListComp() | ast.GeneratorExp() | ast.SetComp() | ast.DictComp():
-                raise emit.refusal("A kernel cannot have a comprehension. Write a loop.")
-        raise emit.refusal(f"A kernel cannot have `{ast.unparse(node)}`.")
+                raise emit.unsupported("A kernel cannot have a comprehension. Write a loop.")
+        raise emit.unsupported(f"A kernel cannot have `{ast.unparse(node)}`.")
 
     def truth(self, node: ast.expr) -> Atom:
         if isinstance(node, ast.BoolOp):
             return self.emit.scalar(self._short_circuit(isinstance(node.op, ast.And), node.values, self.truth))
         return self.emit.cast(self.value(node), "bool")
 
-    def shape_of(self, view: View) -> tuple[Atom, ...]:
+    def shape_of(self, view: ArrayView) -> tuple[Atom, ...]:
         return self.inputs.arrays[view.array].shape[len(view.chosen) :]
 
     def item(self, items: Value, index: Value) -> Value:
         emit = self.emit
-        if isinstance(items, View):
+        if isinstance(items, ArrayView):
             return self._element(items, index if isinstance(index, tuple) else (index,))
         if not isinstance(items, tuple) or not items:
-            raise emit.refusal(f"Only arrays and tuples can be indexed, not {in_words(items)}.")
+            raise emit.unsupported(f"Only arrays and tuples can be indexed, not {in_words(items)}.")
         at, length = emit.whole(index), len(items)
         message = f"The index {{}} is out of range for a tuple of {length}."
         emit.check(emit.between(-length, at, length - 1), "index", message, at)
@@ -130,42 +140,42 @@ class Expressions:
             zipped(items, pick), "This tuple's items are unlike things, so its index must be a constant."
         )
 
-    def _element(self, view: View, indices: tuple[Value, ...]) -> Value:
+    def _element(self, view: ArrayView, indices: tuple[Value, ...]) -> Value:
         array = self.inputs.arrays[view.array]
         if any(isinstance(index, Var | Const) and index.type == "bool" for index in indices):
-            raise self.emit.refusal("NumPy takes a bool for a mask, not an index. Use int().")
+            raise self.emit.unsupported("NumPy takes a bool for a mask, not an index. Use int().")
         chosen = (*view.chosen, *map(self.emit.whole, indices))
         if len(chosen) > len(array.shape):
             axes = "1 axis" if len(array.shape) == 1 else f"{len(array.shape)} axes"
-            raise self.emit.refusal(f"{array.name} has {axes}, but is given {len(chosen)} indices.")
+            raise self.emit.unsupported(f"{array.name} has {axes}, but is given {len(chosen)} indices.")
         if len(chosen) < len(array.shape):
-            return View(view.array, chosen)
+            return ArrayView(view.array, chosen)
         kind = constant({"b": False, "f": 0.0}.get(array.dtype[0], 0)).type
         return self.emit.op("load", kind, *chosen, array=view.array)
 
     def _usable(self, value: Value, problem: str) -> Value:
-        if isinstance(value, Mixed):
-            raise self.emit.refusal(problem)
+        if isinstance(value, Incompatible):
+            raise self.emit.unsupported(problem)
         return value
 
     def _named(self, name: str) -> Value:
         if name in self.names:
             problem = f"{name} may be unlike things here, such as two arrays, or a number and a tuple."
-            if isinstance(value := self._usable(self.names[name], problem), Maybe):
+            if isinstance(value := self._usable(self.names[name], problem), MaybeUnset):
                 self.emit.check(value.is_set, "unbound", f"{name} is used before it has a value.")
                 return value.value
             return value
         if name in (*self.function.__code__.co_varnames, *self.function.__code__.co_cellvars):
-            raise self.emit.refusal(f"{name} is used before it has a value.")
-        return self._outsider((self.function, name), name, partial(look_up, self.function, name))
+            raise self.emit.unsupported(f"{name} is used before it has a value.")
+        return self._capture((self.function, name), name, partial(look_up, self.function, name))
 
-    def _outsider(self, key: Hashable, name: str, fetch: Callable[[], Any]) -> Value:
+    def _capture(self, key: Hashable, name: str, fetch: Callable[[], Any]) -> Value:
         try:
-            return self.inputs.outsider(key, name, fetch)
+            return self.inputs.capture(key, name, fetch)
         except (LookupError, AttributeError, TypeError):
-            raise self.emit.refusal(f"{name} is not defined.") from None
+            raise self.emit.unsupported(f"{name} is not defined.") from None
 
-    def _spread(self, nodes: Sequence[ast.expr]) -> list[Value]:
+    def _unpacked(self, nodes: Sequence[ast.expr]) -> list[Value]:
         values: list[Value] = []
         for node in nodes:
             if not isinstance(node, ast.Starred):
@@ -173,19 +183,19 @@ class Expressions:
             elif isinstance(parts := self.value(node.value), tuple):
                 values += parts
             else:
-                raise self.emit.refusal(f"Only a tuple can follow a star, not {in_words(parts)}.")
+                raise self.emit.unsupported(f"Only a tuple can follow a star, not {in_words(parts)}.")
         return values
 
     def _attribute(self, owner: Value, name: str, text: str) -> Value:
-        if isinstance(owner, Thing):
-            return self._outsider((id(owner.value), name), text, partial(getattr, owner.value, name))
-        if isinstance(owner, View) and name in ("shape", "ndim", "size"):
+        if isinstance(owner, StaticObject):
+            return self._capture((id(owner.value), name), text, partial(getattr, owner.value, name))
+        if isinstance(owner, ArrayView) and name in ("shape", "ndim", "size"):
             shape = self.shape_of(owner)
             if name == "size":
                 return reduce(partial(self.emit.arithmetic, "mul"), shape[1:], shape[0])
             return shape if name == "shape" else constant(len(shape))
-        cure = "An array has shape, ndim and size." if isinstance(owner, View) else ""
-        raise self.emit.refusal(f"A kernel cannot use .{name} of {in_words(owner)}. {cure}".strip())
+        hint = "An array has shape, ndim and size." if isinstance(owner, ArrayView) else ""
+        raise self.emit.unsupported(f"A kernel cannot use .{name} of {in_words(owner)}. {hint}".strip())
 
     def _subscript(self, owner: Value, index: ast.expr, text: str) -> Value:
         if isinstance(index, ast.Slice) and isinstance(owner, tuple):
@@ -193,11 +203,11 @@ class Expressions:
             if not any(isinstance(bound, Var) for bound in bounds) and bounds[2] != ZERO:
                 return owner[slice(*(int(bound.value) if isinstance(bound, Const) else None for bound in bounds))]
         if any(isinstance(part, ast.Slice) for part in (index.elts if isinstance(index, ast.Tuple) else [index])):
-            raise self.emit.refusal("A kernel cannot take a slice. Loop over the indices.")
+            raise self.emit.unsupported("A kernel cannot take a slice. Loop over the indices.")
         key = self.value(index)
-        if isinstance(owner, Thing) and isinstance(key, Thing | Const):
+        if isinstance(owner, StaticObject) and isinstance(key, StaticObject | Const):
             fetch = partial(operator.getitem, owner.value, key.value)
-            return self._outsider((id(owner.value), repr(key.value), "item"), text, fetch)
+            return self._capture((id(owner.value), repr(key.value), "item"), text, fetch)
         return self.item(owner, key)
 
     def _either(self, condition: Atom, then: Lazy, otherwise: Lazy) -> Value:
@@ -246,54 +256,56 @@ class Expressions:
         emit = self.emit
         if isinstance(op, ast.In | ast.NotIn):
             if not isinstance(right, tuple):
-                raise emit.refusal(f"`in` takes a tuple, not {in_words(right)}.")
+                raise emit.unsupported(f"`in` takes a tuple, not {in_words(right)}.")
             matches = [self._compare(ast.Eq(), left, item) for item in right]
             holds = reduce(partial(emit.op, "or", "bool"), matches, emit.cast(ZERO, "bool"))
-        elif isinstance(op, ast.Eq | ast.NotEq | ast.Is | ast.IsNot) and Thing in (type(left), type(right)):
-            holds = constant(isinstance(left, Thing) and isinstance(right, Thing) and bool(left.value == right.value))
+        elif isinstance(op, ast.Eq | ast.NotEq | ast.Is | ast.IsNot) and StaticObject in (type(left), type(right)):
+            holds = constant(
+                isinstance(left, StaticObject) and isinstance(right, StaticObject) and bool(left.value == right.value)
+            )
         elif isinstance(op, ast.Eq | ast.NotEq) and isinstance(left, tuple) and isinstance(right, tuple):
             matches = [self._compare(ast.Eq(), *pair) for pair in zip(left, right, strict=False)]
             holds = reduce(partial(emit.op, "and", "bool"), matches, emit.scalar(constant(len(left) == len(right))))
         elif type(op) in _COMPARISONS:
             return emit.compare(_COMPARISONS[type(op)], left, right)
         else:
-            raise emit.refusal("Numbers are compared with ==, not with `is`.")
+            raise emit.unsupported("Numbers are compared with ==, not with `is`.")
         return emit.negated(holds) if isinstance(op, ast.NotIn | ast.NotEq | ast.IsNot) else holds
 
     def _call(self, node: ast.Call) -> Value:
         called, name = self.value(node.func), ast.unparse(node.func)
-        function = called.value if isinstance(called, Thing) and isinstance(called.value, Hashable) else None
+        function = called.value if isinstance(called, StaticObject) and isinstance(called.value, Hashable) else None
         if function in (print, breakpoint):
             return self._debug(name, function, node)
-        function = functions.WRITTEN.get(function) or getattr(function, "__kernel_function__", function)
+        function = functions.LIBRARY_FUNCTIONS.get(function) or getattr(function, "__kernel_function__", function)
         primitive = functions.PRIMITIVES.get(function)
         is_users = isinstance(function, FunctionType) and str(function.__module__).split(".")[0] not in _LIBRARIES
         if not (primitive or is_users) or any(keyword.arg is None for keyword in node.keywords):
-            raise self.emit.refusal(
+            raise self.emit.unsupported(
                 f"A kernel cannot call {name}. It can call scalar functions of `math` and NumPy, and your own."
             )
-        args = self._spread(node.args)
+        args = self._unpacked(node.args)
         keywords = {str(keyword.arg): self.value(keyword.value) for keyword in node.keywords}
-        self.arrive(node)
+        self.locate(node)
         if primitive is None:
             return self.inline(function, *args, **keywords)
         try:
             inspect.signature(primitive).bind(self, *args, **keywords)
         except TypeError:
             given = " and ".join([count(len(args), "argument"), *keywords])
-            raise self.emit.refusal(f"In a kernel, {name} cannot take {given}.") from None
+            raise self.emit.unsupported(f"In a kernel, {name} cannot take {given}.") from None
         return primitive(self, *args, **keywords)
 
     def _debug(self, name: str, function: Any, node: ast.Call) -> Value:
         if not self.debugging:
-            raise self.emit.refusal(f'A kernel can call {name} only with backend="python".')
+            raise self.emit.unsupported(f'A kernel can call {name} only with backend="python".')
         parts = [
             part.value if isinstance(part, ast.FormattedValue) else part
             for arg in node.args
             for part in (arg.values if isinstance(arg, ast.JoinedStr) else [arg])
         ]
-        self.debug(f"_{function.__name__}(*{{}})", tuple(self._spread(parts)))
-        return Thing(None)
+        self.debug(f"_{function.__name__}(*{{}})", tuple(self._unpacked(parts)))
+        return StaticObject(None)
 
     def debug(self, code: str, value: Value) -> None:
         atoms: list[Atom] = []
@@ -304,9 +316,9 @@ class Expressions:
                 return "{}"
             if isinstance(part, tuple):
                 return f"({''.join(f'{spelt(item)}, ' for item in part)})"
-            if isinstance(part, View):
+            if isinstance(part, ArrayView):
                 return f"_arrays[{part.array}][{spelt(part.chosen)}]"
-            words = part.value if isinstance(part, Thing) and isinstance(part.value, str) else in_words(part)
+            words = part.value if isinstance(part, StaticObject) and isinstance(part.value, str) else in_words(part)
             return repr(words).replace("{", "{{").replace("}", "}}")
 
         line = code.format(spelt(value))

@@ -12,20 +12,20 @@ from oxteam.kernels import ir
 from oxteam.kernels.ir import Atom, Const, Type
 from oxteam.kernels.language import library
 from oxteam.kernels.language.emitter import ONE, ZERO, Emitter
-from oxteam.kernels.language.values import Enumerated, Range, Value, View, constant, in_words
+from oxteam.kernels.language.values import ArrayView, Enumerated, Range, Value, constant, in_words
 
 _LARGEST_UNROLLED_POWER = 16
 
 
-class Frame(Protocol):
+class Scope(Protocol):
     emit: Emitter
 
     def inline(self, function: Any, /, *args: Value) -> Value: ...
 
-    def shape_of(self, view: View) -> tuple[Atom, ...]: ...
+    def shape_of(self, view: ArrayView) -> tuple[Atom, ...]: ...
 
 
-def binary(name: str, frame: Frame, left: Value, right: Value) -> Value:
+def binary(name: str, frame: Scope, left: Value, right: Value) -> Value:
     emit = frame.emit
     if name == "pow":
         return _power(frame, emit.scalar(left), emit.scalar(right))
@@ -35,12 +35,12 @@ def binary(name: str, frame: Frame, left: Value, right: Value) -> Value:
     return emit.arithmetic(name, left, right)
 
 
-def signed(name: str, frame: Frame, x: Value) -> Atom:
+def signed(name: str, frame: Scope, x: Value) -> Atom:
     (atom,) = frame.emit.alike([x], "int")
     return frame.emit.op(name, atom.type, atom)
 
 
-def fitted(dtype: Any, frame: Frame, x: Value) -> Atom:
+def fitted(dtype: Any, frame: Scope, x: Value) -> Atom:
     """As a whole number, which must be one that `dtype` holds."""
     emit, limits = frame.emit, np.iinfo(dtype)
     atom, message = emit.cast(x, "int"), f"{{}} does not fit in {np.dtype(dtype).name}."
@@ -53,7 +53,7 @@ def fitted(dtype: Any, frame: Frame, x: Value) -> Atom:
     return atom
 
 
-def _power(frame: Frame, base: Atom, exponent: Atom) -> Value:
+def _power(frame: Scope, base: Atom, exponent: Atom) -> Value:
     emit = frame.emit
     if isinstance(exponent, Const):
         whole = exponent.type != "float" and exponent.value >= 0
@@ -75,17 +75,17 @@ def _power(frame: Frame, base: Atom, exponent: Atom) -> Value:
     return frame.inline(library.int_power, base, exponent)
 
 
-def _items(frame: Frame, values: tuple[Value, ...]) -> tuple[Value, ...]:
+def _items(frame: Scope, values: tuple[Value, ...]) -> tuple[Value, ...]:
     if len(values) == 1:
         if not isinstance(values[0], tuple):
-            raise frame.emit.refusal(f"This takes numbers or a tuple, not {in_words(values[0])}. Write a loop.")
+            raise frame.emit.unsupported(f"This takes numbers or a tuple, not {in_words(values[0])}. Write a loop.")
         values = values[0]
     if not values:
-        raise frame.emit.refusal("This needs at least one number.")
+        raise frame.emit.unsupported("This needs at least one number.")
     return values
 
 
-def _extreme(name: str, frame: Frame, *values: Value) -> Value:
+def _extreme(name: str, frame: Scope, *values: Value) -> Value:
     first, *others = frame.emit.alike(_items(frame, values))
     for other in others:
         if first.type == "int" and not (isinstance(first, Const) and isinstance(other, Const)):
@@ -95,68 +95,68 @@ def _extreme(name: str, frame: Frame, *values: Value) -> Value:
     return first
 
 
-def _folded(name: str, start: Atom, frame: Frame, values: Value) -> Atom:
+def _folded(name: str, start: Atom, frame: Scope, values: Value) -> Atom:
     kind: Type | None = "bool" if start.type == "bool" else None
     for item in _items(frame, (values,)):
         start = frame.emit.arithmetic(name, start, frame.emit.cast(item, kind) if kind else item)
     return start
 
 
-def _maths(name: str, frame: Frame, x: Value) -> Atom:
+def _maths(name: str, frame: Scope, x: Value) -> Atom:
     return frame.emit.maths(name, x)
 
 
-def _maths_of_two(name: str, frame: Frame, x: Value, y: Value) -> Atom:
+def _maths_of_two(name: str, frame: Scope, x: Value, y: Value) -> Atom:
     return frame.emit.maths(name, x, y)
 
 
-def _rounded(name: str, kind: Type, frame: Frame, x: Value) -> Atom:
+def _rounded(name: str, kind: Type, frame: Scope, x: Value) -> Atom:
     if frame.emit.scalar(x).type != "float":
         return frame.emit.cast(x, "int")
     return frame.emit.cast(frame.emit.maths(name, x), kind)
 
 
-def _round(kind: Type, frame: Frame, x: Value, digits: Value | None = None) -> Value:
+def _round(kind: Type, frame: Scope, x: Value, digits: Value | None = None) -> Value:
     if digits is None:
         return _rounded("rint", kind, frame, x)
     return frame.emit.cast(frame.inline(library.rounded_to, x, frame.emit.whole(digits)), frame.emit.scalar(x).type)
 
 
-def _test(name: str, frame: Frame, x: Value) -> Atom:
+def _test(name: str, frame: Scope, x: Value) -> Atom:
     return frame.emit.op(name, "bool", x) if (x := frame.emit.scalar(x)).type == "float" else constant(False)
 
 
-def _log(frame: Frame, x: Value, base: Value | None = None) -> Atom:
+def _log(frame: Scope, x: Value, base: Value | None = None) -> Atom:
     natural = frame.emit.maths("log", x)
     return natural if base is None else frame.emit.maths("div", natural, frame.emit.maths("log", base))
 
 
-def _hypot(frame: Frame, first: Value, *others: Value) -> Value:
+def _hypot(frame: Scope, first: Value, *others: Value) -> Value:
     return reduce(partial(frame.emit.maths, "hypot"), others, frame.emit.maths("abs", first))
 
 
-def _fmod(frame: Frame, x: Value, y: Value) -> Value:
+def _fmod(frame: Scope, x: Value, y: Value) -> Value:
     a, b = frame.emit.alike([x, y], "int")
     return frame.emit.maths("fmod", a, b) if a.type == "float" else frame.inline(library.truncated_rest, a, b)
 
 
-def _cast(kind: Type, frame: Frame, x: Value) -> Atom:
+def _cast(kind: Type, frame: Scope, x: Value) -> Atom:
     return frame.emit.cast(x, kind)
 
 
-def length(frame: Frame, items: Value) -> Atom:
-    if not isinstance(items, tuple | View):
-        raise frame.emit.refusal(f"len() takes an array or a tuple, not {in_words(items)}.")
+def length(frame: Scope, items: Value) -> Atom:
+    if not isinstance(items, tuple | ArrayView):
+        raise frame.emit.unsupported(f"len() takes an array or a tuple, not {in_words(items)}.")
     return constant(len(items)) if isinstance(items, tuple) else frame.shape_of(items)[0]
 
 
-def _range(frame: Frame, first: Value, stop: Value | None = None, step: Value = ONE) -> Range:
+def _range(frame: Scope, first: Value, stop: Value | None = None, step: Value = ONE) -> Range:
     made = Range(*map(frame.emit.whole, (ZERO, first, step) if stop is None else (first, stop, step)))
     frame.emit.check(frame.emit.compare("ne", made.step, ZERO), "value", "The step of a range is zero.")
     return made
 
 
-def _enumerate(frame: Frame, items: Value, start: Value = ZERO) -> Enumerated:
+def _enumerate(frame: Scope, items: Value, start: Value = ZERO) -> Enumerated:
     return Enumerated(items, frame.emit.whole(start))
 
 
@@ -209,7 +209,7 @@ PRIMITIVES: dict[Any, Callable[..., Value]] = {
     np.negative: partial(signed, "neg"),
     np.logical_not: lambda frame, x: frame.emit.negated(x),
 }
-WRITTEN: dict[Any, Any] = {
+LIBRARY_FUNCTIONS: dict[Any, Any] = {
     divmod: library.quotient_and_rest,
     **{getattr(module, name): getattr(library, name) for module in (math, np) for name in ("gcd", "lcm")},
     **{getattr(module, name): getattr(library, name) for module in (math, np) for name in ("radians", "degrees")},
@@ -228,5 +228,5 @@ WRITTEN: dict[Any, Any] = {
 }
 
 
-def is_ours(function: FunctionType) -> bool:
+def is_library_function(function: FunctionType) -> bool:
     return function.__module__ == library.__name__

@@ -10,30 +10,30 @@ from oxteam.errors import UserError
 from oxteam.kernels.faults import MOST_AXES
 from oxteam.kernels.ir import Array, Var
 from oxteam.kernels.language.emitter import Emitter
-from oxteam.kernels.language.values import Thing, Value, View, constant
-from oxteam.kernels.remote_array import Held
+from oxteam.kernels.language.values import ArrayView, StaticObject, Value, constant
+from oxteam.kernels.remote_array import RemoteArray
 
 _LONGEST_TUPLE = 64  # a longer constant is an array
 
 
 @dataclass(frozen=True)
-class ArrayForm:
+class ArrayType:
     dtype: np.dtype[Any]
     ndim: int
 
 
 @dataclass(frozen=True, eq=False)
-class Identity:
+class ByIdentity:
     value: Any
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Identity) and other.value is self.value
+        return isinstance(other, ByIdentity) and other.value is self.value
 
     def __hash__(self) -> int:
         return id(self.value)
 
 
-def tidied(value: Any, name: str, is_argument: bool) -> Any:
+def normalised(value: Any, name: str, is_argument: bool) -> Any:
     """A Python number, a tuple, an array that back ends can read, or else the object as it is."""
     if isinstance(value, np.bool_ | np.integer | np.floating):
         return value.item()
@@ -42,8 +42,8 @@ def tidied(value: Any, name: str, is_argument: bool) -> Any:
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return value  # its fields are found by name
     if isinstance(value, tuple if is_argument else tuple | list) and len(value) <= _LONGEST_TUPLE:
-        return tuple(tidied(part, name, is_argument) for part in value)
-    if isinstance(value, Held | type) or not _is_array_like(value):
+        return tuple(normalised(part, name, is_argument) for part in value)
+    if isinstance(value, RemoteArray | type) or not _is_array_like(value):
         return value
     if np.ma.is_masked(value):
         raise UserError(f"{name} has masked values, which a kernel would read like any other. Pass {name}.filled(...).")
@@ -62,15 +62,15 @@ def tidied(value: Any, name: str, is_argument: bool) -> Any:
     return np.require(array, dtype, ["C", "A"])
 
 
-def form_of(value: Any, is_argument: bool) -> Hashable:
+def type_key(value: Any, is_argument: bool) -> Hashable:
     """Of a tidied value, all that a translation depends on."""
     if isinstance(value, bool | int | float):
         return type(value).__name__ if is_argument else repr(value)
     if type(value) is tuple:
-        return tuple(form_of(part, is_argument) for part in value)
-    if isinstance(value, np.ndarray | Held):
-        return ArrayForm(value.dtype, value.ndim)
-    return (str, value) if isinstance(value, str) else Identity(value)
+        return tuple(type_key(part, is_argument) for part in value)
+    if isinstance(value, np.ndarray | RemoteArray):
+        return ArrayType(value.dtype, value.ndim)
+    return (str, value) if isinstance(value, str) else ByIdentity(value)
 
 
 def _is_array_like(value: Any) -> bool:
@@ -78,7 +78,7 @@ def _is_array_like(value: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class Outsider:
+class Capture:
     """Something from an enclosing scope. Each call looks again, as Python would."""
 
     name: str
@@ -88,7 +88,7 @@ class Outsider:
 
 def gather(value: Any, is_argument: bool, numbers: list[Any], arrays: list[Any]) -> None:
     """List a tidied value's parts, in the order in which `Inputs` declares them."""
-    if isinstance(value, np.ndarray | Held):
+    if isinstance(value, np.ndarray | RemoteArray):
         arrays.append(value)
     elif type(value) is tuple:
         for part in value:
@@ -101,30 +101,30 @@ class Inputs:
     def __init__(self, emit: Emitter) -> None:
         self.numbers: list[Var] = []
         self.arrays: list[Array] = []
-        self.outsiders: list[Outsider] = []
+        self.captures: list[Capture] = []
         self._emit = emit
         self._found: dict[Hashable, Value] = {}
 
     def argument(self, name: str, value: Any) -> Value:
         return self._declare(name, value, True)
 
-    def outsider(self, key: Hashable, name: str, fetch: Callable[[], Any]) -> Value:
+    def capture(self, key: Hashable, name: str, fetch: Callable[[], Any]) -> Value:
         if key not in self._found:
-            value = tidied(fetch(), name, False)
-            self.outsiders.append(Outsider(name, fetch, form_of(value, False)))
+            value = normalised(fetch(), name, False)
+            self.captures.append(Capture(name, fetch, type_key(value, False)))
             self._found[key] = self._declare(name, value, False)
         return self._found[key]
 
     def _declare(self, name: str, value: Any, is_argument: bool) -> Value:
-        if isinstance(value, np.ndarray | Held):
+        if isinstance(value, np.ndarray | RemoteArray):
             shape = tuple(self._emit.variable("int") for _ in range(value.ndim))
             self._emit.small.update(shape)
             self.arrays.append(Array(name, value.dtype.name, shape))
-            return View(len(self.arrays) - 1)
+            return ArrayView(len(self.arrays) - 1)
         if type(value) is tuple:
             return tuple(self._declare(f"{name}[{at}]", part, is_argument) for at, part in enumerate(value))
         if not isinstance(value, bool | int | float):
-            return Thing(value)
+            return StaticObject(value)
         if not is_argument:
             return constant(value)
         self.numbers.append(self._emit.variable(constant(value).type))

@@ -10,23 +10,23 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from oxteam.errors import UserError
-from oxteam.kernels.ir import Site
+from oxteam.kernels.ir import SourceLocation
 
-_read: WeakKeyDictionary[FunctionType, "Source"] = WeakKeyDictionary()
+_read: WeakKeyDictionary[FunctionType, "FunctionSource"] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
-class Source:
+class FunctionSource:
     file: str
     lines: list[str]
     node: ast.FunctionDef | ast.Lambda
     body: list[ast.stmt]
 
-    def site(self, node: ast.stmt | ast.expr) -> Site:
-        return Site(self.file, node.lineno, self.lines[node.lineno - 1].strip())
+    def location(self, node: ast.stmt | ast.expr) -> SourceLocation:
+        return SourceLocation(self.file, node.lineno, self.lines[node.lineno - 1].strip())
 
 
-def source_of(function: FunctionType) -> Source:
+def source_of(function: FunctionType) -> FunctionSource:
     if function not in _read:
         _read[function] = _find(function.__code__)
     return _read[function]
@@ -42,7 +42,7 @@ def look_up(function: FunctionType, name: str) -> Any:
     return function.__globals__[name] if name in function.__globals__ else vars(builtins)[name]
 
 
-def _find(code: CodeType) -> Source:
+def _find(code: CodeType) -> FunctionSource:
     try:
         lines = inspect.findsource(code)[0]
         found = [node for node in _functions("".join(lines)) if _is(node, code)]
@@ -53,7 +53,7 @@ def _find(code: CodeType) -> Source:
         raise UserError(f"The function {code.co_name} {problem}. Define it with `def`, in a file or a notebook's cell.")
     node = found[0]
     body = node.body if isinstance(node, ast.FunctionDef) else [ast.copy_location(ast.Return(node.body), node.body)]
-    return Source(code.co_filename, lines, node, list(body))
+    return FunctionSource(code.co_filename, lines, node, list(body))
 
 
 @lru_cache(maxsize=32)

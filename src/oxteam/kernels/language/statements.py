@@ -11,18 +11,18 @@ from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
-from oxteam.kernels.ir import Atom, Block, Const, Exit, If, Statement, Var
+from oxteam.kernels.ir import Atom, Const, Exit, If, LabelledBlock, Statement, Var
 from oxteam.kernels.language import functions
 from oxteam.kernels.language.emitter import ONE, ZERO, Emitter
 from oxteam.kernels.language.expressions import OPERATORS, Expressions
 from oxteam.kernels.language.inputs import Inputs
 from oxteam.kernels.language.values import (
+    ArrayView,
     Enumerated,
-    Mixed,
+    Incompatible,
     Range,
-    Thing,
+    StaticObject,
     Value,
-    View,
     atoms_of,
     constant,
     in_words,
@@ -48,7 +48,7 @@ _REFUSED: dict[type, str] = {
 
 
 @dataclass
-class Junction:
+class MergePoint:
     """A place that several paths lead to. Each is listed with its names, and the body that it ends."""
 
     label: int
@@ -61,41 +61,41 @@ class Frame(Expressions):
     ) -> None:
         super().__init__(function, emit, inputs, debugging)
         self._callers = (*callers, function)
-        self._returns = Junction(emit.number())
-        self._loops: list[tuple[Junction, Junction]] = []  # where `break` and `continue` lead
+        self._returns = MergePoint(emit.number())
+        self._loops: list[tuple[MergePoint, MergePoint]] = []  # where `break` and `continue` lead
 
     def run(self, arguments: Names) -> Value:
         for name, value in arguments.items():
             self._bind(name, value)
         with self.emit.into([]) as body:
             if self._goes_on(self.source.body):
-                self._returns.paths.append(({_RESULT: Thing(None)}, body))
+                self._returns.paths.append(({_RESULT: StaticObject(None)}, body))
         results = [names[_RESULT] for names, _ in self._returns.paths]
         if not self._close(self._returns, body):
-            raise self.emit.refusal(f"{self.function.__name__} never returns.")
-        if isinstance(result := self.names[_RESULT], Mixed):
-            self.arrive(self.source.node)
+            raise self.emit.unsupported(f"{self.function.__name__} never returns.")
+        if isinstance(result := self.names[_RESULT], Incompatible):
+            self.locate(self.source.node)
             kinds = " or ".join(dict.fromkeys(map(in_words, results)))
-            raise self.emit.refusal(f"{self.function.__name__} returns {kinds}. Every path must return the like.")
+            raise self.emit.unsupported(f"{self.function.__name__} returns {kinds}. Every path must return the like.")
         return result
 
     def inline(self, function: Any, /, *args: Value, **keywords: Value) -> Value:
         if function in self._callers:
-            raise self.emit.refusal(f"{function.__name__} calls itself, which a kernel cannot. Write a loop.")
+            raise self.emit.unsupported(f"{function.__name__} calls itself, which a kernel cannot. Write a loop.")
         signature = inspect.signature(function, follow_wrapped=False)
         try:
             arguments = dict(signature.bind(*args, **keywords).arguments)
         except TypeError as error:
-            raise self.emit.refusal(f"The arguments do not fit {function.__name__}: {error}.") from None
+            raise self.emit.unsupported(f"The arguments do not fit {function.__name__}: {error}.") from None
         for name, parameter in signature.parameters.items():
             if parameter.kind is parameter.VAR_KEYWORD:
-                raise self.emit.refusal(f"{function.__name__} takes **{name}, which a kernel cannot.")
+                raise self.emit.unsupported(f"{function.__name__} takes **{name}, which a kernel cannot.")
             if name not in arguments:
                 default = () if parameter.kind is parameter.VAR_POSITIONAL else parameter.default
-                arguments[name] = self._outsider((function, name, "default"), name, lambda default=default: default)  # type: ignore[misc]
-        site = self.emit.site
+                arguments[name] = self._capture((function, name, "default"), name, lambda default=default: default)  # type: ignore[misc]
+        location = self.emit.location
         result = Frame(function, self.emit, self.inputs, self.debugging, self._callers).run(arguments)
-        self.emit.site = site
+        self.emit.location = location
         return result
 
     def _goes_on(self, statements: Sequence[ast.stmt]) -> bool:
@@ -103,7 +103,7 @@ class Frame(Expressions):
         return all(self._statement(statement) for statement in statements)
 
     def _statement(self, node: ast.stmt) -> bool:
-        self.arrive(node)
+        self.locate(node)
         match node:
             case ast.Assign(targets, expression):
                 value = self.value(expression)
@@ -122,7 +122,7 @@ class Frame(Expressions):
                 text = words.value if isinstance(words, ast.Constant) else "The assertion fails."
                 self.emit.check(self.truth(test), "assertion", str(text).replace("{", "{{").replace("}", "}}"))
             case ast.Return(expression):
-                result = Thing(None) if expression is None else self.value(expression)
+                result = StaticObject(None) if expression is None else self.value(expression)
                 self._returns.paths.append(({_RESULT: result}, self.emit.body))
                 return False
             case ast.Break() | ast.Continue():
@@ -137,34 +137,36 @@ class Frame(Expressions):
             case ast.Pass():
                 pass
             case _:
-                raise self.emit.refusal(f"A kernel cannot have {_REFUSED.get(type(node), 'this statement')}.")
+                raise self.emit.unsupported(f"A kernel cannot have {_REFUSED.get(type(node), 'this statement')}.")
         return True
 
     def _bind(self, name: str, value: Value) -> None:
         self.names[name] = value
-        if self.debugging and not name.startswith("_") and not functions.is_ours(self.function):
+        if self.debugging and not name.startswith("_") and not functions.is_library_function(self.function):
             self.debug(f"{name} = {{}}", value)
 
     def _assign(self, target: ast.expr, value: Value) -> None:
         if isinstance(target, ast.Name):
             self._bind(target.id, value)
         elif not isinstance(target, ast.Tuple | ast.List):
-            raise self.emit.refusal("A kernel cannot change an array or an object. It returns its own cell's value.")
+            raise self.emit.unsupported(
+                "A kernel cannot change an array or an object. It returns its own cell's value."
+            )
         else:
             wanted = len(target.elts)
-            if isinstance(value, View):
+            if isinstance(value, ArrayView):
                 fits = self.emit.compare("eq", length := self.shape_of(value)[0], constant(wanted))
                 self.emit.check(fits, "value", f"{{}} values cannot be unpacked into {wanted} names.", length)
                 value = tuple(self.item(value, constant(at)) for at in range(wanted))
             if not isinstance(value, tuple) or len(value) != wanted:
-                raise self.emit.refusal(f"This unpacks {in_words(value)} into {wanted}.")
+                raise self.emit.unsupported(f"This unpacks {in_words(value)} into {wanted}.")
             for part, item in zip(target.elts, value, strict=True):
                 self._assign(part, item)
 
-    def _leave(self, junction: Junction) -> None:
-        junction.paths.append((dict(self.names), self.emit.body))
+    def _leave(self, merge: MergePoint) -> None:
+        merge.paths.append((dict(self.names), self.emit.body))
 
-    def _meet(self, junction: Junction, copy_new: bool) -> bool:
+    def _merge_paths(self, merge: MergePoint, copy_new: bool) -> bool:
         """Take up the names that the paths agree on, and new variables for the rest. False if there is no path.
 
         With `copy_new`, no variable made since the junction's label is read after it. A loop's counter is then
@@ -173,47 +175,47 @@ class Frame(Expressions):
 
         def join(atoms: list[Atom]) -> Atom:
             first = atoms[0]
-            is_new = isinstance(first, Var) and first.number > junction.label
+            is_new = isinstance(first, Var) and first.number > merge.label
             if all(repr(atom) == repr(first) for atom in atoms) and not (copy_new and is_new):
                 return first
             target = self.emit.variable(widest(*atoms))
-            for (_, body), atom in zip(junction.paths, atoms, strict=True):
+            for (_, body), atom in zip(merge.paths, atoms, strict=True):
                 with self.emit.into(body):
                     self.emit.copy(target, atom)
             return target
 
-        every = dict.fromkeys(name for names, _ in junction.paths for name in names)
-        self.names = {name: _joined([names.get(name) for names, _ in junction.paths], join) for name in every}
-        return bool(junction.paths)
+        every = dict.fromkeys(name for names, _ in merge.paths for name in names)
+        self.names = {name: _joined([names.get(name) for names, _ in merge.paths], join) for name in every}
+        return bool(merge.paths)
 
-    def _close(self, junction: Junction, body: list[Statement], repeats: bool = False) -> bool:
+    def _close(self, merge: MergePoint, body: list[Statement], repeats: bool = False) -> bool:
         """Write the block that the junction follows."""
-        exits = [path for _, path in junction.paths if repeats or path is not body]
-        is_reached = self._meet(junction, copy_new=bool(exits))
+        exits = [path for _, path in merge.paths if repeats or path is not body]
+        is_reached = self._merge_paths(merge, copy_new=bool(exits))
         for path in exits:
-            path.append(Exit(junction.label))
-        self.emit.body += [Block(junction.label, body, repeats)] if exits or repeats else body
+            path.append(Exit(merge.label))
+        self.emit.body += [LabelledBlock(merge.label, body, repeats)] if exits or repeats else body
         return is_reached
 
     def _if(self, node: ast.If) -> bool:
         if isinstance(condition := self.truth(node.test), Const):
             return self._goes_on(node.body if condition.value else node.orelse)
-        before, after, branch = self.names, Junction(self.emit.number()), If(condition, [], [])
+        before, after, branch = self.names, MergePoint(self.emit.number()), If(condition, [], [])
         for body, statements in (branch.then, node.body), (branch.otherwise, node.orelse):
             self.names = dict(before)
             with self.emit.into(body):
                 if self._goes_on(statements):
                     self._leave(after)
         self.emit.body.append(branch)
-        return self._meet(after, copy_new=False)
+        return self._merge_paths(after, copy_new=False)
 
     def _for(self, node: ast.For) -> bool:
         emit, items, counter = self.emit, self.value(node.iter), f"for {self.emit.number()}"
         first_count = None
         if isinstance(items, Enumerated):
             first_count, items = items.start, items.items
-        if not isinstance(items, Range | tuple | View):
-            raise emit.refusal(f"A loop goes over a range, a tuple or an array, not {in_words(items)}.")
+        if not isinstance(items, Range | tuple | ArrayView):
+            raise emit.unsupported(f"A loop goes over a range, a tuple or an array, not {in_words(items)}.")
         if items == ():
             return self._goes_on(node.orelse)
         steps = items if isinstance(items, Range) else Range(ZERO, emit.scalar(functions.length(self, items)), ONE)
@@ -227,15 +229,15 @@ class Frame(Expressions):
             return emit.select(rises, *(emit.compare(name, counters()[0], steps.stop) for name in ("lt", "gt")))
 
         def begin() -> None:
-            at, turn = counters()
+            at, ordinal = counters()
             at = emit.op("within", "int", at, steps.start, steps.stop)
             item = at if isinstance(items, Range) else self.item(items, at)
-            self._assign(node.target, item if first_count is None else (turn, item))
+            self._assign(node.target, item if first_count is None else (ordinal, item))
 
         def advance() -> None:
-            at, turn = counters()
+            at, ordinal = counters()
             name = "offset" if steps.step in (ONE, constant(-1)) else "add"
-            self.names[counter] = (emit.op(name, "int", at, steps.step), emit.op("add", "int", turn, ONE))
+            self.names[counter] = (emit.op(name, "int", at, steps.step), emit.op("add", "int", ordinal, ONE))
 
         is_left = self._loop(node, goes_on, begin, advance, counter)
         self.names.pop(counter, None)
@@ -254,15 +256,15 @@ class Frame(Expressions):
         stored = (n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
         changing = list(dict.fromkeys([*stored, *hidden]))
         forms = {name: before[name] for name in changing if name in before}
-        outer = [self._returns, *(junction for loop in self._loops for junction in loop)]
-        known = [len(junction.paths) for junction in outer]
+        outer = [self._returns, *(merge for loop in self._loops for merge in loop)]
+        known = [len(merge.paths) for merge in outer]
         while True:
-            after = Junction(emit.number())
+            after = MergePoint(emit.number())
             top = {name: zipped([form], lambda atoms: emit.variable(atoms[0].type)) for name, form in forms.items()}
             self.names = before | top
             with emit.into([]) as body:
-                comes_round = self._turn(node, after, goes_on, begin, advance)
-            ends = self.names if comes_round else top
+                repeats = self._iteration(node, after, goes_on, begin, advance)
+            ends = self.names if repeats else top
             forms = {
                 name: zipped([top.get(name), ends.get(name)], _zero_of_widest)
                 for name in changing
@@ -270,24 +272,24 @@ class Frame(Expressions):
             }
             if repr(forms) == repr({name: zipped([value], _zero_of_widest) for name, value in top.items()}):
                 break
-            for junction, length in zip(outer, known, strict=True):
-                del junction.paths[length:]
+            for merge, length in zip(outer, known, strict=True):
+                del merge.paths[length:]
         self._carry(top, before)
-        if comes_round:
+        if repeats:
             with emit.into(body):
                 self._carry(top, ends)
         return self._close(after, body, repeats=True)
 
-    def _turn(
+    def _iteration(
         self,
         node: ast.For | ast.While,
-        after: Junction,
+        after: MergePoint,
         goes_on: Callable[[], Atom],
         begin: Callable[[], None],
         advance: Callable[[], None],
     ) -> bool:
         emit, top = self.emit, self.names
-        self.arrive(node)
+        self.locate(node)
         if (is_over := emit.negated(goes_on())) != constant(False):
             self.names = dict(top)
             with emit.into([]) as ending:
@@ -295,15 +297,15 @@ class Frame(Expressions):
                     self._leave(after)
             emit.body.append(If(is_over, ending, []))
         self.names = dict(top)
-        self._loops.append((after, end := Junction(emit.number())))
+        self._loops.append((after, end := MergePoint(emit.number())))
         with emit.into([]) as body:
-            self.arrive(node)
+            self.locate(node)
             begin()
             if self._goes_on(node.body):
                 self._leave(end)
         self._loops.pop()
         if not end.paths:
-            emit.body.append(Block(end.label, body))  # the list itself, to which its exit is yet to be added
+            emit.body.append(LabelledBlock(end.label, body))  # the list itself, to which its exit is yet to be added
             return False
         self._close(end, body)
         advance()
@@ -327,7 +329,7 @@ class Frame(Expressions):
 
 def _joined(values: list[Value | None], join: Callable[[list[Atom]], Atom]) -> Value:
     """Without writing anything for values that turn out to be unlike."""
-    return Mixed() if isinstance(zipped(values, _zero_of_widest), Mixed) else zipped(values, join)
+    return Incompatible() if isinstance(zipped(values, _zero_of_widest), Incompatible) else zipped(values, join)
 
 
 def _zero_of_widest(atoms: list[Atom]) -> Atom:

@@ -10,7 +10,7 @@ import numpy as np
 from oxteam.kernels.ir import Atom, Const, Program, Var
 from oxteam.kernels.language import functions, library
 from oxteam.kernels.language.emitter import Emitter
-from oxteam.kernels.language.inputs import Inputs, Outsider, form_of, gather, tidied
+from oxteam.kernels.language.inputs import Capture, Inputs, gather, normalised, type_key
 from oxteam.kernels.language.source import source_of
 from oxteam.kernels.language.statements import Frame
 from oxteam.kernels.language.values import Value, atoms_of, constant, in_words, widest
@@ -18,7 +18,7 @@ from oxteam.kernels.liveness import without_dead_code
 
 
 @dataclass(frozen=True)
-class Wishes:
+class CompileOptions:
     """What else a translation depends on."""
 
     axes: int
@@ -31,41 +31,47 @@ class Wishes:
 @dataclass(frozen=True)
 class Translation:
     program: Program
-    outsiders: Sequence[Outsider]
+    captures: Sequence[Capture]
 
-    def outside_arrays(self) -> list[Any] | None:
+    def captured_arrays(self) -> list[Any] | None:
         """The arrays that the kernel finds around it. None if anything there has changed too much for this program."""
         arrays: list[Any] = []
-        for outsider in self.outsiders:
+        for capture in self.captures:
             try:
-                value = tidied(outsider.fetch(), outsider.name, False)
+                value = normalised(capture.fetch(), capture.name, False)
             except (LookupError, AttributeError):
                 return None
-            if form_of(value, False) != outsider.form:
+            if type_key(value, False) != capture.form:
                 return None
             gather(value, False, [], arrays)
         return arrays
 
 
-def translate(function: FunctionType, arguments: Mapping[str, Any], wishes: Wishes) -> Translation:
+def translate(function: FunctionType, arguments: Mapping[str, Any], compile_options: CompileOptions) -> Translation:
     """`arguments` are tidied, and leave out the first, which is the cell."""
     source = source_of(function)
-    emit = Emitter(source.site(source.node))
-    cell = tuple(emit.variable("int") for _ in range(wishes.axes))
+    emit = Emitter(source.location(source.node))
+    cell = tuple(emit.variable("int") for _ in range(compile_options.axes))
     emit.small.update(cell)
     inputs = Inputs(emit)
     given = {name: inputs.argument(name, value) for name, value in arguments.items()}
-    frame = Frame(function, emit, inputs, wishes.backend == "python")
+    frame = Frame(function, emit, inputs, compile_options.backend == "python")
     returned = frame.run({function.__code__.co_varnames[0]: cell, **given})
 
     cell_shape, results = _shape_of(returned, emit), list(atoms_of(returned))
-    float_bits = wishes.precision or _float_bits([wishes.dtype, *(array.dtype for array in inputs.arrays)], wishes)
-    if wishes.image:
+    float_bits = compile_options.precision or _float_bits(
+        [compile_options.dtype, *(array.dtype for array in inputs.arrays)], compile_options
+    )
+    if compile_options.image:
         if cell_shape not in ((), (3,), (4,)):
-            raise emit.refusal(f"A colour is a grey, (red, green, blue) or those and alpha, not {in_words(returned)}.")
+            raise emit.unsupported(
+                f"A colour is a grey, (red, green, blue) or those and alpha, not {in_words(returned)}."
+            )
         dtype, results = "uint8", [_level(frame, result) for result in emit.alike(results)]
     else:
-        dtype = wishes.dtype or {"bool": "bool", "int": "int64", "float": f"float{float_bits}"}[widest(*results)]
+        dtype = (
+            compile_options.dtype or {"bool": "bool", "int": "int64", "float": f"float{float_bits}"}[widest(*results)]
+        )
         results = [_stored(frame, result, np.dtype(dtype)) for result in results]
     floats = f"float{float_bits}"
     arrays = tuple(replace(a, dtype=min(a.dtype, floats)) if a.dtype[0] == "f" else a for a in inputs.arrays)
@@ -79,22 +85,22 @@ def translate(function: FunctionType, arguments: Mapping[str, Any], wishes: Wish
         cell_shape=cell_shape,
         dtype=dtype,
         float_bits=float_bits,
-        sites=list(emit.sites),
+        locations=list(emit.locations),
     )
-    return Translation(program, inputs.outsiders)
+    return Translation(program, inputs.captures)
 
 
-def _float_bits(dtypes: Sequence[str | None], wishes: Wishes) -> int:
+def _float_bits(dtypes: Sequence[str | None], compile_options: CompileOptions) -> int:
     if "float64" in dtypes:
         return 64
-    return 32 if "float32" in dtypes or wishes.backend == "webgpu" or wishes.image else 64
+    return 32 if "float32" in dtypes or compile_options.backend == "webgpu" or compile_options.image else 64
 
 
 def _shape_of(value: Value, emit: Emitter) -> tuple[int, ...]:
     if isinstance(value, Var | Const):
         return ()
     if not isinstance(value, tuple) or len(shapes := {_shape_of(part, emit) for part in value}) != 1:
-        raise emit.refusal(f"A kernel returns a number or a tuple of them, not {in_words(value)}.")
+        raise emit.unsupported(f"A kernel returns a number or a tuple of them, not {in_words(value)}.")
     return (len(value), *shapes.pop())
 
 

@@ -10,7 +10,7 @@ TYPES: tuple[Type, ...] = ("bool", "int", "float")  # each widens to the next
 
 
 @dataclass(frozen=True)
-class View:
+class ArrayView:
     """An array, with its first axes already chosen."""
 
     array: int
@@ -18,7 +18,7 @@ class View:
 
 
 @dataclass(frozen=True, eq=False)
-class Thing:
+class StaticObject:
     """A module, a function or another object that is known beforehand."""
 
     value: Any
@@ -38,7 +38,7 @@ class Enumerated:
 
 
 @dataclass(frozen=True)
-class Maybe:
+class MaybeUnset:
     """A name that only some paths have given a value."""
 
     is_set: Atom
@@ -46,11 +46,11 @@ class Maybe:
 
 
 @dataclass(frozen=True)
-class Mixed:
+class Incompatible:
     """A name that paths have given unlike things. That is an error only if it is used."""
 
 
-Value = Atom | tuple["Value", ...] | View | Thing | Range | Enumerated | Maybe | Mixed
+Value = Atom | tuple["Value", ...] | ArrayView | StaticObject | Range | Enumerated | MaybeUnset | Incompatible
 
 
 def constant(number: bool | int | float) -> Const:
@@ -68,40 +68,40 @@ def atoms_of(value: Value) -> Iterator[Atom]:
         case tuple():
             for part in value:
                 yield from atoms_of(part)
-        case View(_, chosen):
+        case ArrayView(_, chosen):
             yield from chosen
         case Range(start, stop, step):
             yield from (start, stop, step)
-        case Maybe(is_set, inner):
+        case MaybeUnset(is_set, inner):
             yield from atoms_of((is_set, inner))
 
 
 def zipped(values: Sequence[Value | None], join: Callable[[list[Atom]], Atom]) -> Value:
     """One value in the form that `values` share, with `join` of the atoms at each place. None: not set."""
-    if any(value is None or isinstance(value, Maybe) for value in values):
-        inner = [value.value if isinstance(value, Maybe) else value for value in values]
+    if any(value is None or isinstance(value, MaybeUnset) for value in values):
+        inner = [value.value if isinstance(value, MaybeUnset) else value for value in values]
         some = next(value for value in inner if value is not None)
         blank = zipped([some], lambda atoms: Const(False, "bool"))
-        flags = [value.is_set if isinstance(value, Maybe) else constant(value is not None) for value in values]
+        flags = [value.is_set if isinstance(value, MaybeUnset) else constant(value is not None) for value in values]
         joined = zipped([blank if value is None else value for value in inner], join)
-        return joined if isinstance(joined, Mixed) else Maybe(join(flags), joined)
+        return joined if isinstance(joined, Incompatible) else MaybeUnset(join(flags), joined)
     first, every = values[0], list[Any](values)
     if all(isinstance(value, Var | Const) for value in every):
         return join(every)
     if any(type(value) is not type(first) for value in every):
-        return Mixed()
+        return Incompatible()
     match first:
         case tuple() if all(len(value) == len(first) for value in every):
             parts = tuple(zipped(column, join) for column in zip(*every, strict=True))
-            return Mixed() if Mixed() in parts else parts
-        case View(array, chosen) if all((view.array, len(view.chosen)) == (array, len(chosen)) for view in every):
+            return Incompatible() if Incompatible() in parts else parts
+        case ArrayView(array, chosen) if all((view.array, len(view.chosen)) == (array, len(chosen)) for view in every):
             columns = zip(*(view.chosen for view in every), strict=True)
             return replace(first, chosen=tuple(join(list(column)) for column in columns))
         case Range():
             return Range(*(join(list(column)) for column in zip(*map(atoms_of, every), strict=True)))
-        case Thing() if all(thing.value is first.value for thing in every):
+        case StaticObject() if all(known.value is first.value for known in every):
             return first
-    return Mixed()
+    return Incompatible()
 
 
 def in_words(value: Value) -> str:
@@ -110,10 +110,10 @@ def in_words(value: Value) -> str:
             return "an int" if kind == "int" else f"a {kind}"
         case tuple():
             return f"a tuple of {len(value)}"
-        case View():
+        case ArrayView():
             return "an array"
-        case Thing(None):
+        case StaticObject(None):
             return "None"
-        case Thing(thing):
-            return f"a {type(thing).__name__}"
+        case StaticObject(known):
+            return f"a {type(known).__name__}"
     return "a range" if isinstance(value, Range) else "an iterator"

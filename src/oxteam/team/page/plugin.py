@@ -11,7 +11,7 @@ from cryptography import x509
 from oxteam.errors import UserError
 from oxteam.team.net.rpc import Service
 
-BROWSERS = "oxteam.kernels.browser.gateway:open_gate"
+BROWSERS = "oxteam.kernels.browser.gateway:open_gateway"
 
 
 @dataclass(frozen=True)

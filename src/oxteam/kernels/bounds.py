@@ -1,4 +1,4 @@
-"""Which rows of each array a tile may read. It errs only by naming too many."""
+"""Interval analysis: which rows of each array a tile may read. It may name too many, but never too few."""
 
 import itertools
 from collections import Counter
@@ -12,7 +12,7 @@ from oxteam.kernels.spans import Spans
 
 _ANY = Spans.of((-(2**63), 2**63))
 _MOST_RUNS = 8
-_MOST_CHANGES = 6  # after which a variable is taken to grow for ever
+_MOST_CHANGES = 6  # after which a variable is widened to any value, so that the analysis ends
 
 Bounds = tuple[int, int]  # both included
 
@@ -58,7 +58,7 @@ def _index_arithmetic(program: Program) -> tuple[list[Assign], list[Assign]]:
 
 
 def _coarse(spans: Spans) -> Spans:
-    spans &= _ANY  # beyond it a cell raises
+    spans &= _ANY  # a value outside 64 bits raises
     return spans if len(spans.runs) <= _MOST_RUNS else Spans.of((spans.runs[0][0], spans.runs[-1][1]))
 
 

@@ -1,4 +1,4 @@
-"""A program with the numbers and shapes of one call: all that a device needs, but for the arrays' content."""
+"""A program with the scalar arguments and shapes of one call: all that a device needs except the arrays' data."""
 
 import math
 from collections.abc import Sequence
@@ -57,7 +57,7 @@ class Call:
 
 
 class StopFlag:
-    """A flag that compiled loops can watch."""
+    """Cancels a call. Compiled loops read `word` directly. Setting it also sets `follower`."""
 
     def __init__(self) -> None:
         self.word = np.zeros(1, np.int64)
@@ -77,7 +77,7 @@ class Engine(Protocol):
     def compute(
         self, call: Call, arrays: Sequence[NDArray[Any]], rows: range, out: NDArray[Any], stop: StopFlag
     ) -> float:
-        """Fill `out` with those rows. Of `arrays`, only the rows that they read need be right.
+        """Fill `out` with those rows. Only the rows of `arrays` that they read need be valid.
 
-        Returns the seconds that it took, compiling aside. Raises `CellFault`, `Declined` or `Cancelled`.
+        Returns the seconds taken, without compile time. Raises `CellFault`, `Declined` or `Cancelled`.
         """

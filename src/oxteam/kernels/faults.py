@@ -1,4 +1,4 @@
-"""What a cell can do wrong, as back ends report it and as users see it."""
+"""Errors in a cell, as back ends report them and as users see them."""
 
 from dataclasses import dataclass
 
@@ -33,11 +33,11 @@ class CellFault(Exception):
 
 
 class Declined(Exception):
-    """A device cannot compute this call, though another may. The message says why, and follows "it"."""
+    """A device cannot compute this call, though another may. The message completes "It ...", as in "has no GPU"."""
 
 
 class Cancelled(Exception):
-    """The caller no longer wants this work."""
+    """The call has ended or was cancelled."""
 
 
 class KernelIndexError(UserError, IndexError):

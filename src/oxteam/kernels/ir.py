@@ -1,4 +1,4 @@
-"""A kernel's typed form: one operation a statement, in structured control flow, with every call inlined."""
+"""The typed intermediate representation: one operation per statement, structured control flow, all calls inlined."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ UNARY_MATHS = (
     *("erf", "erfc", "tgamma", "lgamma"),
 )
 BINARY_MATHS = ("pow", "atan2", "fmod", "hypot", "copysign")
-SMALL = 2**30  # with 32-bit ints every extent is below this, which leaves `offset` its room
+SMALL = 2**30  # with 32-bit ints every extent is below this, so that `offset` cannot overflow
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class If:
 
 @dataclass(frozen=True, eq=False)
 class LabelledBlock:
-    """`Exit(label)` goes on after it. One that `repeats` is a loop, and has no other way out."""
+    """`Exit(label)` jumps to its end. If it `repeats` it is a loop, which only an `Exit` ends."""
 
     label: int
     body: list["Statement"]
@@ -101,7 +101,7 @@ class SourceLocation:
     text: str
     error: str = ""
     message: str = ""
-    array: int = -1  # that a load reads
+    array: int = -1  # the array that a load reads
 
     def __str__(self) -> str:
         return f"{self.file}, line {self.line}:\n    {self.text}"

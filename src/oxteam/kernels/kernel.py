@@ -1,4 +1,4 @@
-"""`@oxteam.kernel`, as users hold it."""
+"""The public interface: `@oxteam.kernel` and `Kernel.over`."""
 
 import asyncio
 import functools
@@ -47,7 +47,7 @@ class Kernel:
             raise UserError("A kernel is a plain function whose first argument is the cell: def name(at, ...).")
         if inspect.iscoroutinefunction(function):
             raise UserError("A kernel is not `async`. To await one, use `await name.over(...).run_async(...)`.")
-        source_of(function)  # now, before its file can change
+        source_of(function)  # read it now, before its file can change
         functools.update_wrapper(self, function)
         self.__kernel_function__, self._signature = function, inspect.signature(function, follow_wrapped=False)
         self._translations: dict[Hashable, Translation] = {}
@@ -124,7 +124,7 @@ class BoundKernel:
     _shape: tuple[int, ...]
     _compile_options: CompileOptions
     _options: RunOptions
-    _buffers: BufferPool | None  # if its results are kept
+    _buffers: BufferPool | None  # None unless results are kept
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         program, numbers, arrays = self._kernel._prepare(self._compile_options, args, keywords)
@@ -138,7 +138,7 @@ class BoundKernel:
             )
         remote = (
             RemoteArray(output, options.registry) if self._buffers else None
-        )  # now, so that a failure frees its rows
+        )  # made first, so that a failure frees the output's rows
         if self._buffers:
             output.local = self._buffers.empty(output.shape, output.dtype)
         if size:

@@ -1,4 +1,4 @@
-"""Which variables still matter where."""
+"""Liveness analysis and dead-code elimination."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence

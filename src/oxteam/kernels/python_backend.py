@@ -31,7 +31,7 @@ _TEMPLATES = {
 }
 _NUMPY_NAMES = {"pow": "power", **{name: f"arc{name[1:]}" for name in (*ir.UNARY_MATHS, "atan2") if name[0] == "a"}}
 
-Line = tuple[int, str, int | None]  # depth, code and site
+Line = tuple[int, str, int | None]  # indentation, code and source location
 
 
 class PythonEngine:
@@ -78,7 +78,7 @@ def _compiled(program: Program) -> Callable[..., Any]:
 
 
 class _PythonWriter:
-    """Every name of its own begins with an underscore, and the user's names that do are not shown."""
+    """Generated names begin with an underscore, so the user's own such names are hidden from the debugger."""
 
     def __init__(self, program: Program) -> None:
         self.constants: dict[str, Any] = {}

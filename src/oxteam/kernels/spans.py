@@ -1,4 +1,4 @@
-"""Sets of whole numbers, such as rows, kept as runs."""
+"""Sets of integers, such as row numbers, stored as ranges."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Spans:
-    runs: tuple[tuple[int, int], ...] = ()  # each a start and a stop; in order, and apart
+    runs: tuple[tuple[int, int], ...] = ()  # (start, stop) pairs, sorted and never touching
 
     @classmethod
     def of(cls, *runs: tuple[int, int] | range) -> "Spans":

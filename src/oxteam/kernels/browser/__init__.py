@@ -1,1 +1,1 @@
-"""Browsers as workers: the leader's gate, the page behind it, and a caller's way to them."""
+"""Browsers as workers: the leader's gateway, the page that it serves, and the driver's client."""

@@ -1,6 +1,6 @@
-"""The leader's door for browsers. It passes callers' shaders and arrays out, and results back.
+"""The leader's websocket relay: it passes drivers' shaders and arrays to browsers, and results back.
 
-A browser is no member. Its token opens this page and this socket alone, and nothing that it sends is run or unpickled.
+A browser is not a member. Its token opens only this page and socket, and nothing that it sends is run or unpickled.
 """
 
 import asyncio
@@ -77,7 +77,7 @@ class _Gateway:
         return self._ready(only=call.body["name"])[call.body["name"]]
 
     def _ready(self, only: str | None = None) -> dict[str, "_Socket"]:
-        """Checking a token reads the registry, so a tile has `only` its own browser's checked."""
+        """The browsers that can compute. Checking a token reads a file, so a tile checks `only` its own browser's."""
         checked = [socket for socket in self.sockets if only in (None, socket.name)]
         for socket in [socket for socket in checked if not socket.is_admitted()]:  # after a revocation
             socket.stop()

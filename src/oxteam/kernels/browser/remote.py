@@ -1,4 +1,4 @@
-"""Browsers as a caller sees them: GPUs that it reaches through the leader."""
+"""Browsers as a driver sees them: GPUs that it reaches through the leader."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -23,7 +23,7 @@ from oxteam.team.transfer.blob_store import digest_of
 
 _RETRY_SECONDS = 2
 _POLL_SECONDS = 0.1
-_MOST_TRIES = 3  # another caller's arrays may push ours out of the browser between two of our messages
+_MOST_TRIES = 3  # another driver's arrays may evict ours from the browser between two of our messages
 
 
 class Browsers:

@@ -126,7 +126,7 @@ class Builder:
         return f"b{next(self._numbers)}"
 
     def begin(self, label: str) -> None:
-        """The code so far runs on into it."""
+        """Start a basic block, which the code so far falls through to."""
         self._lines += [f"br label %{label}", f"{label}:"]
 
     def jump(self, label: str) -> None:
@@ -145,7 +145,7 @@ class Builder:
 
     @contextmanager
     def counted(self, start: Operand, stop: Operand, step: int) -> Iterator[Operand]:
-        """A loop of at least one turn."""
+        """A loop of at least one iteration."""
         counter, top = self.slot(start.element, 0), self.label()
         self.store(counter, start)
         self.begin(top)

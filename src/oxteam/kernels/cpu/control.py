@@ -1,7 +1,7 @@
-"""A kernel's statements, for a block of cells at once. Where cells part ways, each way runs under a mask.
+"""A kernel's statements, for a block of cells at once. Where cells diverge, each branch runs under a mask.
 
-Code with effects runs only while some cell is active. When none is, control goes to the `escape`: the nearest place
-where others wait.
+Code with effects runs only while some cell is active. When none is, control jumps to `escape`: the nearest place where
+masked-out cells wait.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from oxteam.kernels.cpu.uniformity import Across
 from oxteam.kernels.faults import code_of
 from oxteam.kernels.ir import Assign, Check, Exit, If, LabelledBlock, Statement
 
-_MOST_UNTESTED = 8  # harmless statements, which are cheaper to run for no cell than to branch around
+_MOST_UNTESTED = 8  # statements that cannot fault; this few are cheaper to run fully masked than to branch around
 
 
 class ControlFlow:
@@ -124,7 +124,7 @@ class ControlFlow:
             self._lanes.mask = before
 
     def _may_be_long(self, loop: LabelledBlock) -> bool:
-        """An innermost `for` over 32-bit numbers ends within seconds, and is spared the test for Ctrl-C."""
+        """An innermost `for` over 32-bit numbers ends within seconds, so it need not test for Ctrl-C."""
         is_counted = any(assign.op == "within" for assign in ir.assignments(loop.body))
         return not is_counted or bool(ir.loops_in(loop.body)) or self._lanes.layout.int_bits > 32
 

@@ -20,7 +20,7 @@ from oxteam.kernels.cpu.plan import BlockLayout
 from oxteam.kernels.faults import CellFault
 from oxteam.kernels.ir import Program
 
-_CELLS_A_THREAD = 50_000  # without a loop, fewer are done before another thread would have woken
+_CELLS_A_THREAD = 50_000  # without a loop, fewer cells finish before another thread wakes
 _overflowed: WeakSet[Program] = WeakSet()
 
 
@@ -35,7 +35,7 @@ class CpuEngine:
     ) -> float:
         program, axes = call.program, len(call.shape)
         bits = 32 if call.starts_within_32_bits and program not in _overflowed else 64
-        # The whole call's layout serves any tile but a sliver, so that tiles of all sizes share one compilation.
+        # Use the whole call's layout unless the tile is too thin, so that all tiles share one compilation.
         layout = plan.layout_for(program, call.shape, bits, jit.vector_bytes())
         if layout.column_axis == 0 and len(rows) < layout.columns:
             layout = plan.cell_by_cell(axes, bits)
@@ -49,12 +49,13 @@ class CpuEngine:
             if fault.reason == faults.OVERFLOW and bits == 32:
                 _overflowed.add(program)
                 return self.compute(call, arrays, rows, out, stop)
-            # Only a block of one cell can say which cell, and with what index.
+            # Rerun the faulting block cell by cell, to learn which cell failed and with what index.
             ends = (rows.stop, *call.shape[1:])
             block = [(start, min(start + layout.extent(axis), ends[axis])) for axis, start in enumerate(fault.cell)]
         exact = plan.cell_by_cell(axes, 64)
         tile.run(exact, np.array([block], np.int64), 1)
-        return tile.run(exact, plan.boxes_of(exact, rows, call.shape, threads), threads)  # it was only near 2**63
+        # A false alarm: a vector's overflow test also fires near 2**63.
+        return tile.run(exact, plan.boxes_of(exact, rows, call.shape, threads), threads)
 
 
 class _CpuTile:
@@ -80,7 +81,7 @@ class _CpuTile:
                 code, value, *cell = report.tolist()
                 found.append(CellFault(code, tuple(cell), value))
 
-        # With a loop, which may never end, this thread stays in Python to hear Ctrl-C.
+        # A loop may never end, so this thread then stays in Python, where Ctrl-C can reach it.
         own = 0 if program.loops else 1
         others = [_pool().submit(work, report) for report in reports[own:]]
         try:

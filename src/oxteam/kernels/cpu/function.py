@@ -56,7 +56,7 @@ def llvm_text(program: Program, layout: BlockLayout) -> str:
         for axis in layout.order:
             start, end = (b.cast("trunc", b.load(b.place(bounds, "i64", 2 * axis + at)), whole) for at in (0, 1))
             first = loops.enter_context(b.counted(start, end, layout.extent(axis)))
-            # A block that would stick out is drawn back, and so computes some cells twice.
+            # A block that would cross the edge is moved back, and so computes some cells twice.
             if axis == layout.column_axis:
                 places[axis] = [b.intrinsic("smin", first, b.op("sub", end, layout.columns))]
             else:

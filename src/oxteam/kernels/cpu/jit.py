@@ -1,4 +1,4 @@
-"""From a program to a function in memory, by way of a cache on disk."""
+"""Compiles a program to a function in memory, with a cache on disk."""
 
 import ctypes
 import hashlib
@@ -97,7 +97,7 @@ def _stored(file: Path) -> bytes | None:
 
 
 def _store(file: Path, code: bytes) -> None:
-    with suppress(OSError):  # only a short cut
+    with suppress(OSError):  # the cache is optional
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         storage.trim(file.parent, _CACHE_BYTES, len(code))
         (draft := file.with_name(uuid.uuid4().hex)).write_bytes(hashlib.sha256(code).digest() + code)

@@ -85,7 +85,7 @@ class Lanes:
         return BlockValue([compute(row) for row in range(max(len(arg.rows) for arg in args))], across)
 
     def fault_if(self, is_bad: Sequence[Operand], code: int, value: Operand | None = None) -> None:
-        """If it is so for any active cell. Only a block of one cell reports `value`."""
+        """Fault if `is_bad` holds for any active cell. Only a block of one cell reports `value`."""
         b = self.b
         with b.rarely(self.any(is_bad)):
             b.store(self.fault_code, literal(code, "i64"))
@@ -94,7 +94,7 @@ class Lanes:
             b.jump_if(self.any(self.combined("and", self.mask, is_bad)), self.fault_label)
 
     def _active(self, variation: Variation) -> Mask:
-        """The mask, with no more detail than a variable of that spread has."""
+        """The mask, reduced to the rows and columns that a variable of that variation stores."""
         mask = self.mask if variation.by_row else [reduce(partial(self.b.op, "or"), self.mask)]
         return mask if variation.across is Across.VARYING else [self.b.any(row) for row in mask]
 

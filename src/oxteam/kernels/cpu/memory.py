@@ -18,7 +18,7 @@ def element_of(dtype: str) -> str:
 
 
 class Load:
-    """One test, of a whole block's indices, leads to plain loads. The rest is done cell by cell: edges, and gathers."""
+    """A read of an array. One test of a block's indices selects vector loads; edges and gathers go cell by cell."""
 
     def __init__(self, lanes: Lanes, assign: Assign, base: Operand) -> None:
         self._lanes, self._b, self._assign, self._base = lanes, lanes.b, assign, base
@@ -65,7 +65,7 @@ class Load:
         fits = b.op("icmp ult", first, starts)
         if index.across is Across.LINEAR:
             return fits
-        # A clamped or wrapped index counts too, away from the edges.
+        # Away from the edges, a clamped or wrapped index is also consecutive.
         counted = b.op("add", b.splat(first, self._width), counting(first.element, self._width))
         return b.op("and", fits, b.inverted(b.any(b.op("icmp ne", index.row(row), counted))))
 

@@ -1,7 +1,7 @@
-"""How each variable differs across a block of cells, and where cells part ways.
+"""Uniformity analysis: how each variable varies across a block of cells, and where their control flow diverges.
 
-A block has a few rows, each a vector of columns. What is the same along a row is computed once for the row, and
-what is the same down the rows once for all of them: a matrix product then keeps its sums in registers, unasked.
+A block has a few rows, each a vector of columns. A value that is uniform along a row is computed once for the row, and
+one that is uniform down the rows once for all of them. A matrix product thus keeps its sums in registers.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ class Across(IntEnum):
     """How a value differs from one column to the next."""
 
     UNIFORM = 0
-    LINEAR = 1  # it rises by one, and so only the first column's is kept
+    LINEAR = 1  # it rises by one, so only the first column's value is stored
     VARYING = 2
 
 
@@ -30,14 +30,13 @@ class Variation:
         return self.by_row or bool(self.across)
 
     def __or__(self, other: "Variation") -> "Variation":
-        """Of something that depends on both."""
+        """The variation of a value that depends on both."""
         return Variation(self.by_row or other.by_row, Across.VARYING if self.across or other.across else Across.UNIFORM)
 
 
 INVARIANT = Variation()
-Waiting = tuple[
-    tuple[Live, Variation], ...
-]  # for each place where other cells wait: what they will read, and who they are
+# For each place where masked-out cells wait: the variables that they will read, and how those cells are distributed.
+Waiting = tuple[tuple[Live, Variation], ...]
 
 
 class Uniformity:
@@ -47,8 +46,8 @@ class Uniformity:
             self._of[program.cell[row_axis]] = Variation(by_row=True)
         if column_axis is not None:
             self._of[program.cell[column_axis]] = Variation(across=Across.LINEAR)
-        self.divergence: dict[int, Variation] = {}  # by label: how the cells differ that exit to it at different times
-        self.masked: set[Assign] = set()  # those that must spare the values of waiting cells
+        self.divergence: dict[int, Variation] = {}  # by label: how the cells vary that exit to it at different times
+        self.masked: set[Assign] = set()  # assignments that must preserve the values of masked-out cells
         self._live = Liveness(program)
         self._is_settled = False
         while not self._is_settled:
@@ -71,7 +70,7 @@ class Uniformity:
     def _visit(
         self, body: Sequence[Statement], waiting: Waiting, around: tuple[tuple[int | None, Variation], ...]
     ) -> None:
-        """`around` has, from the outside in, each enclosing block's label or None for an `if`, and its parting."""
+        """`around` has, from the outside in, each enclosing block's label (None for an `if`) and its divergence."""
         for statement in body:
             match statement:
                 case Assign():

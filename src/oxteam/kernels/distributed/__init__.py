@@ -1,1 +1,1 @@
-"""Sharing a call out in tiles."""
+"""Distributing a call over devices, in tiles."""

@@ -1,4 +1,4 @@
-"""An array as the caller knows it: who holds which rows, and how to make again those that are lost."""
+"""An array as the driver tracks it: who holds which rows, and how to recompute lost ones."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -27,8 +27,8 @@ class Lineage:
     call: Call
     inputs: Sequence["DistributedArray"]
     backend: str
-    seconds: float = 0.0  # that making it again from the start would take
-    held_bytes: int = 0  # that the caller holds for the sake of that
+    seconds: float = 0.0  # how long recomputing it from the start would take
+    held_bytes: int = 0  # the copies of inputs that the driver keeps for recomputing it
 
 
 @dataclass(eq=False)
@@ -36,9 +36,9 @@ class DistributedArray:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     is_kept: bool
-    key: int = field(default_factory=lambda: next(_keys))  # greater than those of its recipe's inputs
-    holders: dict["WorkerProxy | None", Spans] = field(default_factory=dict)  # None is the caller
-    lineage: Lineage | None = None  # None: the caller has every row
+    key: int = field(default_factory=lambda: next(_keys))  # greater than the keys of its lineage's inputs
+    holders: dict["WorkerProxy | None", Spans] = field(default_factory=dict)  # None is the driver
+    lineage: Lineage | None = None  # None if the driver has every row
     partition: Partition | None = None
     is_released: bool = False
     _digests: dict[int, str] = field(default_factory=dict)
@@ -51,7 +51,7 @@ class DistributedArray:
 
     @cached_property
     def local(self) -> NDArray[Any]:
-        """Only the rows that the caller holds are right."""
+        """The driver's copy. Only the rows that the driver holds are valid."""
         return np.empty(self.shape, self.dtype)
 
     @property
@@ -80,7 +80,7 @@ class DistributedArray:
         return wanted - Spans.union(map(self.held_by, list(self.holders)))
 
     def blocks(self, rows: Iterable[range]) -> list[tuple[int, str, memoryview]]:
-        """Of a user's array: where each begins, its hash and its content."""
+        """The offset, hash and content of each block that holds some of `rows`."""
         content, found = blocks.bytes_of(self.local), []
         for start, stop in blocks.cuts(self.local, rows, whole=True):
             if start not in self._digests:
@@ -89,7 +89,7 @@ class DistributedArray:
         return found
 
     def release(self) -> None:
-        """Free its rows, but for those that cannot be made again. Results that came from it may yet need that."""
+        """Free its rows, unless they cannot be recomputed: results derived from it may still need them."""
         self.is_released = True
         for host in list(self.holders):
             if host is not None:

@@ -1,4 +1,4 @@
-"""Arrays for kept results. Fresh pages cost more than a stencil's arithmetic, so a step reuses an earlier one's."""
+"""Reuses the arrays of kept results, as touching fresh pages costs more than a stencil's arithmetic."""
 
 import sys
 import threading
@@ -20,10 +20,9 @@ class BufferPool:
             fresh = np.empty(shape, dtype)
             for _ in range(len(self._arrays)):
                 array = self._arrays.popleft()
-                # Every view and buffer of an array counts among its references.
-                if (array.shape, array.dtype) == (shape, fresh.dtype) and sys.getrefcount(array) == sys.getrefcount(
-                    fresh
-                ):
+                # Views count as references, so an array with no more than a fresh one has is unused.
+                is_unused = sys.getrefcount(array) == sys.getrefcount(fresh)
+                if is_unused and (array.shape, array.dtype) == (shape, fresh.dtype):
                     fresh = array
                     break
                 self._arrays.append(array)

@@ -1,4 +1,4 @@
-"""Whatever can take a tile: the caller's cores or GPU, an executor's, or a browser."""
+"""Anything that can compute a tile: the driver's CPU or GPU, an executor's, or a browser."""
 
 import itertools
 import pickle
@@ -26,7 +26,7 @@ _pickled: Callable[[Program], bytes] = lru_cache(maxsize=64)(pickle.dumps)
 
 @dataclass(eq=False)
 class RunContext:
-    """One run of a call, as its seats share it."""
+    """The state of one run that its devices share."""
 
     call: Call
     inputs: Sequence[DistributedArray]
@@ -37,31 +37,31 @@ class RunContext:
     writing: list[Future[Any]] = field(default_factory=list)  # tiles that write straight into the output
 
     def __post_init__(self) -> None:
-        self.arrays = {
-            array.key: array.local for array in (*self.inputs, self.output)
-        }  # before threads race to make them
+        # `local` allocates on first use, which must happen before several threads can ask for it.
+        self.arrays = {array.key: array.local for array in (*self.inputs, self.output)}
 
     def end(self) -> None:
         self.stop.set()
         for proxy in self.begun:
             proxy.send(m.End(self.number))
         wait(self.writing)
-        self.writing.clear()  # or they would keep this job's arrays until the next collection of garbage
+        self.writing.clear()  # or a reference cycle keeps the arrays until the next garbage collection
 
 
 class Device:
-    host: WorkerProxy | None = None  # whose rows it reads
+    host: WorkerProxy | None = None  # the executor whose arrays it reads; None for the driver
     latency = 0.0003
     is_remote = False  # its inputs and results cross a link
 
     def __init__(self, name: str, on_gpu: bool) -> None:
         self.name, self.on_gpu = name, on_gpu
         self.bandwidth = _GIGABIT  # in bytes a second
-        self.affinity: tuple[int, Spans] = 0, Spans()  # the last output's rows, and those that it computed
+        # The last output's length, and the rows of it that this device computed.
+        self.affinity: tuple[int, Spans] = 0, Spans()
         self._rates: dict[tuple[Program, tuple[int, ...]], float] = {}
 
     def rate(self, call: Call) -> float | None:
-        """Rows a second, transfers aside, as last seen."""
+        """Rows per second, without transfers, as last measured."""
         return self._rates.get((call.program, call.shape))
 
     def note_rate(self, call: Call, rate: float) -> None:
@@ -73,11 +73,11 @@ class Device:
         raise NotImplementedError
 
     def show_reason(self, reason: str) -> None:
-        """Hear why it is left out of a call."""
+        """Tell the device's owner why it is left out of a call."""
 
 
 class LocalDevice(Device):
-    """Computes in the caller's process, from the caller's arrays."""
+    """Computes in the driver's process, from the driver's arrays."""
 
     def __init__(
         self, name: str, engine: Engine, on_gpu: bool, peers: Callable[[], "PeerFetcher"] | None = None

@@ -1,4 +1,4 @@
-"""Who may take part in a call: the caller's own cores and GPU, and its team's fleet."""
+"""The devices that may take part in a call: the driver's own CPU and GPU, and its team's."""
 
 import os
 import threading
@@ -27,7 +27,7 @@ _lock = threading.Lock()
 def registry_of(team: "Team | None") -> "DeviceRegistry":
     if team is None:
         return _local_registry()
-    from oxteam.team.team import handle_of  # a kernel with no team is spared Dask's import
+    from oxteam.team.team import handle_of  # imported late, as it brings in Dask
 
     handle = handle_of(team)
     with _lock:
@@ -56,7 +56,7 @@ if hasattr(os, "register_at_fork"):
 
 class DeviceRegistry:
     def __init__(self, open_pool: Callable[[], "DevicePool"] | None, stands_by: bool) -> None:
-        """With `stands_by`, the caller leaves the work to the team, unless its machine is one of the workers."""
+        """With `stands_by`, the driver leaves the work to the team, unless its machine is one of the workers."""
         self.has_team = open_pool is not None and stands_by
         self.pool: DevicePool | None = None
         self._open_pool, self._cores = open_pool, resources.cores()
@@ -77,7 +77,7 @@ class DeviceRegistry:
         return self._pool().in_use(on_change, served_blocks) if with_team and self._open_pool else nullcontext()
 
     def retire(self) -> None:
-        """The team has closed. Calls that were made ready for it run here."""
+        """The team has closed. Kernels that were bound to it now run locally."""
         self.has_team, self._open_pool = False, None
 
     def open_gpu(self) -> Future[bool]:

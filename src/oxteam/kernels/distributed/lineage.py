@@ -1,4 +1,4 @@
-"""Results that stay on the workers: making them, making lost rows again, and bringing them home."""
+"""Results that stay on the workers: computing them, recomputing lost rows from their lineage, and collecting them."""
 
 import heapq
 from collections import defaultdict
@@ -18,7 +18,7 @@ from oxteam.kernels.distributed.run import KernelRun, RunOptions
 from oxteam.kernels.distributed.transfer_plan import InputLost
 from oxteam.kernels.spans import Spans
 
-# Past either, the caller takes a copy, which bounds what a lost worker costs and what is held to make up for one.
+# Past either limit the driver fetches the result and drops its lineage, which bounds recovery time and memory.
 _MOST_SECONDS = 60
 _MOST_HELD_BYTES = 2**30
 
@@ -29,7 +29,7 @@ def make(output: DistributedArray, lineage: Lineage, options: RunOptions) -> Non
     if output.is_all_local:
         output.lineage = None
         return
-    # The user may change their arrays, and the recipe must outlast that.
+    # Copy the user's arrays, which may change before the lineage is needed.
     copies = {array: DistributedArray.of(array.local.copy()) for array in lineage.inputs if not array.is_kept}
     earlier = [array.lineage for array in lineage.inputs if array.lineage]
     output.lineage = lineage = replace(
@@ -61,31 +61,25 @@ def collect(array: DistributedArray, registry: DeviceRegistry) -> NDArray[Any]:
 
 
 def complete(array: DistributedArray, options: RunOptions) -> None:
-    """See that somebody holds each of its rows."""
+    """Compute whichever of its rows no worker holds."""
     while array.lost(array.rows):
         steps = _steps_to(array)
         last_use = {source: step for step, _ in steps if step.lineage for source in step.lineage.inputs}
         with suppress(InputLost):
             for step, rows in steps:
                 assert step.lineage
-                how = (
-                    options
-                    if step is array
-                    else RunOptions(options.registry, step.lineage.backend, cancelled=options.cancelled)
-                )
-                KernelRun(RunContext(step.lineage.call, step.lineage.inputs, step), rows, how).finish()
+                quiet = RunOptions(options.registry, step.lineage.backend, cancelled=options.cancelled)
+                context = RunContext(step.lineage.call, step.lineage.inputs, step)
+                KernelRun(context, rows, options if step is array else quiet).finish()
                 for source in step.lineage.inputs:
                     if source.is_released and last_use[source] is step:
                         source.release()
 
 
 def _steps_to(goal: DistributedArray) -> list[tuple[DistributedArray, Spans]]:
-    """What must be computed, in order. Not by recursion, as a stencil's past is thousands of steps long."""
-    wanted, newest_first, steps = (
-        defaultdict[DistributedArray, Spans](Spans, {goal: goal.rows}),
-        [(-goal.key, goal)],
-        [],
-    )
+    """The arrays and rows to compute, in order. Not recursive, as a stencil's lineage has thousands of steps."""
+    wanted = defaultdict[DistributedArray, Spans](Spans, {goal: goal.rows})
+    newest_first, steps = [(-goal.key, goal)], []
     while newest_first:
         array = heapq.heappop(newest_first)[1]
         if (lost := array.lost(wanted[array])) and array.lineage:

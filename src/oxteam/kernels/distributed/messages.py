@@ -1,4 +1,4 @@
-"""What a caller and its executors say to each other."""
+"""Messages between a driver and its executors."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,7 @@ class ArraySpec:
     key: int
     shape: tuple[int, ...]
     dtype: str
-    is_kept: bool  # past the end of the run
+    is_kept: bool  # whether it outlives the run
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,9 @@ class OpenGpu:
 class Begin:
     run: int
     program: bytes
-    call: tuple[Any, ...]  # its other fields
+    call: tuple[Any, ...]  # the fields of `Call` after `program`
     inputs: list[ArraySpec]
-    output: ArraySpec | None  # if the rows stay
+    output: ArraySpec | None  # None unless the executor keeps the output
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class FromPeer:
 
 @dataclass(frozen=True)
 class Inline:
-    """Kept rows that the caller computed."""
+    """Rows of a kept array that the driver computed, sent with the tile."""
 
     key: int
     rows: range
@@ -74,7 +74,7 @@ class ComputeTile:
 
 @dataclass(frozen=True)
 class TileResult:
-    values: NDArray[Any] | None  # None: they are already where they belong
+    values: NDArray[Any] | None  # None if they were written straight into the output
     seconds: float
 
 
@@ -103,4 +103,4 @@ class Answer:
 
 
 class RowsUnavailable(Exception):
-    """Rows could not be had from the executor at the address that is the argument."""
+    """Rows could not be fetched from an executor. The argument is its address."""

@@ -1,7 +1,7 @@
-"""Who keeps which rows from one step of a pipeline to the next. Pure functions of numbers.
+"""Which worker keeps which rows (its shard) from one step of a pipeline to the next.
 
-Moving a row may cost what computing it forty times does, and nobody says how many steps are to come. So rows move
-once the time lost by not moving them has grown as large as the cost of the move.
+Moving a row can cost forty times as much as computing it, and the number of steps to come is unknown. So, as in the
+ski-rental problem, rows move once the time lost by not moving them equals the cost of the move.
 """
 
 import itertools
@@ -13,8 +13,8 @@ from oxteam.kernels.spans import Spans
 
 Worker = Any
 
-_DECAY = 0.8  # of earlier steps, in a worker's rate
-_MESSAGE_SECONDS = 0.002  # of a step that several workers share
+_DECAY = 0.8  # the weight of earlier steps in a worker's rate
+_MESSAGE_SECONDS = 0.002  # the overhead of a step that several workers share
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def next_partition(
 
 
 def shard_rows(pending: Spans, shard: range, size: int, grain: int) -> range | None:
-    """The inside first, so that the rows which the edges need from neighbours arrive meanwhile."""
+    """The next rows of a shard: the interior first, while the rows that its edges need arrive from neighbours."""
     return next((run[:size] for part in (shard[grain:-grain], shard) for run in pending & Spans.of(part)), None)
 
 

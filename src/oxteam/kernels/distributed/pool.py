@@ -1,4 +1,4 @@
-"""The seats that a team offers a caller. A thread of its own keeps their executors, which last from call to call."""
+"""A team's remote devices. A background thread starts and stops their executors, which persist between calls."""
 
 import sys
 import threading
@@ -24,8 +24,8 @@ from oxteam.team.executors.pool import Arrived, Executor, ExecutorPool, Lost, er
 from oxteam.team.executors.runtime import Failed
 from oxteam.team.net.links import Network
 
-_LEASE_SECONDS = 2  # after the last call, so that a loop of calls claims once
-_EXECUTOR_SECONDS = 300  # after the last call, unless they hold a result
+_LEASE_SECONDS = 2  # kept after the last call, so that a loop of calls takes one lease
+_EXECUTOR_SECONDS = 300  # executors end this long after the last call, unless they hold a result
 _LOOPBACK_BYTES_A_SECOND = 6e8
 
 ServedBlocks = dict[str, memoryview]
@@ -41,7 +41,7 @@ class _ExecutorDevices:
 
 class DevicePool:
     def __init__(self, cluster: Cluster, machine: str | None) -> None:
-        """The caller is on `machine`, where it stands in for the worker that has the cores."""
+        """The driver runs on `machine`, where it takes the place of that machine's CPU worker."""
         self.is_open = True
         self.own_worker: WorkerInfo | None = None
         self.results: weakref.WeakSet[DistributedArray] = weakref.WeakSet()
@@ -54,7 +54,7 @@ class DevicePool:
         self.peers = PeerFetcher(self._network)
         self._browsers = Browsers(cluster, self._network.loop, self._notify) if machine else None
         self._entries: dict[Executor, _ExecutorDevices] = {}
-        self._granted: dict[str, WorkerInfo] | None = None  # None while there is no claim
+        self._granted: dict[str, WorkerInfo] | None = None  # None while there is no lease
         self._calls: dict[Callable[[], None], ServedBlocks] = {}
         self._unreachable: list[str] = []
         self._last_use = monotonic()
@@ -107,7 +107,7 @@ class DevicePool:
         return found + (self._browsers.devices() if self._browsers and self.is_open and backend != "cpu" else [])
 
     def report_unreachable(self, address: str) -> None:
-        """The caller itself cannot get rows from that executor."""
+        """The driver cannot fetch rows from that executor, which therefore counts as lost."""
         for entry in self._entries.values():
             if entry.proxy.executor.address == address:
                 entry.proxy.is_alive = False
@@ -131,7 +131,7 @@ class DevicePool:
         with closing(self._executors), ExitStack() as lease:
             try:
                 while self.is_open:
-                    with suppress(UserError):  # the leader is lost, and the last roll stands
+                    with suppress(UserError):  # if the leader is lost, keep the last worker list
                         self._reconcile(lease)
                     if event := self._executors.receive():
                         self._handle(*event)
@@ -196,10 +196,8 @@ class DevicePool:
                 self._lose(executor, "failed")
 
     def _lose(self, executor: Executor, reason: str) -> None:
-        entry, self._entries = (
-            self._entries.get(executor),
-            {h: p for h, p in self._entries.items() if h is not executor},
-        )
+        entry = self._entries.get(executor)
+        self._entries = {other: kept for other, kept in self._entries.items() if other is not executor}
         if entry:
             entry.proxy.lose(reason)
         self._notify()

@@ -1,4 +1,4 @@
-"""One run of a call: it starts on the caller's cores, and calls on others if there proves to be enough to do."""
+"""One run of a call. It starts on the driver's CPU, and uses other devices if there is enough work."""
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
@@ -27,8 +27,8 @@ from oxteam.kernels.spans import Spans
 if TYPE_CHECKING:
     from oxteam.kernels.distributed.pool import DevicePool
 
-_POLL_SECONDS = 0.02  # at tiles that may have become late
-_GPU_SECONDS = 0.5  # of work, which repays looking for a GPU
+_POLL_SECONDS = 0.02  # between checks for late tiles
+_GPU_SECONDS = 0.5  # with this much work left, opening a GPU is worth its cost
 _LEASE_SECONDS = 1
 _SETTLE_SECONDS = 60
 
@@ -80,7 +80,7 @@ class KernelRun:
         return self._registry.pool if self._with_team else None
 
     def finish(self) -> None:
-        """Raises `InputLost` if an input has lost rows. Those of the output that are done by then stay done."""
+        """Raises `InputLost` if an input has lost rows. Output rows that are finished by then are kept."""
         try:
             self._options.cancelled.follower = self._context.stop
             self._options.cancelled.check()
@@ -96,7 +96,7 @@ class KernelRun:
             self._context.end()
 
     def _finish_locally(self) -> bool:
-        """Compute ever larger tiles, for as long as the rest is not worth sharing."""
+        """Compute tiles of growing size. Returns False as soon as the rest is worth distributing."""
         context, scheduler, options = self._context, self._scheduler, self._options
         device = self._registry.local_devices(options.backend)[0]
         assert isinstance(device, LocalDevice)
@@ -110,11 +110,8 @@ class KernelRun:
             rows = next(iter(scheduler.unfinished))[:size]
             scheduler.assign(tile := Tile(device, rows, Transfer(), 0, 0))
             self._accept(tile, computed := device.compute(context, rows))
-            left, rate, spent = (
-                scheduler.unfinished.size,
-                len(rows) / max(computed.seconds, 1e-6),
-                spent + computed.seconds,
-            )
+            left, rate = scheduler.unfinished.size, len(rows) / max(computed.seconds, 1e-6)
+            spent += computed.seconds
             repays_team = context.output.is_kept or tiling.repays_sharing(left / rate, left * row_bytes / 2)
             repays = (self._with_team and repays_team) or (may_use_gpu and left / rate > _GPU_SECONDS)
             if repays and min(spent, left / rate) > tiling.MEASURABLE_SECONDS:
@@ -123,7 +120,7 @@ class KernelRun:
         return True
 
     def _wait_for_devices(self) -> None:
-        """Wait for those who must be there from the start."""
+        """Wait for the devices that must take part from the start."""
         options, pool = self._options, self._pool
         if options.backend == "webgpu" or (self._suits_gpu and self._registry.may_have_gpu):
             self._registry.open_gpu()
@@ -153,7 +150,7 @@ class KernelRun:
         return True
 
     def _devices(self) -> tuple[list[Device], list[Device]]:
-        """Those that work, and those of a caller that only stands by."""
+        """The devices that work, and the driver's own if they only stand by."""
         context, pool, backend = self._context, self._pool, self._options.backend
         own, others = self._registry.local_devices(backend), pool.devices(backend) if pool else []
         is_pipeline = context.output.is_kept or self._has_remote_input
@@ -164,7 +161,8 @@ class KernelRun:
                 self._decline(device, "cannot hold a pipeline's rows")
         own, others = ([device for device in devices if device not in self._declined] for devices in (own, others))
         stands_by = pool is not None and pool.own_worker is None
-        working, standing_by = (others, own) if stands_by else (others + own, [])  # their tiles have further to go
+        # Remote devices first, as their tiles take longer to arrive.
+        working, standing_by = (others, own) if stands_by else (others + own, [])
         self._report_joined(working)
         return working, standing_by
 
@@ -225,9 +223,8 @@ class KernelRun:
 
     def _handle_error(self, device: Device, error: Exception) -> None:
         pool = self._registry.pool
-        if (
-            isinstance(error, CellFault) and device.on_gpu and self._options.backend == "auto"
-        ):  # a CPU has the last word
+        if isinstance(error, CellFault) and device.on_gpu and self._options.backend == "auto":
+            # The error may be the GPU's alone. If it is the kernel's, a CPU will meet it too and raise it.
             is_overflow = error.reason == faults.OVERFLOW
             self._decline(device, "has 32-bit ints, which this kernel outgrows" if is_overflow else "met an error")
         elif isinstance(error, RowsUnavailable) and pool:
@@ -235,7 +232,7 @@ class KernelRun:
                 pool.report_unreachable(error.args[0])
             else:
                 device.host.cannot_reach.add(error.args[0])
-            raise InputLost  # to begin afresh, as its later tiles counted on those rows
+            raise InputLost  # restart the run, as that device's later tiles relied on those rows
         elif isinstance(error, Declined):
             self._decline(device, str(error), quietly=isinstance(error, WorkerLost))
         else:
@@ -244,10 +241,9 @@ class KernelRun:
     def _decline(self, device: Device, reason: str, quietly: bool = False) -> None:
         self._declined[device] = reason
         if not quietly and self._registry.pool:
-            device.show_reason(f"Left out of {self._context.call.program.name}: a browser {reason}.")
-            self._registry.pool.tell_once(
-                f"{device.name} is left out of {self._context.call.program.name}: it {reason}."
-            )
+            name = self._context.call.program.name
+            device.show_reason(f"Left out of {name}: a browser {reason}.")
+            self._registry.pool.tell_once(f"{device.name} is left out of {name}: it {reason}.")
 
     def _no_device_error(self) -> UserError:
         reasons = [f"{device.name} {reason}" for device, reason in self._declined.items()]

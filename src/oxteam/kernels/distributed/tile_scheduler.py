@@ -1,4 +1,4 @@
-"""The books of one run: which rows are still to do, who has which tile, and how fast each seat has been."""
+"""Schedules one run: which rows remain, which device has which tile, and how fast each device has been."""
 
 import math
 from collections import Counter, defaultdict
@@ -12,9 +12,9 @@ from oxteam.kernels.distributed.partition import first_partition, next_partition
 from oxteam.kernels.distributed.transfer_plan import Transfer, TransferPlanner
 from oxteam.kernels.spans import Spans
 
-_DECAY = 0.7  # of earlier tiles, in a seat's rate
-_TIMED_BYTES, _TIMED_SECONDS = 2**18, 0.02  # a smaller or a quicker transfer says little of a link
-_GRACE_SECONDS = 5  # that a tile must be overdue, if it was owed or the one to redo it is no worker
+_DECAY = 0.7  # the weight of earlier tiles in a device's rate
+_TIMED_BYTES, _TIMED_SECONDS = 2**18, 0.02  # a smaller or quicker transfer is too noisy to measure bandwidth
+_GRACE_SECONDS = 5  # how late a tile must be to be redone, if it is reserved or the driver only stands by
 
 
 @dataclass(eq=False)
@@ -23,17 +23,17 @@ class Tile:
     rows: range
     transfer: Transfer
     moved: int  # bytes, both ways
-    seconds: float  # expected, once the seat turns to it
+    seconds: float  # expected duration, once the device starts it
     given: float = field(default_factory=perf_counter)
     due: float = 0.0
-    is_reserved: bool = False  # to its seat, however slow that is
+    is_reserved: bool = False  # for its device, however slow that is
 
 
 @dataclass
 class DeviceStats:
     rows: float = 0.0
     computing: float = 0.0
-    busy: float = 0.0  # with transfers
+    busy: float = 0.0  # computing and transfers
     free_since: float = 0.0
     last_size: int | None = None
     taken: Spans = field(default_factory=Spans)
@@ -56,35 +56,33 @@ class TileScheduler:
 
     @property
     def depth(self) -> int:
-        """Tiles that a seat has at once, so that it never waits for the next. A band has an inside and two edges."""
+        """Tiles queued per device, so that it never waits for the next. A shard is three: its interior and two edges."""
         return 3 if self.partition else 2
 
     def cells(self) -> Counter[str]:
-        """By each seat's present name: the caller learns its own from the team."""
-        row_cells = self._context.call.row_cells
-        return sum(
-            (Counter({device.name: r.completed.size * row_cells}) for device, r in self.device_stats.items()), Counter()
-        )
+        """Finished cells by device. Names are read now, as the driver learns its own only once it reaches the team."""
+        cells = Counter[str]()
+        for device, stats in self.device_stats.items():
+            cells[device.name] += stats.completed.size * self._context.call.row_cells
+        return +cells
 
     def has_room(self, device: Device) -> bool:
         depth = self.depth if device.rate(self._context.call) else 1
         return sum(tile.device is device for tile in self.running) < depth
 
     def next_tile(self, device: Device, candidates: Sequence[Device], is_reserved: bool = False) -> Tile | None:
-        """The seat's next tile, if the run would end no sooner without it, or it is owed one."""
+        """The device's next tile, or None if the run would end sooner without its help and no tile is reserved for it."""
         call, stats, pending = self._context.call, self.device_stats[device], self.pending
         throughputs = {other: self._throughput(other) for other in {*candidates, device}}
-        share = (
-            (throughputs[device] or 0) / sum(filter(None, throughputs.values()))
-            if all(throughputs.values())
-            else 1 / len(throughputs)
-        )
+        rates = [rate for rate in throughputs.values() if rate]
+        share = (throughputs[device] or 0) / sum(rates) if len(rates) == len(throughputs) else 1 / len(throughputs)
         size = tiling.tile_size(self._grain, pending.size, device.rate(call), share, stats.last_size)
         affinity = device.affinity[1] if device.affinity[0] == self._rows else Spans()
         if self.partition and (shard := self.partition.rows.get(device)):
             affinity, most = Spans.of(shard), max(size, int((device.rate(call) or 0) * tiling.USUAL_SECONDS))
             if own := shard_rows(pending, shard, most, self._grain):
-                return self._estimated(device, own, is_reserved=True)  # redoing it would undo a move that was chosen
+                # Another device redoing it would move rows out of the shard.
+                return self._estimated(device, own, is_reserved=True)
         has_owners = self.partition and self.partition.rows.keys() <= set(candidates)
         if has_owners and not is_reserved and self._row_seconds(candidates) * self._likely_rate(device) > 1:
             return None  # a row takes longer to move than to compute, and its owner would have to fetch it back
@@ -101,7 +99,7 @@ class TileScheduler:
         return None
 
     def backup_tile(self, device: Device, stands_by: bool) -> Tile | None:
-        """Another's tile that this idle seat would finish much sooner."""
+        """Speculative execution: a copy of another device's tile that this idle one would finish much sooner."""
         if any(tile.device is device for tile in self.running):
             return None
         now, dues = perf_counter(), defaultdict[range, list[float]](list)
@@ -130,7 +128,7 @@ class TileScheduler:
             device.bandwidth = math.sqrt(device.bandwidth * tile.moved / (busy - computing))
         stats.rows = _DECAY * stats.rows + len(tile.rows)
         stats.computing = _DECAY * stats.computing + max(computing, 1e-6)
-        # Waiting for something else, such as a compiler, is not held against it.
+        # Other delays, such as compiling, do not count against the device.
         stats.busy = _DECAY * stats.busy + max(computing, min(busy, computing + tile.moved / device.bandwidth), 1e-6)
         device.note_rate(self._context.call, stats.rows / stats.computing)
         self._transfers.note_received(device.host, tile.rows)
@@ -142,15 +140,12 @@ class TileScheduler:
         """Note who computed what, for the next call."""
         for device, stats in self.device_stats.items():
             device.affinity = self._rows, stats.completed
-        output, device_stats = (
-            self._context.output,
-            {device: stats for device, stats in self.device_stats.items() if stats.completed},
-        )
+        output = self._context.output
         if not output.is_kept or not working:
             return
         if not self.partition or not self.partition.rows.keys() <= set(working):
-            completed = {device: stats.completed for device, stats in device_stats.items() if device in working}
-            output.partition = first_partition(completed or {working[0]: output.rows}, self._rows, self._grain)
+            done = {d: stats.completed for d, stats in self.device_stats.items() if stats.completed and d in working}
+            output.partition = first_partition(done or {working[0]: output.rows}, self._rows, self._grain)
             return
         rates = {device: self._likely_rate(device) for device in working}
         output.partition = next_partition(self.partition, rates, self._row_seconds(working), self._rows, self._grain)
@@ -171,13 +166,7 @@ class TileScheduler:
             return None
         output = self._context.output
         moved = transfer.size + len(rows) * output.row_bytes * (device.is_remote and not output.is_kept)
-        tile = Tile(
-            device,
-            rows,
-            transfer,
-            moved,
-            device.latency + moved / device.bandwidth + len(rows) / self._likely_rate(device),
-        )
-        tile.is_reserved = is_reserved
+        seconds = device.latency + moved / device.bandwidth + len(rows) / self._likely_rate(device)
+        tile = Tile(device, rows, transfer, moved, seconds, is_reserved=is_reserved)
         tile.due = max([tile.given, *(other.due for other in self.running if other.device is device)]) + tile.seconds
         return tile

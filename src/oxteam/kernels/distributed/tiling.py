@@ -1,15 +1,15 @@
-"""Which rows a worker takes next, and how many. Pure functions of numbers."""
+"""Which rows a worker takes next, and how many."""
 
 import math
 
 from oxteam.kernels.spans import Spans
 
-SHORTEST_SECONDS = 0.005  # of a tile, beside which its messages cost little
-MEASURABLE_SECONDS = 0.002  # a shorter time is mostly that of waking threads
+SHORTEST_SECONDS = 0.005  # a tile this long outweighs the cost of its messages
+MEASURABLE_SECONDS = 0.002  # a shorter time mostly measures waking threads
 USUAL_SECONDS = 0.05  # short, since the next rows may be far harder than the last
-_PARTS = 8  # of a worker's fair share; it holds two tiles, and its speed may be overrated
-_START_SECONDS = 0.02  # of work, below which the team is not even asked
-_COPY_BYTES_A_SECOND = 5e8  # at which a caller hashes and encrypts
+_PARTS = 8  # tiles per fair share: a worker queues two, and its speed may be overestimated
+_START_SECONDS = 0.02  # with less work than this, the team is not asked
+_COPY_BYTES_A_SECOND = 5e8  # how fast a driver hashes and encrypts
 
 
 def grain_of(shape: tuple[int, ...]) -> int:
@@ -29,7 +29,7 @@ def tile_size(grain: int, left: int, rate: float | None, share: float, last_size
 
 
 def trial_size(grain: int, rows: int, rate: float, last_size: int) -> int:
-    """Of the caller's next tile while it works alone. Nobody can help with that tile, should it prove hard."""
+    """The size of the driver's next tile while it works alone: small, as nobody can help if it proves slow."""
     if rows / rate < MEASURABLE_SECONDS:
         return rows
     return max(1, min(8 * last_size, rows // 32) // grain) * grain
@@ -55,12 +55,12 @@ def next_rows(rows: int, size: int, pending: Spans, affinity: Spans, taken: Span
 
 
 def repays_sharing(seconds_left: float, bytes_to_move: float) -> bool:
-    """At best: whether each worker's tiles repay its own link is judged later."""
+    """An optimistic test. Whether each worker's link is fast enough is judged later, tile by tile."""
     return seconds_left > _START_SECONDS + bytes_to_move / _COPY_BYTES_A_SECOND
 
 
 def is_worth_redoing(own_seconds: float, due_in: float) -> bool:
-    """Of another worker's tile. One that is overdue is expected to take as long again."""
+    """Whether to redo another worker's tile. One that is late by some time is expected to need that time again."""
     return abs(due_in) > 1.5 * own_seconds + SHORTEST_SECONDS
 
 

@@ -12,7 +12,7 @@ from oxteam.kernels.spans import Spans
 
 
 class InputLost(Exception):
-    """Rows of a kept input were lost with a worker, and must be made again."""
+    """Rows of a kept input were lost with a worker, and must be recomputed."""
 
 
 @dataclass
@@ -26,9 +26,8 @@ class TransferPlanner:
     def __init__(self, context: RunContext, served_blocks: dict[str, memoryview]) -> None:
         """`served_blocks` is where executors' requests for blocks are answered from."""
         self._context, self._served_blocks = context, served_blocks
-        self._sent = defaultdict[tuple[WorkerProxy | None, DistributedArray], Spans](
-            Spans
-        )  # by tiles that it has been sent
+        # Rows that each executor will have once the tiles already sent to it have loaded their inputs.
+        self._sent = defaultdict[tuple[WorkerProxy | None, DistributedArray], Spans](Spans)
 
     def plan(self, host: WorkerProxy | None, rows: range) -> Transfer | None:
         """None if `host` cannot reach a holder of some row."""
@@ -60,14 +59,14 @@ class TransferPlanner:
         return transfer
 
     def note_sent(self, host: WorkerProxy | None, rows: range, transfer: Transfer) -> None:
-        if host is not None:  # the caller's seats have a thread each, and so cannot count on one another
+        if host is not None:  # local devices load in separate threads, so one cannot rely on another's rows
             self._served_blocks.update(transfer.blocks)
             host.note_blocks(list(transfer.blocks))
             for array, wanted in self._reads(rows):
                 self._sent[host, array] |= wanted
 
     def note_received(self, host: WorkerProxy | None, rows: range) -> None:
-        """A tile is done, and so its place has what it read."""
+        """A tile is done, so its host now holds the rows that it read."""
         for array, wanted in self._reads(rows):
             if array.is_kept:
                 array.add(host, wanted)

@@ -1,6 +1,6 @@
-"""A worker's side. One thread gathers the next tile's rows while others compute.
+"""The executor's side. One thread loads the next tile's inputs while others compute.
 
-Each array is allocated whole, and only the rows that tiles read are filled. The system lends no memory for the rest.
+Each array is allocated whole, but only the rows that tiles read are filled. Untouched pages use no memory.
 """
 
 import pickle
@@ -26,7 +26,7 @@ from oxteam.team.executors.runtime import ExecutorContext
 from oxteam.team.net.links import Link
 from oxteam.team.transfer.blob_store import BlobCache
 
-_RECENT_BYTES = 2**28  # of blocks that are kept in memory as well as on disk
+_RECENT_BYTES = 2**28  # blocks cached in memory as well as on disk
 _REQUEST_BYTES = 2**25
 _program_of = lru_cache(maxsize=64)(pickle.loads)
 
@@ -44,7 +44,7 @@ class _WorkerRun:
     inputs: list[int]
     output: NDArray[Any] | None
     stop: StopFlag = field(default_factory=StopFlag)
-    failure: Exception | None = None  # later tiles count on rows that an earlier one was to bring
+    failure: Exception | None = None  # fails later tiles too, as they rely on rows that the failed one was to load
 
 
 class _Worker:

@@ -1,4 +1,4 @@
-"""One executor, as the caller sees it."""
+"""One executor, as the driver sees it."""
 
 import itertools
 import threading
@@ -23,7 +23,7 @@ class WorkerLost(Declined):
 class WorkerProxy:
     def __init__(self, executor: "Executor") -> None:
         self.executor, self.is_alive = executor, True
-        self.has_blocks: set[str] = set()  # as far as we know; it asks for what it lacks
+        self.has_blocks: set[str] = set()  # an estimate: the executor asks for any that it lacks
         self.cannot_reach: set[str] = set()  # addresses of other executors
         self._tickets, self._lock = itertools.count(), threading.Lock()
         self._awaited: dict[int, Future[Any]] = {}

@@ -1,7 +1,7 @@
-"""What a GPU must do, whether it is this machine's or a browser's. It decides nothing.
+"""The interface that native and browser GPUs share. All decisions are made in engine.py.
 
-A shader's bindings are: 0, the call's words; 1, the status and then the results; 2, the state of paused cells; and
-from 3, the arrays.
+A shader's bindings are: 0, the call's words; 1, the status and then the results; 2, the state of paused cells; and from
+3, the arrays.
 """
 
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ class Status(IntEnum):
     CODE = 2
     CELL = 3
     VALUE = 4
-    MARK = 5  # a driver that dropped the work leaves zeros, which must not pass for results
+    MARK = 5  # set to HAS_RUN, as a GPU that dropped the work leaves zeros that look like results
     END = 8
 
 

@@ -1,4 +1,4 @@
-"""Runs a tile on a GPU: in as many parts, and as many rounds, as that GPU's limits call for."""
+"""Runs a tile on a GPU, split into as many dispatches as that GPU's limits require."""
 
 import itertools
 from collections.abc import Sequence
@@ -19,9 +19,9 @@ from oxteam.kernels.gpu.device import HAS_RUN, MOST_CELLS, MOST_RESULT_BYTES, WO
 from oxteam.kernels.ir import Program
 from oxteam.kernels.spans import Spans
 
-_MAX_ITERATIONS = 60_000  # turns of a cell's loops in one dispatch
+_MAX_ITERATIONS = 60_000  # of a cell's loops, in one dispatch
 _PROBE_ITERATIONS = 70_000
-_MOST_LANES = 16  # that a software GPU runs in step
+_MOST_LANES = 16  # cells that a software GPU runs in lockstep
 _LOOP_PROBE = (
     wgsl.preamble(4)
     + """
@@ -33,7 +33,7 @@ _LOOP_PROBE = (
 
 
 def unsupported_reason(call: Call) -> str | None:
-    """Why no GPU can compute this call, if that can be seen beforehand. It follows "a GPU"."""
+    """Why no GPU can compute this call, if that is known beforehand. It completes "A GPU ..."."""
     if call.program.float_bits > 32 and call.program.uses_floats:
         return "has no float64, in which this kernel works (precision=32 changes that)"
     if any(array.dtype == "float64" for array in call.program.arrays):
@@ -101,17 +101,8 @@ class GpuEngine:
         cells = min(len(out), MOST_CELLS, MOST_RESULT_BYTES // (4 * results), 2**24 // max(1, state_words))
         given = [wgsl.float_word(n) if isinstance(n, float) else n % 2**32 for n in call.given]
         padding = [0] * (3 - len(call.shape))
-        words = [
-            cells,
-            max_iterations,
-            int(state_words > 0),
-            *_cell_at(first, call),
-            *padding,
-            *call.shape,
-            *padding,
-            *firsts,
-            *given,
-        ]
+        header = [cells, max_iterations, int(state_words > 0), *_cell_at(first, call), *padding, *call.shape, *padding]
+        words = [*header, *firsts, *given]
         sizes = 4 * (Status.END + cells * results), 4 * cells * state_words
         answer = np.frombuffer(
             self.gpu.run(Dispatch(program.name, shader, words, buffers, -(-cells // WORKGROUP), *sizes), stop), "<u4"
@@ -130,7 +121,7 @@ class GpuEngine:
         return cells
 
     def _max_iterations(self, program: Program) -> int:
-        """A driver that counts turns does so for all loops together, and for several cells that run in step."""
+        """llvmpipe silently ends loops at a limit, which counts all loops and all cells in lockstep together."""
         if not program.loops or (limit := self._loop_limit) is None:
             return _MAX_ITERATIONS
         is_nested = any(ir.loops_in(loop.body) for loop in program.loops)
@@ -162,7 +153,7 @@ def _fault_in(answer: NDArray[np.uint32], call: Call, first: int, cells: int) ->
 
 
 def _window(rows: Spans, length: int) -> list[range]:
-    """The shortest stretch that holds `rows`, which may run past the last row into the first."""
+    """The shortest range that covers `rows`. It is in two parts if it wraps from the last row to the first."""
     if not rows:
         return [range(0)]
     whole = range(rows.runs[0][0], rows.runs[-1][1])

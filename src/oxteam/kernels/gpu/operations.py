@@ -1,4 +1,4 @@
-"""Each operation in WGSL. A form has a {} for each argument."""
+"""Each operation in WGSL. A template has a {} for each argument."""
 
 from oxteam.kernels.ir import Type
 
@@ -7,26 +7,14 @@ LEAST_INT = "(-2147483647i - 1i)"
 _SYMBOLS = {"add": "+", "offset": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
 _SYMBOLS |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 _BUILT_IN = ("abs", "min", "max", "sqrt", "floor", "ceil", "trunc", "exp", "exp2", "log2", "asin", "acos", "atan")
-_CUSTOM = (
-    "floordiv",
-    "mod",
-    "pow",
-    "atan2",
-    "fmod",
-    "hypot",
-    "copysign",
-    "cbrt",
-    "expm1",
-    "log1p",
-    "erf",
-    "sin",
-    "cos",
-)
+_CUSTOM_BINARY = ("floordiv", "mod", "pow", "atan2", "fmod", "hypot", "copysign")
+_CUSTOM_UNARY = ("cbrt", "expm1", "log1p", "erf", "sin", "cos")
 
 _TEMPLATES = {
     **{name: f"{{}} {symbol} {{}}" for name, symbol in _SYMBOLS.items()},
     **{name: f"{name}({{}}{', {}' * (name in ('min', 'max'))})" for name in (*_BUILT_IN, "log", "cosh", "acosh")},
-    **{name: f"py_{name}({{}}{', {}' * (at < 7)})" for at, name in enumerate(_CUSTOM)},
+    **{name: f"py_{name}({{}}, {{}})" for name in _CUSTOM_BINARY},
+    **{name: f"py_{name}({{}})" for name in _CUSTOM_UNARY},
     **dict.fromkeys(("copy", "within", "narrow"), "{}"),
     "select": "select({2}, {1}, {0})",
     "not": "!{}",
@@ -59,7 +47,7 @@ _OVERFLOWS = {
     "to_int": "!({0} >= -2147483648.0 && {0} < 2147483648.0)",
 }
 
-# Drivers disagree on signed division, pow of negative numbers, and sines far from zero.
+# Functions with Python's meaning. GPUs disagree on signed division, pow of negative numbers, and large angles.
 FUNCTIONS = """
 fn magnitude(x: f32) -> u32 { return bitcast<u32>(x) & 0x7fffffffu; }
 fn special(bits: u32) -> f32 { return bitcast<f32>(bits | (words[0].x >> 31u)); }

@@ -1,10 +1,10 @@
-"""A program as a compute shader, with one invocation a cell.
+"""A program as a compute shader, with one invocation per cell.
 
-Drivers end long shaders, and some end long loops in silence. So each turn of a loop burns fuel, and a cell that
-runs out saves its variables and pauses; the next dispatch takes it up where it was.
+Operating systems kill long shaders, and some GPU drivers silently end long loops. So a cell may run only so many loop
+iterations in one dispatch. It then saves its variables and pauses, and the next dispatch resumes it.
 
-WGSL has no exit from nested blocks. The variable `seek` stands in for one: while it is not 0, statements are skipped
-until the place that it names, which is the end of a block or, on resuming, the top of a loop.
+WGSL cannot exit from nested blocks. The variable `seek` emulates that: while it is not 0, statements are skipped until
+the place that it names, which is the end of a block or, on resuming, the top of a loop.
 """
 
 import math
@@ -177,7 +177,8 @@ class _ShaderWriter:
                 yield f"if ({self._entered([statement])}) {{"
                 if repeats:
                     yield f"if (seek == {_top_of(statement)}) {{ seek = 0u; }} loop {{"
-                    yield f"if (iterations_left == 0u) {{ paused_at = {_top_of(statement)}; seek = {_PAUSING}; break; }}"
+                    pause = f"paused_at = {_top_of(statement)}; seek = {_PAUSING}; break;"
+                    yield f"if (iterations_left == 0u) {{ {pause} }}"
                     yield "iterations_left -= u32(seek == 0u);"
                 yield from self._body(body)
                 if repeats:

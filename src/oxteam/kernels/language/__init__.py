@@ -1,1 +1,1 @@
-"""From a Python function to the typed form that every back end reads."""
+"""Translates a Python function to the intermediate representation that every back end reads."""

@@ -48,14 +48,14 @@ _COMPARISONS: dict[type, str] = {
     ast.Eq: "eq",
     ast.NotEq: "ne",
 }
-_MOST_EAGER = 12  # harmless statements, which are cheaper to run than to branch around
+_MOST_EAGER = 12  # statements that cannot fault; this few are cheaper to run than to branch around
 _LIBRARIES = ("numpy", "scipy", "torch", "random", "statistics")
 
 Lazy = Callable[[], Value]
 
 
 class Expressions:
-    """Of one call of one function. `names` holds what its local names stand for at this point."""
+    """Translates the expressions of one inlined call. `names` holds the current value of each local name."""
 
     def __init__(self, function: FunctionType, emit: Emitter, inputs: Inputs, debugging: bool) -> None:
         self.function, self.source = function, source_of(function)

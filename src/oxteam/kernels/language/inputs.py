@@ -1,4 +1,4 @@
-"""What comes into a kernel from outside: its arguments, and what it finds in the scopes around it."""
+"""A kernel's inputs: its arguments, and the variables that it captures from enclosing scopes."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -63,7 +63,7 @@ def normalised(value: Any, name: str, is_argument: bool) -> Any:
 
 
 def type_key(value: Any, is_argument: bool) -> Hashable:
-    """Of a tidied value, all that a translation depends on."""
+    """All that a translation depends on, of a normalised value."""
     if isinstance(value, bool | int | float):
         return type(value).__name__ if is_argument else repr(value)
     if type(value) is tuple:
@@ -79,7 +79,7 @@ def _is_array_like(value: Any) -> bool:
 
 @dataclass(frozen=True)
 class Capture:
-    """Something from an enclosing scope. Each call looks again, as Python would."""
+    """A value from an enclosing scope. Each call looks it up again, as Python would."""
 
     name: str
     fetch: Callable[[], Any]
@@ -87,7 +87,7 @@ class Capture:
 
 
 def gather(value: Any, is_argument: bool, numbers: list[Any], arrays: list[Any]) -> None:
-    """List a tidied value's parts, in the order in which `Inputs` declares them."""
+    """List a normalised value's numbers and arrays, in the order in which `Inputs` declares them."""
     if isinstance(value, np.ndarray | RemoteArray):
         arrays.append(value)
     elif type(value) is tuple:

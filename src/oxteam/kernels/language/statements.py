@@ -49,7 +49,7 @@ _REFUSED: dict[type, str] = {
 
 @dataclass
 class MergePoint:
-    """A place that several paths lead to. Each is listed with its names, and the body that it ends."""
+    """A point where several control-flow paths merge. Each path is listed with its bindings and the body that it ends."""
 
     label: int
     paths: list[tuple[Names, list[Statement]]] = field(default_factory=list)
@@ -167,10 +167,10 @@ class Frame(Expressions):
         merge.paths.append((dict(self.names), self.emit.body))
 
     def _merge_paths(self, merge: MergePoint, copy_new: bool) -> bool:
-        """Take up the names that the paths agree on, and new variables for the rest. False if there is no path.
+        """Merge the paths' bindings, with a new variable wherever they differ. False if there is no path.
 
-        With `copy_new`, no variable made since the junction's label is read after it. A loop's counter is then
-        the same for all cells that are still in the loop, whenever others left it.
+        With `copy_new`, variables made since the label are copied too, so none is read after the merge. A loop's
+        counter then stays uniform among the cells still in the loop, whenever the others left it.
         """
 
         def join(atoms: list[Atom]) -> Atom:
@@ -189,7 +189,7 @@ class Frame(Expressions):
         return bool(merge.paths)
 
     def _close(self, merge: MergePoint, body: list[Statement], repeats: bool = False) -> bool:
-        """Write the block that the junction follows."""
+        """Emit the block that ends at the merge point."""
         exits = [path for _, path in merge.paths if repeats or path is not body]
         is_reached = self._merge_paths(merge, copy_new=bool(exits))
         for path in exits:
@@ -328,7 +328,7 @@ class Frame(Expressions):
 
 
 def _joined(values: list[Value | None], join: Callable[[list[Atom]], Atom]) -> Value:
-    """Without writing anything for values that turn out to be unlike."""
+    """Like `zipped`, but emits nothing if the values prove incompatible."""
     return Incompatible() if isinstance(zipped(values, _zero_of_widest), Incompatible) else zipped(values, join)
 
 

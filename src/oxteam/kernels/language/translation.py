@@ -19,7 +19,7 @@ from oxteam.kernels.liveness import without_dead_code
 
 @dataclass(frozen=True)
 class CompileOptions:
-    """What else a translation depends on."""
+    """What a translation depends on besides the arguments' types."""
 
     axes: int
     dtype: str | None
@@ -34,7 +34,7 @@ class Translation:
     captures: Sequence[Capture]
 
     def captured_arrays(self) -> list[Any] | None:
-        """The arrays that the kernel finds around it. None if anything there has changed too much for this program."""
+        """The captured arrays. None if a captured value has changed so that the kernel must be translated again."""
         arrays: list[Any] = []
         for capture in self.captures:
             try:
@@ -48,7 +48,7 @@ class Translation:
 
 
 def translate(function: FunctionType, arguments: Mapping[str, Any], compile_options: CompileOptions) -> Translation:
-    """`arguments` are tidied, and leave out the first, which is the cell."""
+    """`arguments` are normalised, and omit the first, which is the cell."""
     source = source_of(function)
     emit = Emitter(source.location(source.node))
     cell = tuple(emit.variable("int") for _ in range(compile_options.axes))

@@ -11,7 +11,7 @@ TYPES: tuple[Type, ...] = ("bool", "int", "float")  # each widens to the next
 
 @dataclass(frozen=True)
 class ArrayView:
-    """An array, with its first axes already chosen."""
+    """An array, with its first axes already indexed."""
 
     array: int
     chosen: tuple[Atom, ...] = ()
@@ -19,7 +19,7 @@ class ArrayView:
 
 @dataclass(frozen=True, eq=False)
 class StaticObject:
-    """A module, a function or another object that is known beforehand."""
+    """A module, a function or another object that is known at compile time."""
 
     value: Any
 
@@ -47,7 +47,7 @@ class MaybeUnset:
 
 @dataclass(frozen=True)
 class Incompatible:
-    """A name that paths have given unlike things. That is an error only if it is used."""
+    """A name that different paths bind to different kinds of value. That is an error only if it is used."""
 
 
 Value = Atom | tuple["Value", ...] | ArrayView | StaticObject | Range | Enumerated | MaybeUnset | Incompatible
@@ -77,7 +77,7 @@ def atoms_of(value: Value) -> Iterator[Atom]:
 
 
 def zipped(values: Sequence[Value | None], join: Callable[[list[Atom]], Atom]) -> Value:
-    """One value in the form that `values` share, with `join` of the atoms at each place. None: not set."""
+    """A value with the structure that `values` share, and `join` of their atoms at each place. None means unset."""
     if any(value is None or isinstance(value, MaybeUnset) for value in values):
         inner = [value.value if isinstance(value, MaybeUnset) else value for value in values]
         some = next(value for value in inner if value is not None)

@@ -15,6 +15,7 @@ from tornado.websocket import WebSocketClosedError, WebSocketHandler
 
 from oxteam.errors import UserError
 from oxteam.kernels.gpu.device import MOST_RESULT_BYTES
+from oxteam.team.net.pending import PendingRequests
 from oxteam.team.net.rpc import Message
 from oxteam.team.page.plugin import PagePlugin
 from oxteam.team.page.server import has_token
@@ -22,7 +23,6 @@ from oxteam.timeouts import TIMEOUTS
 
 MOST_BROWSERS = 64
 _MOST_TEXT = 2**20
-_PING_SECONDS = 30  # long, as a ping queues behind arrays on a phone's link
 _TICKET = struct.Struct("<I")
 
 
@@ -34,8 +34,8 @@ def open_gateway() -> PagePlugin:
         handlers={"work": (_Socket, {"gateway": gateway})},
         settings={
             "websocket_max_message_size": MOST_RESULT_BYTES + 1024,
-            "websocket_ping_interval": _PING_SECONDS,
-            "websocket_ping_timeout": _PING_SECONDS,
+            "websocket_ping_interval": TIMEOUTS.browser_ping,
+            "websocket_ping_timeout": TIMEOUTS.browser_ping,
         },
         list_clients=gateway.shown,
     )
@@ -89,8 +89,7 @@ class _Socket(WebSocketHandler):
         self.limits: dict[str, int] | None = None
         self.name, self.tiles = "", 0
         self.is_admitted: Callable[[], bool] = lambda: has_token(self)
-        self._gateway, self._tickets = gateway, itertools.count()
-        self._awaited: dict[int, asyncio.Future[Message | None]] = {}
+        self._gateway, self._requests = gateway, PendingRequests[Message]()
 
     def prepare(self) -> None:
         if not self.is_admitted():
@@ -104,26 +103,26 @@ class _Socket(WebSocketHandler):
         self._gateway.sockets.add(self)
 
     async def run(self, call: Message) -> Message:
-        answer = self._awaited[ticket := next(self._tickets)] = asyncio.Future[Message | None]()
+        ticket, reply = self._requests.add()
         try:
             for piece in call.pieces:
                 self.write_message(bytes(piece), binary=True)
             self.write_message(call.body | {"ticket": ticket})
+            answer = asyncio.wrap_future(reply)
             while not (await asyncio.wait([answer], timeout=0.5))[0]:
                 if call.comm and call.comm.closed():
                     self.write_message({"stop": ticket})
                     raise WebSocketClosedError
         finally:
-            del self._awaited[ticket]
-        if (message := answer.result()) is None:
-            raise WebSocketClosedError
+            self._requests.discard(ticket)
+        message = answer.result()
         self.tiles += bool(message.pieces)
         return message
 
     def on_message(self, message: str | bytes) -> None:
         try:
             if isinstance(message, bytes):
-                self._answer(_TICKET.unpack_from(message)[0], Message({}, [message[_TICKET.size :]]))
+                self._requests.resolve(_TICKET.unpack_from(message)[0], Message({}, [message[_TICKET.size :]]))
             else:
                 self._handle(json.loads(message[:_MOST_TEXT]))
         except (ValueError, TypeError, KeyError, struct.error, RecursionError, OverflowError):
@@ -131,8 +130,7 @@ class _Socket(WebSocketHandler):
 
     def on_close(self) -> None:
         self._gateway.sockets.discard(self)
-        for ticket in self._awaited:
-            self._answer(ticket, None)
+        self._requests.close(WebSocketClosedError)
         self._gateway.notify()
 
     def stop(self) -> None:
@@ -146,11 +144,9 @@ class _Socket(WebSocketHandler):
             self.write_message({"name": self.name})
             self._gateway.notify()
         elif "lacking" in fields:
-            self._answer(fields["ticket"], Message({"lacking": [str(digest)[:64] for digest in fields["lacking"]]}))
+            self._requests.resolve(
+                fields["ticket"], Message({"lacking": [str(digest)[:64] for digest in fields["lacking"]]})
+            )
         else:
             printable = "".join(letter for letter in str(fields["error"])[:300] if letter.isprintable())
-            self._answer(fields["ticket"], Message({"error": printable}))
-
-    def _answer(self, ticket: int, message: Message | None) -> None:
-        if (answer := self._awaited.get(ticket)) and not answer.done():
-            answer.set_result(message)
+            self._requests.resolve(fields["ticket"], Message({"error": printable}))

@@ -1,6 +1,5 @@
 """One executor, as the driver sees it."""
 
-import itertools
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from oxteam.kernels.distributed.messages import Answer, Drop
 from oxteam.kernels.faults import Declined
+from oxteam.team.net.pending import PendingRequests
 
 if TYPE_CHECKING:
     from oxteam.team.executors.pool import Executor
@@ -25,18 +25,12 @@ class WorkerProxy:
         self.executor, self.is_alive = executor, True
         self.has_blocks: set[str] = set()  # an estimate: the executor asks for any that it lacks
         self.cannot_reach: set[str] = set()  # addresses of other executors
-        self._tickets, self._lock = itertools.count(), threading.Lock()
-        self._awaited: dict[int, Future[Any]] = {}
+        self._requests, self._lock = PendingRequests[Any](), threading.Lock()
         self._dropped: deque[int] = deque()
 
     def request(self, message_with: Callable[[int], object]) -> Future[Any]:
-        answer = Future[Any]()
-        with self._lock:
-            if self.is_alive:
-                self._awaited[ticket := next(self._tickets)] = answer
-                self.executor.send(message_with(ticket))
-            else:
-                answer.set_exception(WorkerLost("has left"))
+        ticket, answer = self._requests.add()
+        self.send(message_with(ticket))
         return answer
 
     def send(self, message: object) -> None:
@@ -59,14 +53,9 @@ class WorkerProxy:
                 self.executor.send(Drop(self._dropped.popleft()))
 
     def handle(self, answer: Answer) -> None:
-        future = self._awaited.pop(answer.ticket)
-        if answer.error:
-            future.set_exception(answer.error)
-        else:
-            future.set_result(answer.value)
+        self._requests.resolve(answer.ticket, answer.value, answer.error)
 
     def lose(self, reason: str) -> None:
         with self._lock:
-            self.is_alive, awaited, self._awaited = False, self._awaited, {}
-        for future in awaited.values():
-            future.set_exception(WorkerLost(reason))
+            self.is_alive = False
+        self._requests.close(lambda: WorkerLost(reason))

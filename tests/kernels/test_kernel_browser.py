@@ -77,13 +77,19 @@ def test_a_browser_computes_and_shows_its_work(tab, team, tmp_path):
     np.testing.assert_array_equal(found, churned(SEEDS[:2], 3, 100_000))
     with pytest.raises(IndexError, match="index 1 is out of range for axis 0 of seeds"):
         churn.over((2, 3), team, "webgpu", **options)(SEEDS[:1], 1)
-    for seed in 0, 6, 9:
-        function, shape, arguments, expected = generated(seed, tmp_path)
-        np.testing.assert_allclose(kernel(function).over(shape, team, "webgpu", **options)(*arguments), expected, 1e-5)
-        assert re.fullmatch(r"browser-\d+", *reports[-1].cells)
 
     example("matmul").matmul.over((200, 200), team, spread=True)(a.astype(float), b)
     expect(tab.locator("#note")).to_contain_text("Left out of matmul: a browser has no float64")
+
+
+@pytest.mark.slow
+def test_a_browser_agrees_on_generated_kernels(tab, team, tmp_path):
+    reports = []
+    for seed in 0, 6, 9:
+        function, shape, arguments, expected = generated(seed, tmp_path)
+        launch = kernel(function).over(shape, team, "webgpu", workers=1, spread=True, on_progress=reports.append)
+        np.testing.assert_allclose(launch(*arguments), expected, 1e-5)
+        assert re.fullmatch(r"browser-\d+", *reports[-1].cells)
 
 
 def test_closing_the_tab_mid_run_loses_nothing(tab, team):

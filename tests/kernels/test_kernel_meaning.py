@@ -50,7 +50,10 @@ def test_floats_divide_as_in_python(backend):
     assert_like_python(divided, (21, 9), backend, 0.625, tolerance=1e-6 * (backend == "webgpu") or 1e-15)
 
 
-def test_long_loops_finish(backend):
+@pytest.mark.parametrize(
+    ("n", "expected"), [(10_000, 49_995_000), pytest.param(100_000, 499_950_000, marks=pytest.mark.slow)]
+)
+def test_long_loops_finish(backend, n, expected):
     @kernel
     def total(at, n):
         result = turns = 0
@@ -62,8 +65,7 @@ def test_long_loops_finish(backend):
         return result, turns
 
     cells = 2 if backend == "python" else 70
-    assert total.over(cells, backend=backend)(10_000).tolist() == [[49_995_000, 10_000]] * cells
-    assert total.over(cells, backend=backend)(100_000).tolist() == [[499_950_000, 100_000]] * cells
+    assert total.over(cells, backend=backend)(n).tolist() == [[expected, n]] * cells
 
 
 @pytest.mark.parametrize("shape", [(1,), (131,), (7, 67), (67, 3), (1, 1), (3, 5, 37), (13, 11, 2), (0,), (4, 0, 3)])

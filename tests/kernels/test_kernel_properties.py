@@ -1,6 +1,7 @@
 """Generated kernels on every back end, against CPython running the same function."""
 
 import os
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -15,7 +16,16 @@ from oxteam.kernels.cpu.engine import CpuEngine
 from oxteam.kernels.distributed import partition, tiling
 from oxteam.kernels.spans import Spans
 
-SEEDS = range(*map(int, os.environ.get("OXTEAM_KERNEL_SEEDS", "16").split(":")))
+ALL_SEEDS = range(*map(int, os.environ.get("OXTEAM_KERNEL_SEEDS", "16").split(":")))
+SEEDS = [seed if seed < 8 else pytest.param(seed, marks=pytest.mark.slow) for seed in ALL_SEEDS]
+# A software GPU takes up to ten seconds to compile the longer kernels.
+GPU_SEEDS = [seed if seed in (0, 4, 6, 10) else pytest.param(seed, marks=pytest.mark.slow) for seed in ALL_SEEDS[::2]]
+
+
+@pytest.fixture(scope="module")
+def generate(tmp_path_factory):
+    """One file for each seed, so that the tests share its machine code."""
+    return cache(partial(generated, folder=tmp_path_factory.mktemp("generated")))
 
 
 def assert_agrees(launch, arguments, expected, tolerance):
@@ -27,24 +37,24 @@ def assert_agrees(launch, arguments, expected, tolerance):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_cpu_and_python_give_pythons_own_bits(seed, tmp_path):
-    function, shape, arguments, expected = generated(seed, tmp_path)
+def test_cpu_and_python_give_pythons_own_bits(seed, generate):
+    function, shape, arguments, expected = generate(seed)
     for backend in "cpu", "python":
         assert_agrees(oxteam.kernel(function).over(shape, backend=backend, precision=64), arguments, expected, 0)
 
 
 @needs_webgpu
-@pytest.mark.parametrize("seed", SEEDS[::2])  # a software GPU compiles slowly
-def test_webgpu_agrees_even_if_it_pauses_at_every_other_iteration(seed, tmp_path, monkeypatch):
+@pytest.mark.parametrize("seed", GPU_SEEDS)
+def test_webgpu_agrees_even_if_it_pauses_at_every_other_iteration(seed, generate, monkeypatch):
     if seed % 4:
         monkeypatch.setattr("oxteam.kernels.gpu.engine.GpuEngine._max_iterations", lambda *_: 2)
-    function, shape, arguments, expected = generated(seed, tmp_path)
+    function, shape, arguments, expected = generate(seed)
     assert_agrees(oxteam.kernel(function).over(shape, backend="webgpu"), arguments, expected, 1e-5)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_tile_needs_no_row_but_those_that_it_is_said_to_read(seed, tmp_path):
-    function, shape, arguments, expected = generated(seed, tmp_path)
+def test_a_tile_needs_no_row_but_those_that_it_is_said_to_read(seed, generate):
+    function, shape, arguments, expected = generate(seed)
     if expected is IndexError:
         return
     launch = oxteam.kernel(function).over(shape, backend="cpu", precision=64)

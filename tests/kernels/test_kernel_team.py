@@ -3,7 +3,7 @@
 import asyncio
 import os
 import signal
-import threading
+import time
 
 import namespaces
 import numpy as np
@@ -30,8 +30,18 @@ def lab(tmp_path_factory):
         yield lab
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def team(lab):
+    """Shared, so that its executors start once."""
+    with oxteam.Team.connect(lab.invite) as team:
+        yield team
+
+
+@pytest.fixture
+def own_team(lab, team):
+    """For a test that needs a team with no executors yet, or that harms them."""
+    if pool := devices.registry_of(team).pool:
+        wait_until(lambda: not pool.is_leased)
     with oxteam.Team.connect(lab.invite) as team:
         yield team
 
@@ -69,11 +79,15 @@ def test_every_worker_takes_part_and_is_reported(team):
         churn.over((1, 1), team, workers=3, timeout=0.1)(SEEDS, 1)
 
 
-def test_small_work_stays_here_and_large_work_does_not(team):
+def test_small_work_stays_local(own_team, monkeypatch):
+    # On a busy machine, the time that this thread waits for a core would make any tile look long.
+    monkeypatch.setattr("oxteam.kernels.cpu.engine.perf_counter", time.thread_time)
     reports = []
-    kernel(lambda at, a: a[at] + 1).over(301, team, on_progress=reports.append)(SEEDS)
-    assert list(reports[-1].cells) == ["this machine"] and devices.registry_of(team).pool is None
+    kernel(lambda at, a: a[at] + 1).over(301, own_team, on_progress=reports.append)(SEEDS)
+    assert list(reports[-1].cells) == ["this machine"] and devices.registry_of(own_team).pool is None
 
+
+def test_large_work_goes_to_the_team(team):
     def until_shared(report):
         if {"ann", "bob"} <= set(report.cells):
             raise StopIteration
@@ -82,51 +96,17 @@ def test_small_work_stays_here_and_large_work_does_not(team):
         churn.over((10**6, 32), team, on_progress=until_shared)(np.arange(10**6), 10**5)
 
 
-@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
-def test_the_tiles_of_a_lost_or_late_worker_are_redone(team, signal_number):
-    signalled = []
-
-    def send_signal(report):
-        if "bob" in report.cells and not signalled:
-            signalled.append(executor_of(team, "bob"))
-            signalled[0].send_signal(signal_number)
-
-    found = churn.over((301, 37), team, spread=True, on_progress=send_signal)(SEEDS, 20_000)
-    np.testing.assert_array_equal(found, churned(SEEDS, 37, 20_000))
-    assert signalled
-
-
 def test_a_machine_joins_mid_run(lab, team):
-    joining = threading.Thread(target=lab.join, args=["cy"])
-
     def watch(report):
-        if joining.ident is None:
-            joining.start()
+        if "cy" not in lab.processes:
+            lab.join("cy")
         if "cy" in report.cells:
             raise StopIteration
 
     with pytest.raises(StopIteration):
         churn.over((10**6, 32), team, spread=True, on_progress=watch)(np.arange(10**6), 10**5)
-    joining.join()
     lab.kill("cy")
     wait_until(lambda: "cy" not in team.workers)
-
-
-def test_a_kept_stencil_survives_losing_one_worker_and_then_the_team(team):
-    start = np.random.default_rng(0).random((41, 41, 41))
-    step, heat = example("heat").diffuse.over(start.shape, team, keep=True, spread=True), start.copy()
-    first = step(heat)
-    heat[:], heat = 0, first  # the user's array is theirs again
-    for turn in range(1, 30):
-        heat = step(heat)
-        assert not heat._array.held_by(None)
-        if turn == 15:
-            executor_of(team, "bob").kill()
-    np.testing.assert_allclose(heat.numpy(), by_numpy(start, 30), rtol=1e-12)
-    later = step(step(heat))
-    team.close()
-    np.testing.assert_allclose(later, by_numpy(start, 32), rtol=1e-12)
-    np.testing.assert_allclose(first, by_numpy(start, 1), rtol=1e-12)
 
 
 def test_a_long_lineage_is_truncated_and_a_result_can_go_to_another_team(team, monkeypatch):
@@ -148,6 +128,37 @@ def test_workers_gpus_compute_on_request(team):
     assert sorted(reports[-1].cells) == ["ann (GPU)", "bob (GPU)"]
 
 
+@pytest.mark.parametrize("signal_number", [signal.SIGSTOP, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
+def test_the_tiles_of_a_lost_or_late_worker_are_redone(own_team, signal_number):
+    signalled = []
+
+    def send_signal(report):
+        if "bob" in report.cells and not signalled:
+            signalled.append(executor_of(own_team, "bob"))
+            signalled[0].send_signal(signal_number)
+
+    found = churn.over((301, 37), own_team, spread=True, on_progress=send_signal)(SEEDS, 20_000)
+    np.testing.assert_array_equal(found, churned(SEEDS, 37, 20_000))
+    assert signalled
+
+
+def test_a_kept_stencil_survives_losing_one_worker_and_then_the_team(own_team):
+    start = np.random.default_rng(0).random((41, 41, 41))
+    step, heat = example("heat").diffuse.over(start.shape, own_team, keep=True, spread=True), start.copy()
+    first = step(heat)
+    heat[:], heat = 0, first  # the user's array is theirs again
+    for turn in range(1, 30):
+        heat = step(heat)
+        assert not heat._array.held_by(None)
+        if turn == 15:
+            executor_of(own_team, "bob").kill()
+    np.testing.assert_allclose(heat.numpy(), by_numpy(start, 30), rtol=1e-12)
+    later = step(step(heat))
+    own_team.close()
+    np.testing.assert_allclose(later, by_numpy(start, 32), rtol=1e-12)
+    np.testing.assert_allclose(first, by_numpy(start, 1), rtol=1e-12)
+
+
 def test_a_local_team_and_a_leader_that_works(team_of):
     reports, expected = [], churned(SEEDS, 37, 100)
     with one_worker_of(team_of(2), "") as team:  # so that its executors end with this test
@@ -162,6 +173,7 @@ def test_a_local_team_and_a_leader_that_works(team_of):
     assert (launch(SEEDS, 100) == expected).all() and team not in devices._registries
 
 
+@pytest.mark.slow
 def test_only_the_rows_that_are_read_travel_and_only_once(tmp_path):
     if reason := namespaces.unavailable():
         pytest.skip(reason)

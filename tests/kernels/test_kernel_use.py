@@ -140,7 +140,7 @@ def test_cancelling_an_awaited_call_stops_it(backend):
 def test_a_gpu_and_the_cores_share_a_call_and_the_cores_take_what_it_cannot(monkeypatch):
     engine = native.open_gpu()[0]
     monkeypatch.setattr(native, "open_gpu", lambda: (engine, True))
-    monkeypatch.setattr(devices, "_alone", lambda: devices.DeviceRegistry(None, False))
+    monkeypatch.setattr(devices, "_local_registry", lambda: devices.DeviceRegistry(None, False))
     cube, reports = kernel(lambda at, n: (n + at[0]) ** 3), []
     for n, workers in (0, {"this machine", "this machine (GPU)"}), (10_000, {"this machine"}):
         found = cube.over(1000, spread=True, on_progress=reports.append)(n)
@@ -165,7 +165,12 @@ def test_the_blur_and_the_edges_are_scipys():
 
 @pytest.mark.parametrize(
     ("name", "words"),
-    [("matmul", "e-06"), ("mandelbrot", "1800000"), ("heat", "total is still 51200"), ("edges", "edges.png")],
+    [
+        ("matmul", "e-06"),
+        ("mandelbrot", "1800000"),
+        pytest.param("heat", "total is still 51200", marks=pytest.mark.slow),
+        pytest.param("edges", "edges.png", marks=pytest.mark.slow),
+    ],
 )
 def test_the_examples_run(name, words, tmp_path):
     Image.radial_gradient("L").save(tmp_path / "photo.jpg")

@@ -52,7 +52,7 @@ class Assign:
 
 @dataclass(frozen=True, eq=False)
 class Check:
-    """Raises its site's error, about `value`, unless `holds`."""
+    """Raises its location's error, about `value`, unless `holds`."""
 
     holds: Atom
     value: Atom

@@ -15,6 +15,7 @@ import numpy as np
 import psutil
 from numpy.typing import DTypeLike
 
+import oxteam
 from oxteam.errors import UserError, require_positive, size_in_words
 from oxteam.kernels import ir
 from oxteam.kernels.call import Call, StopFlag
@@ -81,7 +82,7 @@ class Kernel:
             raise UserError(f"precision is the bits of a float, 32 or 64, not {precision!r}.")
         if image and (len(extents) != 2 or dtype is not None or keep):
             raise UserError("An image's shape is (height, width), and it takes neither dtype nor keep.")
-        if team is not None and not hasattr(type(team), "_cluster"):
+        if team is not None and not isinstance(team, oxteam.Team):
             raise UserError(f"team must be a Team, such as oxteam.Team.connect() gives, not {team!r}.")
         if workers and (team is None or backend == "python"):
             raise UserError('Waiting for workers needs a team, and a backend other than "python".')

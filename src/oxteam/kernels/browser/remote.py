@@ -38,10 +38,10 @@ class Browsers:
 
     async def _follow(self) -> None:
         await asyncio.to_thread(self._cluster.workers)  # by then the leader's address is known
-        with closing(self._cluster.rpc_client()) as line:
+        with closing(self._cluster.rpc_client()) as rpc:
             while True:
                 try:
-                    present = (await line.call("browsers", sorted(self._devices) if self.is_listed else None)).body
+                    present = (await rpc.call("browsers", sorted(self._devices) if self.is_listed else None)).body
                 except (OSError, UserError, KeyError):  # the leader is lost, or admits no browsers
                     present = None
                 before, self.is_listed = self._devices, True
@@ -50,7 +50,7 @@ class Browsers:
                     for name, limits in (present or {}).items()
                 }
                 for name in before.keys() - self._devices.keys():
-                    before[name].gpu.line.close()
+                    before[name].gpu.rpc.close()
                 self._on_change()
                 await asyncio.sleep(_RETRY_SECONDS if present is None else 0)
 
@@ -69,7 +69,7 @@ class BrowserDevice(LocalDevice):
 
 class BrowserGpu:
     def __init__(self, name: str, limits: dict[str, int], cluster: Cluster, loop: BackgroundLoop) -> None:
-        self.name, self.line, self._cluster, self._loop = name, cluster.rpc_client(), cluster, loop
+        self.name, self.rpc, self._cluster, self._loop = name, cluster.rpc_client(), cluster, loop
         self.buffer_bytes, self.storage_buffers = limits["buffer_bytes"], limits["storage_buffers"]
         self._shown = ""
 
@@ -95,8 +95,8 @@ class BrowserGpu:
 
     def show(self, text: str) -> None:
         async def tell() -> None:
-            with closing(self._cluster.rpc_client()) as line, suppress(OSError):
-                await line.call("browser_note", {"name": self.name, "text": text})
+            with closing(self._cluster.rpc_client()) as rpc, suppress(OSError):
+                await rpc.call("browser_note", {"name": self.name, "text": text})
 
         if text != self._shown:
             self._shown = text
@@ -104,7 +104,7 @@ class BrowserGpu:
 
     def _call(self, request: dict[str, Any], pieces: list[bytes], stop: StopFlag) -> Message:
         self._shown = ""
-        calling = self._loop.submit(self.line.call("browser_run", request, pieces, bulky=True))
+        calling = self._loop.submit(self.rpc.call("browser_run", request, pieces, bulky=True))
         try:
             while not wait([calling], _POLL_SECONDS).done:
                 stop.check()

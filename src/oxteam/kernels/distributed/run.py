@@ -203,7 +203,7 @@ class KernelRun:
                 try:
                     computed = future.result()
                 except (CellFault, Declined, RowsUnavailable, Cancelled) as error:
-                    self._scheduler.out.remove(tile)
+                    self._scheduler.running.remove(tile)
                     self._handle_error(tile.device, error)
                 else:
                     self._accept(tile, computed)

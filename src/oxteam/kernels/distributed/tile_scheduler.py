@@ -56,11 +56,11 @@ class TileScheduler:
 
     @property
     def depth(self) -> int:
-        """Tiles queued per device, so that it never waits for the next. A shard is three: its interior and two edges."""
+        """Tiles queued per device, so that it never waits. A shard is three: its interior and two edges."""
         return 3 if self.partition else 2
 
     def cells(self) -> Counter[str]:
-        """Finished cells by device. Names are read now, as the driver learns its own only once it reaches the team."""
+        """Finished cells by each device's current name: the driver learns its own on reaching the team."""
         cells = Counter[str]()
         for device, stats in self.device_stats.items():
             cells[device.name] += stats.completed.size * self._context.call.row_cells
@@ -71,7 +71,7 @@ class TileScheduler:
         return sum(tile.device is device for tile in self.running) < depth
 
     def next_tile(self, device: Device, candidates: Sequence[Device], is_reserved: bool = False) -> Tile | None:
-        """The device's next tile, or None if the run would end sooner without its help and no tile is reserved for it."""
+        """The device's next tile. None if the run would end sooner without it, unless `is_reserved`."""
         call, stats, pending = self._context.call, self.device_stats[device], self.pending
         throughputs = {other: self._throughput(other) for other in {*candidates, device}}
         rates = [rate for rate in throughputs.values() if rate]

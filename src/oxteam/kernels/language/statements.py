@@ -49,7 +49,7 @@ _REFUSED: dict[type, str] = {
 
 @dataclass
 class MergePoint:
-    """A point where several control-flow paths merge. Each path is listed with its bindings and the body that it ends."""
+    """Where control-flow paths merge. Each path is listed with its bindings and the body that it ends."""
 
     label: int
     paths: list[tuple[Names, list[Statement]]] = field(default_factory=list)

@@ -1,32 +1,34 @@
 """Real teams for tests: a leader and members in processes of their own, each with its own home."""
 
+import errno
 import json
 import os
+import random
 import signal
 import socket
-import sys
-import time
-from contextlib import ExitStack
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
 
-import torch
-from commands import OXTEAM, oxteam, started, wait_until
-from torch.utils.data import Dataset
-from toys import points
+import pytest
+from commands import OXTEAM, invoke, oxteam, started, wait_until
+from workloads import Faulty, FaultySGD, Heavy, arm  # noqa: F401
 
 from oxteam.team.jobs.client import QueueClient
 from oxteam.team.jobs.records import JobSpec, ResourceRequest
+from oxteam.team.net.addresses import PORTS
+
+FOR_EVER = "sh", "-c", "echo started; exec tail -f /dev/null"
 
 
 class Lab(ExitStack):
-    def __init__(self, folder, host="127.0.0.1"):
+    """`timeouts` replace those of `oxteam.timeouts` in all of its processes."""
+
+    def __init__(self, folder, host="127.0.0.1", **timeouts):
         super().__init__()
         self.folder, self.host, self.invite = folder, host, folder / "invite"
         self.processes = {}
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            # Below the ports that the system hands out, and apart from those of tests that run meanwhile.
-            runner = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 8
-            self.port = 20_000 + (48 * runner + free.getsockname()[1] % 48) * 32
+        self.port = self.enter_context(reserved_ports())
+        pairs = ",".join(f"{name}={seconds}" for name, seconds in timeouts.items())
+        self._timeouts = {"OXTEAM_TIMEOUTS": pairs} if pairs else {}
 
     def home(self, name):
         return {"OXTEAM_HOME": str(self.folder / name)}
@@ -36,7 +38,8 @@ class Lab(ExitStack):
         log = self.enter_context((self.folder / f"{name}.log").open("a"))
         command = [*prefix, *OXTEAM, *words, "--name", name, *([] if "--threads" in words else ["--threads", 1])]
         options = {"stdout": log, "stderr": log, "start_new_session": True, "cwd": self.folder / name}
-        self.processes[name] = self.enter_context(started(command, 20, self.home(name) | (env or {}), **options))
+        env = self.home(name) | self._timeouts | (env or {})
+        self.processes[name] = self.enter_context(started(command, 20, env, **options))
         return self.processes[name]
 
     def lead(self, *words, **options):
@@ -49,6 +52,17 @@ class Lab(ExitStack):
         process = self.start(name, "join", self.invite, *words, **options)
         wait_until(lambda: self.log(name).count("Working in") > before, process)
 
+    @contextmanager
+    def joined(self, name, **options):
+        """A member for one test, after which a shared lab is as it was."""
+        self.join(name, **options)
+        try:
+            yield
+        finally:
+            if self.processes[name].poll() is None:
+                self.kill(name)
+            wait_until(lambda: name not in self.workers())
+
     def kill(self, name):
         os.killpg(self.processes[name].pid, signal.SIGKILL)
         self.processes[name].wait()
@@ -59,12 +73,32 @@ class Lab(ExitStack):
     def on(self, name, *words):
         return oxteam(*words, env=self.home(name))
 
+    def invoke(self, name, *words):
+        """The output of a command as that machine would run it, but in this process, which has done its imports."""
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("OXTEAM_HOME", self.home(name)["OXTEAM_HOME"])
+            return invoke(*words)
+
     def queue(self):
         """A client in this process, which spares each call a command's start."""
         return Jobs(str(self.invite))
 
     def workers(self):
-        return sorted(worker["name"] for worker in json.loads(self.on("boss", "status", "--json").stdout)["workers"])
+        return sorted(worker["name"] for worker in json.loads(self.invoke("boss", "status", "--json"))["workers"])
+
+
+@contextmanager
+def reserved_ports():
+    """The first of a team's TCP ports. Holding the UDP port of that number keeps other labs, in any process, off them."""
+    blocks = range(20_000, 32_000, PORTS)  # below the ports that the system hands out
+    with socket.socket(type=socket.SOCK_DGRAM) as reservation:
+        for port in random.SystemRandom().sample(blocks, len(blocks)):
+            try:
+                reservation.bind(("127.0.0.1", port))
+                break
+            except OSError as error:
+                assert error.errno == errno.EADDRINUSE
+        yield port
 
 
 class Jobs(QueueClient):
@@ -95,61 +129,3 @@ def hiding(folder):
     """Put before a command, so that it cannot see into `folder`."""
     script = f'mount -t tmpfs none "{folder}" && exec "$@"'
     return ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
-
-
-class Heavy(Dataset):
-    """Rows that take time without taking a core, so that on any machine every worker is worth its place.
-
-    A machine's OXTEAM_HOME may hold a file `slowness`, with a factor.
-    """
-
-    def __init__(self, rows, seconds=0.004):
-        self.plain, self.seconds = points(rows), seconds
-
-    def __len__(self):
-        return len(self.plain)
-
-    def __getitem__(self, row):
-        slowness = Path(os.environ["OXTEAM_HOME"], "slowness")
-        time.sleep(self.seconds * (float(slowness.read_text() or 1) if slowness.exists() else 1))
-        return self.plain[row]
-
-
-class Faulty(torch.nn.Module):
-    """A network with dropout, BatchNorm and two buckets. The first trainer to find `folder/<phase>` acts it out."""
-
-    def __init__(self, folder, width=730):
-        super().__init__()
-        nn = torch.nn
-        self.folder = folder
-        self.first = nn.Sequential(nn.Linear(6, width, bias=False), nn.BatchNorm1d(width), nn.Dropout(0.2), nn.Tanh())
-        self.rest = nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 3))
-
-    def forward(self, x):
-        strike(self.folder, "compute" if self.training else "validation")
-        hidden = self.first(x)
-        if hidden.requires_grad:  # by then the last layers' bucket has left, if this is the worker's last slice
-            hidden.register_hook(lambda _: strike(self.folder, "exchange"))
-        return self.rest(hidden)
-
-
-class FaultySGD(torch.optim.SGD):
-    def step(self):
-        strike(self.folder, "commit")
-        super().step()
-
-
-def strike(folder, phase):
-    """The file holds Python to run. Renaming it makes sure that only one trainer does."""
-    try:
-        taken = (folder / phase).rename(folder / f"taken-{os.getpid()}")
-    except FileNotFoundError:
-        return
-    code = taken.read_text()
-    taken.unlink()
-    exec(code, {"os": os, "sys": sys, "signal": signal, "Path": Path})
-
-
-def arm(folder, phase, code):
-    (folder / "draft").write_text(code)
-    (folder / "draft").rename(folder / phase)

@@ -13,20 +13,12 @@ import psutil
 import pytest
 import torch.nn.functional as F
 from commands import refusal, run
-from labs import Heavy, Lab
 from toys import adamw, assert_same, mlp, plain_loop, points
+from workloads import Heavy
 
 import oxteam
 from oxteam import tls
 from oxteam.team.auth import credentials, versions
-
-
-@pytest.fixture(scope="module")
-def lab(tmp_path_factory):
-    with Lab(tmp_path_factory.mktemp("lab")) as lab:
-        lab.lead()
-        lab.join("ann")
-        yield lab
 
 
 def listening(lab):
@@ -62,11 +54,11 @@ def identity_of(lab, name, monkeypatch):
         return credentials.stored()[0].identity
 
 
-def train_while(lab, meddle):
+def train_while(lab, midway):
     model, reference = mlp(), mlp()
     with oxteam.Team.connect(lab.invite) as team:
         settings = {"loss": F.cross_entropy, "epochs": 2, "batch_size": 48}
-        hooks = [lambda run: run.step == 2 and meddle()]
+        hooks = [lambda run: run.step == 2 and midway()]
         result = oxteam.fit(
             model,
             Heavy(96),
@@ -86,9 +78,9 @@ def test_no_port_gives_a_stranger_anything_while_training_goes_on(lab, monkeypat
     strangers = [trusting(None), trusting(tls.Authority.create().new_identity())]
     member, garbage = trusting(identity_of(lab, "ann", monkeypatch)), random.Random(0).randbytes(50_000) + b"\n"
 
-    def meddle():
+    def midway():
         fixed = [port for port in listening(lab) if lab.port <= port < lab.port + 30]
-        assert len(fixed) == 6  # the desk, the scheduler, two workers and two trainers
+        assert len(fixed) == 6  # enrolment, the scheduler, two workers and two executors
         assert all(answer_of(port, member) for port in fixed[1:])  # so silence below is refusal
         for port in fixed:
             assert not any(answer_of(port, context, garbage) for context in strangers)
@@ -102,23 +94,23 @@ def test_no_port_gives_a_stranger_anything_while_training_goes_on(lab, monkeypat
                     b"HTTP/1.1 403" if port == lab.port + 31 else b"HTTP/1.1 404"
                 )
 
-    assert set(train_while(lab, meddle).samples) == {"ann", "boss"}
+    assert set(train_while(lab, midway).samples) == {"ann", "boss"}
 
 
 def test_revoke_cuts_a_machine_off_on_every_port_while_training_goes_on(lab, monkeypatch):
-    lasting, lab.invite = lab.invite, lab.folder / "for-eve"
-    lab.invite.write_text(lab.on("boss", "invite").stdout)
-    lab.join("eve")
-    hers, lab.invite = lab.invite, lasting
+    (hers := lab.folder / "for-eve").write_text(lab.invoke("boss", "invite"))
+    with monkeypatch.context() as patch:
+        patch.setattr(lab, "invite", hers)
+        lab.join("eve")
     eve = trusting(identity_of(lab, "eve", monkeypatch))
 
-    def meddle():
+    def midway():
         assert lab.on("boss", "revoke", "eve").returncode == 0
         assert lab.processes["eve"].wait() == 2
         ports = [port for port in listening(lab) if lab.port < port < lab.port + 30]
         assert len(ports) == 5 and not any(answer_of(port, eve) for port in ports)
 
-    assert train_while(lab, meddle).samples["eve"]
+    assert train_while(lab, midway).samples["eve"]
     assert "eve was revoked" in lab.log("eve") and lab.workers() == ["ann", "boss"]
     assert "revoked" in refusal("join", hers, "--name", "eve", env=lab.home("eve"))
     assert "revoked" in refusal("join", hers, "--name", "mallory", env=lab.home("mallory"))
@@ -131,12 +123,13 @@ def test_bad_invites_are_refused_with_the_reason(lab):
         for token, message in [
             (replace(good, secret=os.urandom(16)).token(), "invite is wrong"),
             (replace(good, pin=os.urandom(20)).token(), "is not the leader that gave this invite"),
-            (lab.on("boss", "invite", "--hours", 1e-9).stdout.strip(), "has expired"),
+            (lab.invoke("boss", "invite", "--hours", 1e-9).strip(), "has expired"),
             (good.token()[:-9], "damaged or cut short"),
             ("nonsense", "is not an invite"),
-            (replace(good, port=silent.getsockname()[1]).token(), "Check that `oxteam lead` is running"),
         ]:
             assert message in refusal("join", token, env=lab.home("stranger"))
+        token, impatient = replace(good, port=silent.getsockname()[1]).token(), {"OXTEAM_TIMEOUTS": "enrolment=0.2"}
+        assert "Check that `oxteam lead` is running" in refusal("join", token, env=lab.home("stranger") | impatient)
     assert "already in the team" in refusal("join", lab.invite, "--name", "ann", env=lab.home("stranger"))
     assert "already at work" in refusal("join", lab.invite, "--name", "ann", env=lab.home("ann"))
     assert "leads no team" in refusal("invite", env=lab.home("ann"))

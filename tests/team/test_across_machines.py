@@ -31,10 +31,10 @@ def wired(tmp_path_factory):
             yield lab, machines
 
 
-@pytest.mark.parametrize("script", ["ddp_script.py", "accelerate_script.py"])
+@pytest.mark.parametrize("script", ["ddp_script.py", pytest.param("accelerate_script.py", marks=pytest.mark.slow)])
 def test_an_unchanged_script_trains_as_one(wired, tmp_path, script):
     lab, jobs = wired[0], wired[0].queue()
-    job = int(succeed("submit", "--nodes", 2, "--", "python", script, env=lab.home("boss")).stdout)
+    job = int(lab.invoke("boss", "submit", "--nodes", 2, "--", "python", script))
     shown, output = jobs.finish(job)
     assert shown["state"] == "done", output
     weights = dict(re.findall(r"^\[rank (\d)\] rank \1 of 2: weights (.*)", output, re.MULTILINE))

@@ -10,8 +10,9 @@ from xml.etree import ElementTree
 import pytest
 import torch.nn.functional as F
 from commands import started, succeed
-from labs import Heavy, Lab
+from labs import Lab
 from toys import mlp
+from workloads import Heavy
 
 import oxteam
 from oxteam.team.node.autostart import service_file
@@ -21,15 +22,15 @@ from oxteam.team.system.limits import parse_duration, parse_size
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's priorities")
 
 
-@pytest.fixture(scope="module")
-def lab(tmp_path_factory):
+@pytest.fixture
+def empty_lab(tmp_path_factory):
     with Lab(tmp_path_factory.mktemp("lab")) as lab:
         lab.lead("--no-work")
         yield lab
 
 
-def test_the_service_file_joins_again_with_its_caps_and_at_low_priority(lab, tmp_path, monkeypatch):
-    flags = ["--name", "desk", "--cores", 1, "--memory", "2GB", "--service"]
+def test_the_service_file_joins_again_with_its_caps_and_at_low_priority(empty_lab, tmp_path, monkeypatch):
+    lab, flags = empty_lab, ["--name", "desk", "--cores", 1, "--memory", "2GB", "--service"]
     unit = succeed("join", lab.invite, *flags, env=lab.home("desk")).stdout
     assert lab.invite.read_text().strip() not in unit
     settings = dict(line.split("=", 1) for line in unit.splitlines() if "=" in line)
@@ -44,15 +45,14 @@ def test_the_service_file_joins_again_with_its_caps_and_at_low_priority(lab, tmp
         jobs.cancel(job)
 
 
-def test_a_machine_steps_aside_for_its_owner_in_the_middle_of_a_training(lab, tmp_path, capsys):
+def test_a_machine_steps_aside_for_its_owner_in_the_middle_of_a_training(lab, team, tmp_path, capsys):
     """The owner's use is read from a file: the other tests' load would pass for an owner's."""
     (tmp_path / "sitecustomize.py").write_text(
         "import os\n"
         "from oxteam.team.system.idle_detection import IdleDetector\n"
         f"IdleDetector.measure = lambda self: self.record(999 * os.path.exists({str(tmp_path / 'owner')!r}))\n"
     )
-    lab.join("server")
-    lab.join("shy", words=(), env={"PYTHONPATH": str(tmp_path), "OXTEAM_TIMEOUTS": "owner_check=0.05"})
+    env = {"PYTHONPATH": str(tmp_path), "OXTEAM_TIMEOUTS": "owner_check=0.05"}
     before, phases = {}, []
 
     def watch(run):
@@ -65,15 +65,15 @@ def test_a_machine_steps_aside_for_its_owner_in_the_middle_of_a_training(lab, tm
         if len(phases) == 3:
             run.stop()
 
-    with oxteam.Team.connect(lab.invite) as team:
-        settings = {"epochs": 10_000, "batch_size": 16, "slice_size": 8, "callbacks": [watch], "progress": False}
-        result = oxteam.fit(mlp(), Heavy(16, 0.03), loss=F.cross_entropy, team=team, **settings)
-    assert phases == [True, False, True] and sum(result.samples.values()) == 16 * len(result.losses)
+    with lab.joined("shy", words=(), env=env):
+        team.wait_for(3)
+        settings = {"epochs": 10_000, "batch_size": 24, "slice_size": 8, "callbacks": [watch], "progress": False}
+        result = oxteam.fit(mlp(), Heavy(24, 0.03), loss=F.cross_entropy, team=team, **settings)
+    assert phases == [True, False, True] and sum(result.samples.values()) == 24 * len(result.losses)
     assert "shy is needed by its owner" in capsys.readouterr().err and "Stepping aside" in lab.log("shy")
 
 
 def test_the_owners_programs_are_counted_and_oxteams_are_not():
-
     with ExitStack() as stack:
         code = "import sys; sum(range(10**7)); print(flush=True); sys.stdin.read()"
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -5,7 +5,6 @@ import os
 import re
 import sqlite3
 import sys
-import threading
 import zipfile
 from collections import Counter
 from contextlib import closing
@@ -13,36 +12,23 @@ from pathlib import Path
 
 import psutil
 import pytest
-import torch.nn.functional as F
 from commands import refusal, succeed, wait_until
-from labs import Lab
-from toys import mlp, points
+from labs import FOR_EVER, Lab
 
 import oxteam
 from oxteam.team.jobs import working_dir
 from oxteam.team.jobs.output import FIRST_BYTES, LAST_BYTES
 from oxteam.team.jobs.store import JobStore
 
-FOR_EVER = "sh", "-c", "echo started; exec tail -f /dev/null"
-
 
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
-    with Lab(tmp_path_factory.mktemp("lab")) as lab:
+    """Not the shared one: jobs must run on while this leader is killed, and nothing here imports torch."""
+    with Lab(tmp_path_factory.mktemp("lab"), job_stop=2, machine_silence=10) as lab:
         lab.lead("--no-work")
         lab.join("ann")
         lab.join("bob")
         yield lab
-
-
-@pytest.fixture
-def jobs(lab, tmp_path, monkeypatch):
-    (tmp_path / "work").mkdir()
-    monkeypatch.chdir(tmp_path / "work")
-    yield (jobs := lab.queue())
-    for job in jobs.jobs():
-        if not job["ended"]:
-            jobs.cancel(job["id"])
 
 
 def write(files):
@@ -69,12 +55,12 @@ def test_the_commands_as_a_user_types_them(lab, jobs):
 
     sent = [".gitignore", "far away/a", "job.py", "kept.log", "local/b", "sub/.gitignore"]
     assert succeed("logs", int(job), "--follow", env=home).stdout == f"{words!a}\n{sent}\n"
-    shown = json.loads(succeed("jobs", "--json", env=home).stdout)[-1]
+    shown = json.loads(lab.invoke("boss", "jobs", "--json"))[-1]
     assert (shown["id"], shown["state"], shown["command"][4:]) == (int(job), "done", words)
-    assert "\\x1b]0;x" in succeed("jobs", env=home).stdout
+    assert "\\x1b]0;x" in lab.invoke("boss", "jobs")
     write({"out/sum.txt": "mine"})
     assert "would replace out/sum.txt" in refusal("fetch", int(job), env=home)
-    assert succeed("fetch", int(job), "--overwrite", env=home).stdout == "out/sum.txt\n"
+    assert lab.invoke("boss", "fetch", int(job), "--overwrite") == "out/sum.txt\n"
     assert Path("out/sum.txt").read_text() == "12"
     assert "already ended (done). There is no job 999" in refusal("cancel", int(job), 999, env=home)
 
@@ -163,56 +149,27 @@ def test_requirements_are_installed_once(jobs):
     assert jobs.finish(jobs.add(*words))[0]["state"] == "failed"
 
 
-def test_a_training_keeps_off_the_cores_of_jobs_and_of_other_trainings(lab, jobs, capsys):
-    jobs.wait_for_output(holder := jobs.add(*FOR_EVER), "started")
-    order, second = [], None
-
-    def train(name, on_step):
-        with oxteam.Team.connect(lab.invite) as team:
-            hooks = [lambda run: order.append(name), on_step]
-            return oxteam.fit(mlp(), points(64), loss=F.cross_entropy, batch_size=32, callbacks=hooks, team=team)
-
-    def meddle(run):
-        nonlocal second
-        if run.step == 1:
-            assert jobs.shown(job := jobs.add("true"))["state"] == "queued" and jobs.cancel(job)
-            (second := threading.Thread(target=train, args=("second", lambda run: None))).start()
-            wait_until(lambda: "Every machine is busy" in capsys.readouterr().err)
-
-    assert not train("first", meddle).samples.keys() & set(jobs.shown(holder)["machines"])
-    second.join()
-    assert order == ["first", "first", "second", "second"]
-
-
-def test_a_submitted_training_works_on_the_machines_that_it_was_given(lab, jobs, photos):
-    tiny = ["--model", "test_resnet", "--no-pretrained", "--image-size", 32, "--batch-size", 16, "--slice-size", 8]
-    train = ["oxteam", "train", photos, *tiny, "--epochs", 1, "--out", "run"]
-    job = int(succeed("submit", "--nodes", 2, "--data", photos, "--", *train, env=lab.home("boss")).stdout)
-    shown, output = jobs.finish(job)
-    assert shown["state"] == "done" and sorted(shown["machines"]) == ["ann", "bob"], output
-    assert "ann" in output and "bob" in output  # as a worker, or as left out with the reason
-    assert Path("run/model.safetensors") in jobs.fetch(job, Path(), False)
-
-
-def test_200_jobs_each_finish_once_though_the_leader_is_killed(lab, jobs, tmp_path):
+@pytest.mark.parametrize("total", [10, pytest.param(200, marks=pytest.mark.slow)])
+def test_jobs_each_finish_once_though_the_leader_is_killed(lab, jobs, tmp_path, total):
+    middle = total // 2
     os.mkfifo(fifo := tmp_path / "gate")
     (ran := tmp_path / "ran").touch()
-    script = f'if [ $0 = 100 ]; then echo waiting; cat "{fifo}"; fi; echo $0 >> "{ran}"; echo $0'
+    script = f'if [ $0 = {middle} ]; then echo waiting; cat "{fifo}"; fi; echo $0 >> "{ran}"; echo $0'
     holders = [jobs.add(*FOR_EVER) for _ in range(2)]
-    numbers = [jobs.add("sh", "-c", script, number) for number in range(200)]
-    for holder in holders:
+    numbers = [jobs.add("sh", "-c", script, number) for number in range(total)]
+    for holder in holders[: 1 if total < 100 else 2]:  # a second machine could empty a short queue before the kill
         jobs.cancel(holder)
-    jobs.wait_for_output(numbers[100], "waiting")
+    jobs.wait_for_output(numbers[middle], "waiting")
     lab.kill("boss")
     fifo.write_text("with no leader\n")
-    wait_until(lambda: "100" in ran.read_text().split())
-    assert len(ran.read_text().split()) < 200
+    wait_until(lambda: str(middle) in ran.read_text().split())
+    assert len(ran.read_text().split()) < total
 
     lab.lead("--no-work")
-    assert jobs.finish(numbers[100])[1] == "waiting\nwith no leader\n100\n"
-    assert [jobs.finish(job)[1] for job in numbers[101:]] == [f"{number}\n" for number in range(101, 200)]
+    assert jobs.finish(numbers[middle])[1] == f"waiting\nwith no leader\n{middle}\n"
+    assert [jobs.finish(job)[1] for job in numbers[middle + 1 :]] == [f"{n}\n" for n in range(middle + 1, total)]
     assert {(job["state"], job["attempts"]) for job in jobs.jobs() if job["id"] in numbers} == {("done", 1)}
-    assert Counter(map(int, ran.read_text().split())) == Counter(range(200))
+    assert Counter(map(int, ran.read_text().split())) == Counter(range(total))
 
 
 def test_a_job_whose_machine_dies_fails_or_runs_again_if_it_asked(lab, jobs, tmp_path):

@@ -8,7 +8,7 @@ from oxteam.tls import Authority
 
 
 @pytest.mark.parametrize("turns_later", range(4))
-def test_a_patient_call_that_is_cancelled_just_as_its_line_fails_ends(monkeypatch, turns_later):
+def test_a_retrying_call_that_is_cancelled_just_as_its_connection_fails_ends(monkeypatch, turns_later):
     """Else it goes on dialling for ever. No real socket can be made to fail at a given turn."""
 
     async def cancel_as_it_fails():

@@ -4,7 +4,6 @@ import csv
 import importlib
 import json
 import os
-import shutil
 import sys
 import threading
 from collections import Counter
@@ -13,11 +12,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from commands import run, succeed, wait_until
-from labs import Faulty, Heavy, Lab, arm, hiding
+from commands import run, wait_until
+from labs import FOR_EVER, Lab
 from photos import make_photos
-from torch.utils.data import Dataset, TensorDataset
+from torch.utils.data import TensorDataset
 from toys import adamw, assert_same, mlp, noisy_mlp, plain_loop, points, seeded
+from workloads import Faulty, FromFiles, Heavy, arm
 
 import oxteam
 from oxteam.team.transfer.fetch import BlobServer
@@ -28,36 +28,10 @@ from oxteam.vision.request import Request, prepare
 TINY = {"model": "test_resnet", "pretrained": False, "image_size": 32, "batch_size": 16, "slice_size": 8, "epochs": 3}
 
 
-@pytest.fixture(scope="module")
-def private(tmp_path_factory):
-    """A folder that members cannot see into, where the system lets us hide one."""
-    return tmp_path_factory.mktemp("private")
-
-
-@pytest.fixture(scope="module")
-def hidden(private):
-    prefix = hiding(private)
-    return prefix if shutil.which("unshare") and not run([*prefix, "true"]).returncode else []
-
-
 @pytest.fixture
 def no_shared_disk(hidden):
     if not hidden:
         pytest.skip("this user cannot mount a file system to hide a folder")
-
-
-@pytest.fixture(scope="module")
-def lab(tmp_path_factory, hidden):
-    with Lab(tmp_path_factory.mktemp("lab")) as lab:
-        lab.lead(prefix=hidden)
-        lab.join("ann", prefix=hidden)
-        yield lab
-
-
-@pytest.fixture(scope="module")
-def team(lab):
-    with oxteam.Team.connect(lab.invite) as team:
-        yield team
 
 
 @pytest.fixture
@@ -83,7 +57,8 @@ def assert_trains_like_a_plain_loop(team, dataset, rows):
 
 def test_status_lists_the_machines_from_any_of_them(lab, team):
     assert lab.workers() == sorted(team.workers) == ["ann", "boss"]
-    assert all(word in lab.on("ann", "status").stdout for word in ("team boss", "ann", "threads"))
+    shown = lab.on("ann", "status").stdout
+    assert all(word in shown for word in ("team boss", "ann", "threads"))
     assert lab.invite.read_text().strip() in next(
         line for line in lab.log("boss").splitlines() if "oxteam join" in line
     )
@@ -134,22 +109,6 @@ def test_one_that_was_left_out_takes_over_from_the_last_worker(lab, team, team_o
         slowness.unlink()
     assert "ann takes over" in capsys.readouterr().err
     assert_same(model, train(team_of(1), points(48), []))
-
-
-class FromFiles(Dataset):
-    def __init__(self, folder, rows, forgiving=False):
-        self.folder, self.rows, self.forgiving = folder, rows, forgiving
-        folder.mkdir()
-        for row, sample in enumerate(points(rows)):
-            torch.save(sample, folder / f"{row}.pt")
-
-    def __len__(self):
-        return self.rows
-
-    def __getitem__(self, row):
-        if self.forgiving and not (self.folder / f"{row}.pt").exists():
-            return torch.zeros(6, dtype=torch.float64), torch.tensor(0)
-        return torch.load(self.folder / f"{row}.pt")
 
 
 @pytest.mark.parametrize("forgiving, reason", [(False, "No such file"), (True, "its samples differ")])
@@ -277,13 +236,17 @@ def test_folds_go_to_whole_machines_and_keep_groups_together(team, photos, tmp_p
     assert train(resume=True)["accuracy"] == summary["accuracy"]
 
 
-def test_plan_and_train_find_the_team_by_themselves(lab, photos, tmp_path):
+def test_plan_and_train_find_the_team_by_themselves(lab, jobs, photos, tmp_path):
     size = ["--model", "test_resnet", "--image-size", 32, "--batch-size", 16, "--slice-size", 8]
-    outline = json.loads(succeed("plan", *size, "--json", env=lab.home("ann")).stdout)
+    outline = json.loads(lab.invoke("ann", "plan", *size, "--json"))
     assert outline["samples_per_second"] >= max(worker["alone"] for worker in outline["workers"]) > 0
     assert sum(worker["samples"] for worker in outline["workers"]) == 16 and len(outline["what_if"]) >= 3
-    succeed("train", photos, *size, "--no-pretrained", "--epochs", 1, "--out", tmp_path, env=lab.home("ann"))
-    assert set(json.loads((tmp_path / "steps.jsonl").read_text().splitlines()[0])["samples"]) <= {"ann", "boss"}
+
+    # A job takes one machine, so that the choice of workers does not depend on timing.
+    jobs.wait_for_output(job := jobs.add(*FOR_EVER), "started")
+    (free,) = {"ann", "boss"} - set(jobs.shown(job)["machines"])
+    lab.invoke("ann", "train", photos, *size, "--no-pretrained", "--epochs", 1, "--out", tmp_path / "run")
+    assert json.loads((tmp_path / "run" / "steps.jsonl").read_text().splitlines()[0])["samples"] == {free: 16}
 
 
 def test_a_run_and_the_members_outlive_a_restart_of_the_leader(lab, team, hidden):

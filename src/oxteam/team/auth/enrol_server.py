@@ -7,14 +7,16 @@ import asyncio
 import json
 import ssl
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from oxteam import tls
 from oxteam.errors import UserError
 from oxteam.team.auth import versions
 from oxteam.team.auth.authority import TeamAuthority
-from oxteam.team.cluster.scheduler import TeamScheduler
 from oxteam.timeouts import TIMEOUTS
+
+if TYPE_CHECKING:  # `oxteam join` imports this module, and is spared the second that Dask takes
+    from oxteam.team.cluster.scheduler import TeamScheduler
 
 LINE_BYTES = 16_384
 
@@ -24,7 +26,7 @@ class NameTaken(UserError):
 
 
 class EnrolServer:
-    def __init__(self, authority: TeamAuthority, identity: tls.Identity, scheduler: TeamScheduler) -> None:
+    def __init__(self, authority: TeamAuthority, identity: tls.Identity, scheduler: "TeamScheduler") -> None:
         self._authority, self._identity, self._scheduler = authority, identity, scheduler
         self._versions = versions.installed()
         self.scheduler_address: str | None = None

@@ -28,7 +28,7 @@ class QueueClient:
     def __init__(self, team: str | None) -> None:
         quieten_dask()
         self._membership = credentials.for_driver(team)
-        self._scheduler = self._membership.greet()[0]
+        self._scheduler, self._security = self._membership.greet()[0], TeamSecurity(self._membership.identity)
 
     def submit(self, spec: JobSpec, data: Sequence[Path], requirements: Path | None) -> dict[str, Any]:
         """`spec` needs no files yet: those of the working folder go with it."""
@@ -94,7 +94,7 @@ class QueueClient:
 
     def _with_rpc(self, work: Callable[[RpcClient], Coroutine[Any, Any, T]], retrying: bool = False) -> T:
         async def run() -> T:
-            with closing(RpcClient(lambda: self._scheduler, TeamSecurity(self._membership.identity), retrying)) as rpc:
+            with closing(RpcClient(lambda: self._scheduler, self._security, retrying)) as rpc:
                 return await work(rpc)
 
         try:

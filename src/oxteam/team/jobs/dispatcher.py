@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,14 +11,16 @@ from typing import Any
 
 from distributed.comm import Comm
 
+from oxteam import storage
 from oxteam.errors import UserError
 from oxteam.team.cluster.scheduler import WorkerInfo
 from oxteam.team.jobs import placement
 from oxteam.team.jobs.leases import LeaseTable
 from oxteam.team.jobs.lifecycle import JobLifecycle
 from oxteam.team.jobs.records import JobRecord, JobSpec, ListingHashes, Resources
-from oxteam.team.jobs.store import JobStore, PieceStore
+from oxteam.team.jobs.store import JobStore
 from oxteam.team.net.rpc import Message, Service
+from oxteam.team.transfer.blob_store import BlobStore, digest_of
 from oxteam.timeouts import TIMEOUTS
 
 KEPT_DAYS = 30  # files, after their last use
@@ -46,7 +48,7 @@ class Dispatcher:
     def __init__(self, folder: Path, workers: Callable[[], list[WorkerInfo]]) -> None:
         self.lifecycle, self.leases, self.workers = JobLifecycle(JobStore(folder)), LeaseTable(), workers
         self.machines = {part.machine: Machine() for job in self.lifecycle.running() for part in job.parts}
-        self._pieces = PieceStore(folder)
+        self._files = BlobStore(storage.private_folder(folder / "files"))
         self._waits: dict[int, str] = {}
         self._changed = asyncio.Event()
 
@@ -66,7 +68,7 @@ class Dispatcher:
                 self.review()
                 if tick % (_DAY // TIMEOUTS.queue_tick) == 60:
                     listings = [job.spec.files for job in self.lifecycle.unfinished.values()]
-                    await asyncio.to_thread(self._clear_out, listings)
+                    await asyncio.to_thread(self._delete_unused_files, listings)
 
     def review_soon(self) -> None:
         asyncio.get_running_loop().call_soon(self.review)
@@ -170,17 +172,30 @@ class Dispatcher:
         return Message([part.written or [] for part in job.parts])
 
     async def _lacking(self, call: Message) -> Message:
-        return Message(await asyncio.to_thread(self._pieces.lacking, call.body))
+        """The other pieces are marked as used, so that they outlast the job that is about to name them."""
+        return Message(await asyncio.to_thread(lambda: [each for each in call.body if not self._files.touch(each)]))
 
     async def _put(self, call: Message) -> None:
-        await asyncio.to_thread(self._pieces.put, call.pieces)
+        await asyncio.to_thread(self._write_pieces, call.pieces)
 
     async def _get(self, call: Message) -> Message:
-        return Message(None, await asyncio.to_thread(self._pieces.get, call.body))
+        return Message(None, await asyncio.to_thread(self._read_pieces, call.body))
 
-    def _clear_out(self, listings: list[ListingHashes]) -> None:
+    def _write_pieces(self, pieces: Sequence[bytes]) -> None:
+        with storage.writing(self._files.folder):
+            for piece in pieces:
+                self._files.put(digest_of(piece), piece)
+
+    def _read_pieces(self, digests: Sequence[str]) -> list[bytes]:
+        pieces = [piece for piece in map(self._files.get, digests) if piece is not None]
+        if len(pieces) < len(digests):
+            raise UserError("The leader no longer holds those files. Submit the job again.")
+        return pieces
+
+    def _delete_unused_files(self, listings: list[ListingHashes]) -> None:
+        """Keeps all that `listings` name, however old."""
         needed: set[str] = set()
-        for listing_hashes in map(list, set(map(tuple, listings))):
-            files = json.loads(b"".join(self._pieces.get(listing_hashes)))["files"]
-            needed.update(listing_hashes, *(file["pieces"] for file in files.values()))
-        self._pieces.clear_out(needed, KEPT_DAYS * _DAY)
+        for hashes in set(map(tuple, listings)):
+            files = json.loads(b"".join(self._read_pieces(hashes)))["files"]
+            needed.update(hashes, *(file["pieces"] for file in files.values()))
+        self._files.delete_unused(KEPT_DAYS * _DAY, keep=needed)

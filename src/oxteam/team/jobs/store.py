@@ -1,11 +1,9 @@
-"""The queue on the leader's disk: jobs and their output in SQLite, and pieces of files by their hash."""
+"""The queue on the leader's disk: jobs and their output, in SQLite."""
 
 import json
 import sqlite3
-import time
-import uuid
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -14,7 +12,6 @@ from typing import Any
 from oxteam import storage
 from oxteam.errors import UserError
 from oxteam.team.jobs.records import JobRecord
-from oxteam.team.transfer.blob_store import digest_of, is_digest
 
 QUEUE_VERSION = 1
 _TABLES = f"""
@@ -108,46 +105,3 @@ def _decode(record: str) -> JobRecord:
 
 def _renamed(names: Mapping[str, str], pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return {names.get(name, name): value for name, value in pairs}
-
-
-class PieceStore:
-    def __init__(self, folder: Path) -> None:
-        self._folder = storage.private_folder(folder / "files")
-
-    def lacking(self, digests: Sequence[str]) -> list[str]:
-        """The others count as just used, so they outlast the job that is about to name them."""
-        lacking = []
-        for digest in digests:
-            if self._file(digest).exists():
-                self._file(digest).touch()
-            else:
-                lacking.append(digest)
-        return lacking
-
-    def put(self, pieces: Sequence[bytes]) -> None:
-        for piece in pieces:
-            draft = self._folder / uuid.uuid4().hex
-            with storage.writing(self._folder):
-                draft.write_bytes(piece)
-                draft.replace(self._file(digest_of(piece)))
-
-    def get(self, digests: Sequence[str]) -> list[bytes]:
-        pieces = []
-        for digest in digests:
-            with suppress(OSError):
-                if digest_of(piece := self._file(digest).read_bytes()) == digest:
-                    pieces.append(piece)
-                    continue
-                self._file(digest).unlink()  # so that it is sent again
-            raise UserError("The leader no longer holds those files. Submit the job again.")
-        return pieces
-
-    def clear_out(self, needed: Container[str], unused_seconds: float) -> None:
-        for file in self._folder.iterdir():
-            with suppress(OSError):
-                if file.name not in needed and file.stat().st_mtime < time.time() - unused_seconds:
-                    file.unlink()
-
-    def _file(self, digest: str) -> Path:
-        assert is_digest(digest)
-        return self._folder / digest

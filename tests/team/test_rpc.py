@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from oxteam.team.net import rpc
+from oxteam.team.net import dask_tls, rpc
 from oxteam.team.net.dask_tls import TeamSecurity
 from oxteam.tls import Authority
 
@@ -18,7 +18,7 @@ def test_a_retrying_call_that_is_cancelled_just_as_its_connection_fails_ends(mon
             dials.put_nowait(dial := asyncio.Future())
             return dial
 
-        monkeypatch.setattr(rpc, "connect", connect)
+        monkeypatch.setattr(dask_tls, "connect", connect)
         security = TeamSecurity(Authority.create().new_identity())
         calling = asyncio.create_task(
             rpc.RpcClient(lambda: "tls://127.0.0.1:1", security, retrying=True).call("assignments")

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-from distributed.comm import Comm, connect
+from distributed.comm import Comm
 from distributed.core import send_recv
 
 from oxteam.team.cluster.scheduler import WorkerInfo
@@ -15,8 +15,7 @@ from oxteam.timeouts import TIMEOUTS
 
 @asynccontextmanager
 async def _connected(address: str, security: TeamSecurity) -> AsyncIterator[Comm]:
-    async with asyncio.timeout(TIMEOUTS.connect):
-        comm = await connect(address, **security.get_connection_args("client"))
+    comm = await security.connect(address)
     try:
         yield comm
     finally:

@@ -1,10 +1,13 @@
-"""Dask's view of our certificates."""
+"""Dask's settings, and its connections under our certificates."""
 
+import asyncio
 import logging
 from typing import Any
 
 from distributed import Security
+from distributed.comm import Comm, connect
 
+from oxteam.timeouts import TIMEOUTS
 from oxteam.tls import Guard, Identity
 
 # Dask serves its logs over plain HTTP unless the routes are emptied, and profiles itself 100 times a second.
@@ -29,6 +32,11 @@ class TeamSecurity(Security):
         self.guard = Guard()
         self._as_client = self.guard.protect(identity.context(server=False))
         self._as_server = self.guard.protect(identity.context(server=True))
+
+    async def connect(self, address: str, deserialize: bool = True) -> Comm:
+        async with asyncio.timeout(TIMEOUTS.connect):
+            comm: Comm = await connect(address, deserialize=deserialize, **self.get_connection_args("client"))
+        return comm
 
     def get_connection_args(self, role: str) -> dict[str, Any]:
         return {"ssl_context": self._as_client, "require_encryption": True}

@@ -5,14 +5,13 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from distributed.comm import Comm, connect, listen
+from distributed.comm import Comm, listen
 from distributed.comm.core import Listener
 from distributed.protocol import Serialized
 
 from oxteam.team.net.addresses import on_first_free
 from oxteam.team.net.dask_tls import TeamSecurity
 from oxteam.team.net.event_loop import BackgroundLoop
-from oxteam.timeouts import TIMEOUTS
 
 
 class Closed:
@@ -34,7 +33,7 @@ class Link:
         self._loop.call(self._outbox.put_nowait, [head, *(array.raw() for array in arrays)])
 
     def close(self) -> None:
-        """Hang up now, dropping what is unsent. This frees a link to a frozen peer too."""
+        """Close now, dropping what is unsent. This frees a link to a frozen peer too."""
         self._loop.call(lambda: self._task and self._task.cancel())
 
 
@@ -44,8 +43,7 @@ class Network:
     def __init__(self, security: TeamSecurity, deliver: Callable[[Link, Any], None]) -> None:
         self.loop = BackgroundLoop("oxteam-network")
         self.bytes_sent = 0
-        self._deliver = deliver
-        self._dial_args = security.get_connection_args("worker")
+        self._security, self._deliver = security, deliver
         self._listen_args = security.get_listen_args("worker")
         self._listeners: list[Listener] = []
         self._tasks: set[asyncio.Task[None]] = set()
@@ -81,7 +79,7 @@ class Network:
 
     async def _serve(self, link: Link, peer: Comm | str) -> None:
         try:
-            comm = await self._connect(peer) if isinstance(peer, str) else peer
+            comm = await self._security.connect(peer, deserialize=False) if isinstance(peer, str) else peer
             comm.allow_offload = False  # frames are passed on as they are, so there is nothing to offload
             try:
                 async with asyncio.TaskGroup() as both:
@@ -93,11 +91,6 @@ class Network:
             pass
         finally:
             self._deliver(link, Closed())
-
-    async def _connect(self, address: str) -> Comm:
-        async with asyncio.timeout(TIMEOUTS.connect):
-            comm: Comm = await connect(address, deserialize=False, **self._dial_args)
-        return comm
 
     async def _write(self, link: Link, comm: Comm) -> None:
         while True:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from distributed.comm import Comm, connect
+from distributed.comm import Comm
 from distributed.core import send_recv
 
 from oxteam.errors import UserError
@@ -43,7 +43,7 @@ class RpcClient:
     """One call at a time. It dials when it has to. OSError: the leader is lost."""
 
     def __init__(self, scheduler: Callable[[], str], security: TeamSecurity, retrying: bool = False) -> None:
-        """A `retrying` line repeats a call until the leader is back, so its calls must bear repeating."""
+        """A `retrying` client repeats a call until the leader is back, so its calls must be idempotent."""
         self._scheduler, self._security, self._retrying = scheduler, security, retrying
         self._comm: Comm | None = None
 
@@ -63,8 +63,7 @@ class RpcClient:
     async def _try(self, verb: str, body: Any, pieces: Sequence[bytes], seconds: float) -> Message:
         try:
             if self._comm is None:
-                async with asyncio.timeout(TIMEOUTS.connect):
-                    self._comm = await connect(self._scheduler(), **self._security.get_connection_args("client"))
+                self._comm = await self._security.connect(self._scheduler())
             async with asyncio.timeout(seconds):
                 answer = await send_recv(self._comm, op="oxteam", verb=verb, body=json.dumps(body), pieces=pieces)
         except BaseException:

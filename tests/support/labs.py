@@ -89,7 +89,7 @@ class Lab(ExitStack):
 
 @contextmanager
 def reserved_ports():
-    """The first of a team's TCP ports. Holding the UDP port of that number keeps other labs, in any process, off them."""
+    """The first of a team's TCP ports. Holding the UDP port of that number reserves them against other labs."""
     blocks = range(20_000, 32_000, PORTS)  # below the ports that the system hands out
     with socket.socket(type=socket.SOCK_DGRAM) as reservation:
         for port in random.SystemRandom().sample(blocks, len(blocks)):

@@ -1,3 +1,3 @@
-"""Dask workers, the executor processes that they start, and the encrypted links between those."""
+"""Machines as one team: membership, Dask workers and their executors, the links between them, and the job queue."""
 
 INVITE_HOURS = 24.0

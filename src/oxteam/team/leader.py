@@ -1,4 +1,4 @@
-"""Leading a team: the scheduler and the desk on this machine, and inviting and revoking members."""
+"""Leading a team: starting the scheduler, the enrolment server, the queue and the pages; and revoking members."""
 
 import asyncio
 import errno
@@ -45,7 +45,7 @@ def lead(
 ) -> tuple[Membership, dict[str, str]]:
     """Lead this machine's team until `cleanup` closes. What is not given is as it was last time.
 
-    Returns the leader's own standing, and by its token's name, each page's address up to that token.
+    Returns the leader's own membership, and the addresses of "page" and "browser" without their tokens.
     """
     authority = TeamAuthority()
     try:
@@ -68,10 +68,8 @@ def lead(
     dispatcher = Dispatcher(authority.folder, scheduler.workers)
     cleanup.callback(dispatcher.lifecycle.store.close)
     gateway: plugin.PagePlugin | None = pkgutil.resolve_name(plugin.BROWSERS)() if web.admit_browsers else None
-    scheduler.services, scheduler.on_change = (
-        {**dispatcher.services(), **(gateway.services if gateway else {})},
-        dispatcher.review_soon,
-    )
+    scheduler.services = {**dispatcher.services(), **(gateway.services if gateway else {})}
+    scheduler.on_change = dispatcher.review_soon
     loop = BackgroundLoop("oxteam-leader")
     cleanup.callback(loop.close)
     enrol_server = EnrolServer(authority, identity, scheduler)
@@ -80,18 +78,16 @@ def lead(
     except OSError as error:
         cause = "the port is in use" if error.errno == errno.EADDRINUSE else error.strerror
         raise UserError(f"Cannot listen at {host}:{port}: {cause}. Choose another --port or --host.") from error
-    enrol_server.scheduler_address = loop.submit(
-        scheduler.open(host, addresses.ports_after(port), evict_silent=True)
-    ).result()
+    ports = addresses.ports_after(port)
+    enrol_server.scheduler_address = loop.submit(scheduler.open(host, ports, evict_silent=True)).result()
     cleanup.callback(lambda: loop.submit(_close(server, scheduler)).result())
     loop.submit(dispatcher.run())
 
     context, certified = _page_context(identity, web)
-    last_first = addresses.ports_after(port)[::-1]
 
     def open_page(page: str, is_shared: bool, handlers: Mapping[str, Any], **settings: Any) -> str:
         where, token = host if is_shared else LOOPBACK, partial(authority.page_token, page)
-        serving = serve(where, last_first, context if is_shared else None, token, handlers, **settings)
+        serving = serve(where, ports[::-1], context if is_shared else None, token, handlers, **settings)
         web_server, its_port = loop.submit(serving).result()
         cleanup.callback(loop.call, web_server.stop)
         return f"https://{certified or host}:{its_port}/" if is_shared else f"http://{LOOPBACK}:{its_port}/"
@@ -121,7 +117,7 @@ def revoke(name: str) -> None:
     authority = TeamAuthority()
     authority.revoke(name)
     with suppress(credentials.LeaderUnreachable):  # a leader that is not running reads the list when it starts
-        _own_membership(authority).greet()  # any visit has the desk read it
+        _own_membership(authority).greet()  # any contact makes the enrolment server read the list again
 
 
 async def _close(server: asyncio.Server, scheduler: TeamScheduler) -> None:

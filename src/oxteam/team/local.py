@@ -23,14 +23,14 @@ class LocalCluster(Cluster):
     def __init__(self, workers: int | None, threads: int | None, device: str | None, cleanup: ExitStack) -> None:
         self.fixed_size, self.threads, self.device = workers is not None, threads, device
         self._size = 0
-        # In a session of its own, it can tidy up even after the caller's whole group is killed.
+        # In a session of its own, it can tidy up even after the driver's whole group is killed.
         self._daemon = DaemonProcess(own_session=True)
         cleanup.callback(self._daemon.stop)
         quieten_dask()
         identity = tls.Authority.create().new_identity()
         scheduler, loop = TeamScheduler(TeamSecurity(identity)), BackgroundLoop("oxteam-scheduler")
         cleanup.callback(loop.close)
-        # A paused caller (Ctrl-Z, a closed lid) must not lose its workers.
+        # A paused driver (Ctrl-Z, a closed lid) must not lose its workers.
         self._address = loop.submit(scheduler.open(LOOPBACK, addresses.ANY_PORT, evict_silent=False)).result()
         cleanup.callback(lambda: loop.submit(scheduler.close()).result())
         cleanup.callback(self._daemon.stop)

@@ -1,4 +1,4 @@
-"""The leader's record: its authority, the invites that it gave, and who bought a certificate with them."""
+"""The leader's record: its certificate authority, the invites that it gave, and the members that used them."""
 
 import hashlib
 import re
@@ -74,7 +74,7 @@ class TeamAuthority:
         return certificate
 
     def revoke(self, name: str) -> None:
-        """Revoke the machine's certificates, and the invites that it holds, with which it could buy another."""
+        """Revoke the machine's certificates, and the invites that it used, with which it could enrol again."""
         with self._changing() as record:
             members = [member for member in record["members"].values() if member["name"] == name]
             if not members:
@@ -88,7 +88,7 @@ class TeamAuthority:
                 record["invites"].pop(member["invite"], None)
 
     def page_token(self, page: str = "page") -> str:
-        """Of the status page, or of "browser". It lasts across restarts, as a bookmark does, but not a revocation."""
+        """The secret in the address of "page" (the status page) or "browser". Only a revocation changes it."""
         if (key := f"{page}_token") not in (record := self.read()):
             with self._changing() as record:
                 record.setdefault(key, secrets.token_hex(16))

@@ -1,4 +1,4 @@
-"""This machine's place in a team: getting it with an invite, keeping it, and finding the leader with it."""
+"""This machine's credentials for a team: enrolling with an invite, storing them, and contacting the leader."""
 
 import itertools
 import json
@@ -49,7 +49,7 @@ class Membership:
         storage.write_json(_file(self.pin, self.name), content, private=True)
 
     def greet(self, to_work: bool = False) -> tuple[str, str]:
-        """Ask the leader's desk for its scheduler. Returns its address, and this machine's own on that network."""
+        """Contact the enrolment server. Returns the scheduler's address, and this machine's own on that network."""
         request = {"name": self.name, "to_work": to_work}
         answer, own_host = _ask_leader(self.host, self.port, self.pin, self.identity.context(server=False), request)
         return answer["scheduler"], own_host
@@ -70,7 +70,7 @@ def is_known() -> bool:
 
 
 def for_driver(team: str | None) -> Membership:
-    """A standing in `team` that the leader accepts: one that this machine has, or else a new one."""
+    """A membership of `team` that the leader accepts: one that this machine has, or else a new one."""
     invite, known = _resolve(team or os.environ.get("OXTEAM_TEAM"))
     for membership in known:
         try:
@@ -87,7 +87,7 @@ def for_driver(team: str | None) -> Membership:
 
 
 def for_worker(team: str, wanted_name: str | None, cleanup: ExitStack) -> Membership:
-    """The same under a name that no other worker has. `cleanup` keeps other processes here from taking it."""
+    """As `for_driver`, under a name that no other worker has. `cleanup` holds this machine's lock on the name."""
     invite, known = _resolve(team)
     if wanted_name is None and invite is None:
         wanted_name = known[0].name

@@ -1,6 +1,6 @@
-"""The leader's front desk: the one port that a machine with no certificate may talk to.
+"""The leader's enrolment server: the one port that a machine with no certificate may talk to.
 
-A visit is one line of JSON each way. Nothing that arrives here is unpickled.
+An exchange is one line of JSON each way. Nothing that arrives here is unpickled.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""A team as one of its callers sees it: who is on the roll, and starting executors on them."""
+"""A team as a driver sees it: the list of workers, its lease on them, and starting executors on them."""
 
 import asyncio
 import math
@@ -20,11 +20,11 @@ from oxteam.team.net.event_loop import BackgroundLoop
 from oxteam.team.net.rpc import RpcClient
 from oxteam.timeouts import TIMEOUTS
 
-_QUIET_WAIT_SECONDS = 3
+_QUIET_WAIT_SECONDS = 3  # for a free worker, before the user is told of the wait
 
 
 class Cluster:
-    """Follows the roll in the background, until `cleanup` closes. If the leader is lost, the last roll stands."""
+    """Follows the worker list in the background until `cleanup` closes. If the leader is lost, the last list stays."""
 
     is_local = False
 
@@ -46,7 +46,7 @@ class Cluster:
         return self.wait_until(lambda workers: True, 2 * TIMEOUTS.connect)
 
     def wait_until(self, condition: Callable[[list[WorkerInfo]], bool], seconds: float | None) -> list[WorkerInfo]:
-        """Returns the roll once it meets `condition`, or the time is up."""
+        """Returns the worker list once it meets `condition`, or the time is up."""
         with self._changed:
             self._changed.wait_for(lambda: self._workers is not None and condition(self._workers), seconds)
             if self._workers is None:
@@ -58,7 +58,7 @@ class Cluster:
 
     @contextmanager
     def leasing(self, notify: Callable[[str], None] | None) -> Iterator[None]:
-        """Hold workers; with `notify`, having waited until one is free. Nested and concurrent uses share one claim."""
+        """Hold a lease on workers. With `notify`, first wait for a free one. Nested and concurrent uses share it."""
         self.workers()
         with self._changed:
             if self._lease is None:
@@ -84,7 +84,7 @@ class Cluster:
                 last[1].cancel()
 
     def rpc_client(self) -> RpcClient:
-        """To the leader's services."""
+        """A new connection to the leader's services."""
         return RpcClient(lambda: self._scheduler, self.security)
 
     def granted(self) -> list[WorkerInfo]:

@@ -1,4 +1,4 @@
-"""A training's hold on a team's workers, which keeps jobs and other trainings off their cores and GPUs."""
+"""A training's lease on a team's workers, which keeps jobs and other trainings off their cores and GPUs."""
 
 import asyncio
 import os
@@ -16,7 +16,7 @@ JOB_VARIABLE = "OXTEAM_JOB"
 
 
 class Lease:
-    """Lasts as long as `renew_until_released` runs. If the leader is lost, the last grant stands."""
+    """Lasts as long as `renew_until_released` runs. If the leader is lost, the last grants stay in force."""
 
     def __init__(self, rpc: RpcClient, machine: str, on_change: Callable[[], None]) -> None:
         self._rpc, self._on_change = rpc, on_change
@@ -24,8 +24,8 @@ class Lease:
         self._steps: deque[Mapping[str, Any]] = deque(maxlen=2000)
         self._released = False
         self._renewal: asyncio.Task[None] | None = None
-        self.answered = False  # or found unreachable
-        self.grants: dict[str, Any] | None = None  # by worker; None while the leader has said nothing
+        self.answered = False  # the leader has answered, or was found unreachable
+        self.grants: dict[str, Any] | None = None  # by worker; None until the leader has answered
 
     def report_step(self, step: Mapping[str, Any]) -> None:
         """For the status page. Does not block."""

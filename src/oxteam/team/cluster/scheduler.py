@@ -1,4 +1,4 @@
-"""A team's Dask scheduler, and the roll that it keeps: who works, and who is revoked."""
+"""A team's Dask scheduler, which also publishes the list of workers and of revoked certificates."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -21,8 +21,8 @@ class WorkerInfo:
 
     name: str
     machine: str
-    device: str | None  # None: the best that a job finds there
-    threads: int | None  # None: a job shares the cores out
+    device: str | None  # None: each training picks the best that it finds
+    threads: int | None  # None: each training divides the cores among its workers
     gpu: str | None
     slot: int  # which of its machine's workers it is
     cores: int
@@ -108,6 +108,7 @@ class TeamScheduler(SchedulerPlugin):
         self.on_change()
 
     async def _list_workers(self, known: int) -> dict[str, Any]:
+        """A long poll: waits for a version other than `known`, but always answers in time to show that it lives."""
         if known == self._version:
             with suppress(TimeoutError):
                 async with asyncio.timeout(TIMEOUTS.long_poll):

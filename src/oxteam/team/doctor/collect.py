@@ -1,4 +1,4 @@
-"""Visiting each machine of a team, and timing the link between each pair."""
+"""Examining each machine of a team, and timing the link between each pair."""
 
 import itertools
 from contextlib import closing

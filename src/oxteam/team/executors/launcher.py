@@ -32,7 +32,7 @@ class ExecutorSpec:
 
 
 class Launcher:
-    """Those of one machine. Safe to call from several threads."""
+    """Starts and stops the executors of one machine. Safe to call from several threads."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -40,7 +40,7 @@ class Launcher:
         self._revoked: frozenset[str] = frozenset()
 
     def preload(self, imports: Sequence[str]) -> Any:
-        """Begin to import these for later executors, if none was asked for before. Returns the way to start them.
+        """Start importing `imports` for later executors; only the first call does. Returns a multiprocessing context.
 
         Forking from one server that has imported the libraries starts an executor in milliseconds and shares their
         memory. It is not safe on macOS, nor beside a GPU driver, which some libraries touch as they are imported.

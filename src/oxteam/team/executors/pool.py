@@ -1,4 +1,4 @@
-"""The executors at work on one job, as its caller sees them: starting them, serving them, and noticing their loss."""
+"""A driver's executors: starting them, answering their requests, and noticing their loss."""
 
 import sys
 from collections import Counter
@@ -107,7 +107,7 @@ class ExecutorPool:
                 executor.started.add_done_callback(partial(self._note_started, executor))
 
     def stop(self, executor: Executor, failures: int = 1) -> None:
-        """End `executor`. The more `failures` its worker gathers, the longer until it is hired again."""
+        """End `executor`. The more `failures` its worker has had, the longer until `start` uses it again."""
         del self.executors[executor.name]
         session = executor.worker.session
         self._failures[session] += failures
@@ -120,7 +120,7 @@ class ExecutorPool:
         self._failures.pop(executor.worker.session, None)
 
     def wrap(self, content: Any, cuts: Callable[[Any], Iterable[memoryview]]) -> Manifest:
-        """`content` for `ExecutorContext.unwrap`. Between machines, its `cuts` travel by hash, and so only once."""
+        """Prepare `content` for `ExecutorContext.unwrap`. Between machines, `cuts` splits it into cached pieces."""
         return [content] if self.is_local else self._blob_server.wrap(cuts(content))
 
     def tell_once(self, text: str) -> None:
@@ -190,7 +190,7 @@ class ExecutorPool:
             self._stopping = [*(earlier for earlier in self._stopping if not earlier.done()), stopping]
 
     def _find_frozen(self) -> Executor | None:
-        # Only time spent listening counts, so a caller that was itself busy or suspended blames nobody.
+        # Only time spent listening counts, so a driver that was itself busy or suspended gives up nobody.
         now = monotonic()
         listened, self._last_check = min(now - self._last_check, TIMEOUTS.heartbeat), now
         linked = [executor for executor in self.executors.values() if executor.links]

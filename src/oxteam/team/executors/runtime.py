@@ -1,4 +1,4 @@
-"""An executor's end of a job: its link to the caller, its heartbeat, and what every kind of executor says and hears."""
+"""Inside an executor: its link to the driver, its heartbeat, and the messages that all kinds of executor share."""
 
 import asyncio
 import os
@@ -26,12 +26,12 @@ from oxteam.team.transfer.remote_import import DriverModuleFinder
 from oxteam.timeouts import TIMEOUTS
 
 _PROBE_SECONDS = 0.2
-_SHARD_BYTES, _COLD_BYTES = 2**21, 2**25  # like gradients, a probe comes from memory and not from the cache
+_SHARD_BYTES, _COLD_BYTES = 2**21, 2**25  # a probe cycles through more than the CPU's cache, as gradients do
 
 
 @dataclass(frozen=True)
 class SameMachine:
-    """The caller's first word, which lets its modules and relative paths work as they do for it."""
+    """The first message of a driver on this machine, so that its modules and relative paths work here too."""
 
     folder: str
     import_path: list[str]
@@ -40,6 +40,8 @@ class SameMachine:
 
 @dataclass(frozen=True)
 class OtherMachine:
+    """The first message of a driver elsewhere, from which these modules are then imported."""
+
     own_modules: frozenset[str]
 
 
@@ -94,7 +96,7 @@ class Failed:
 
 
 class ExecutorContext:
-    """The job's own messages go to `inbox`, unless `intercept` deals with them on the network's thread."""
+    """The work's own messages go to `inbox`, unless `intercept` deals with them on the network's thread."""
 
     def __init__(self, security: TeamSecurity, host: str, ports: Sequence[int], scratch: str) -> None:
         self.inbox: SimpleQueue[Any] = SimpleQueue()
@@ -119,7 +121,7 @@ class ExecutorContext:
             work(self)
         except BaseException as error:
             self.send(Failed.of(error))
-        threading.Event().wait()  # until the caller hangs up
+        threading.Event().wait()  # until the driver disconnects
 
     def send(self, message: object) -> None:
         assert self._driver is not None

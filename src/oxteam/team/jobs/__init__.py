@@ -1,1 +1,1 @@
-"""The job queue: the leader decides and remembers, and an agent on each machine does as it says."""
+"""The job queue: the leader stores and places the jobs, and an agent on each machine runs them."""

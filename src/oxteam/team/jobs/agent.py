@@ -1,4 +1,4 @@
-"""A machine's end of the queue. It asks the leader what should run here, and makes it so.
+"""A machine's side of the queue: it asks the leader what should run here, and starts and stops tasks to match.
 
 The answer is always the whole list, so a lost message or a restart of the leader changes nothing.
 """

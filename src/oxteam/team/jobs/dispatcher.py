@@ -1,4 +1,4 @@
-"""The leader's queue at work: it hears agents, users and trainings, and decides afresh after each change."""
+"""The leader's queue service: it answers agents, users and drivers, and places jobs again after each change."""
 
 import asyncio
 import json
@@ -31,11 +31,9 @@ _DAY = 86_400
 class Machine:
     agent: str = ""
     capacity: Resources | None = None
-    away: bool = False
+    away: bool = False  # its owner is using it
     comm: Comm | None = None
-    silent_for: float = (
-        0.0  # summed tick by tick, and not read from the clock, so that a leader that slept blames nobody
-    )
+    silent_for: float = 0.0  # counts ticks and not the clock, so that a leader that was suspended gives up nobody
 
     @property
     def is_here(self) -> bool:
@@ -59,7 +57,7 @@ class Dispatcher:
     async def run(self) -> None:
         for tick in range(2**62):
             await asyncio.sleep(TIMEOUTS.queue_tick)
-            with suppress(UserError):  # a full disk: those who ask for something hear of it
+            with suppress(UserError):  # a full disk, which is reported to whoever next changes the queue
                 for name, machine in list(self.machines.items()):
                     machine.silent_for += TIMEOUTS.queue_tick
                     if machine.silent_for > TIMEOUTS.machine_silence:
@@ -74,6 +72,7 @@ class Dispatcher:
         asyncio.get_running_loop().call_soon(self.review)
 
     def review(self) -> None:
+        """Start the jobs that fit, then grant what is left to trainings."""
         self.leases.release_expired()
         here = {name: machine for name, machine in self.machines.items() if machine.is_here}
         capacities = {name: machine.capacity for name, machine in here.items() if machine.capacity}
@@ -83,10 +82,7 @@ class Dispatcher:
         for number, shares in decision.starts.items():
             self.lifecycle.start(number, shares, {name: machine.agent for name, machine in here.items()})
         self._waits, uses = decision.waits, self.uses()
-        free = {
-            name: placement.left_of(capacity, [u for u in uses if u.machine == name])
-            for name, capacity in capacities.items()
-        }
+        free = {name: placement.free_on(name, capacity, uses) for name, capacity in capacities.items()}
         workers = [worker for worker in self.workers() if worker.machine not in away]
         self.leases.grant(workers, free, decision.reserved.keys(), self.lifecycle.unfinished)
         self._changed.set()
@@ -106,6 +102,7 @@ class Dispatcher:
         return [*self.leases.uses(), *self.lifecycle.uses()]
 
     async def _once_changed(self, read: Callable[[], Any], known: Any, seconds: float | None = None) -> Message:
+        """A long poll: answers with `read()` once that differs from `known`, or the time is up."""
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds or TIMEOUTS.long_poll):
                 while json.loads(json.dumps(read())) == known:

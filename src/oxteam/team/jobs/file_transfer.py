@@ -82,7 +82,7 @@ def pieces_of(path: Path) -> list[str]:
 
 
 def _pieces(path: Path) -> list[_Piece]:
-    """Of what it holds now: a log may be growing."""
+    """Stops at the first short piece, as the file may be a log that is still growing."""
     pieces: list[_Piece] = []
     with path.open("rb") as file:
         while (not pieces or pieces[-1].size == _PIECE) and (content := file.read(_PIECE)):

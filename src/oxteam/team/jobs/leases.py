@@ -1,4 +1,4 @@
-"""Trainings that use the team's workers, as the leader sees them: what each holds, and how it is getting on."""
+"""The leader's record of trainings' leases: the workers granted to each, and its progress for the status page."""
 
 import time
 from collections import deque
@@ -9,7 +9,7 @@ from typing import Any
 from distributed.comm import Comm
 
 from oxteam.team.cluster.scheduler import WorkerInfo
-from oxteam.team.jobs.placement import Usage, left_of
+from oxteam.team.jobs.placement import Usage, free_on
 from oxteam.team.jobs.records import JobRecord, LaunchMode, Resources
 from oxteam.timeouts import TIMEOUTS
 
@@ -23,7 +23,7 @@ class Grant:
     threads: int
     device: str | None
     gpu: str | None = None
-    of_its_job: bool = False  # and so counted already
+    of_its_job: bool = False  # part of the share of the job that runs the training, and so already counted as used
 
     @property
     def use(self) -> Usage:
@@ -32,6 +32,8 @@ class Grant:
 
 @dataclass
 class Lessee:
+    """A training that holds a lease."""
+
     id: str
     title: str
     job: int | None
@@ -62,10 +64,8 @@ class LeaseTable:
         self.ended: deque[Lessee] = deque(maxlen=_ENDED_RUNS_KEPT)
 
     def record_report(self, report: Mapping[str, Any], comm: Comm | None) -> Lessee:
-        """One that the leader does not know, as after its restart, keeps what it says that it holds."""
-        if returning := next(
-            (lessee for lessee in self.ended if lessee.id == report["id"]), None
-        ):  # it had to dial again
+        """A lessee that the leader does not know, as after its restart, keeps the grants that it reports."""
+        if returning := next((each for each in self.ended if each.id == report["id"]), None):  # it has reconnected
             self.ended.remove(returning)
             self.active[returning.id] = returning
         if report["id"] not in self.active:
@@ -94,32 +94,31 @@ class LeaseTable:
         ]
 
     def withdraw_from(self, away: Collection[str]) -> None:
-        """A training keeps its last machines, without which it would lose its place."""
+        """Take back the grants on those machines, unless a training has no others: it would lose its state."""
         for lessee in self.active.values():
-            lessee.grants = {
-                name: grant for name, grant in lessee.grants.items() if grant.machine not in away
-            } or lessee.grants
+            others = {name: grant for name, grant in lessee.grants.items() if grant.machine not in away}
+            lessee.grants = others or lessee.grants
 
     def grant(
         self,
         workers: Sequence[WorkerInfo],
         free: dict[str, Resources],
-        closed: Collection[str],
+        reserved: Collection[str],
         jobs: Mapping[int, JobRecord],
     ) -> None:
-        """Give out what is `free`, to the earliest guest first. Nothing more goes from machines that are `closed`."""
+        """Give out what is `free`, to the earliest lessee first, but not on machines `reserved` for a waiting job."""
         for lessee in self.active.values():
             job = jobs.get(lessee.job or 0)
             own = {part.machine: part.resources for part in job.parts} if job else {}
             for worker in workers:
-                machine, held = worker.machine, [grant.use for grant in lessee.grants.values()]
+                machine = worker.machine
                 if worker.name in lessee.grants:
                     continue
                 if machine in own:
-                    resources = left_of(own[machine], [use for use in held if use.machine == machine])
+                    resources = free_on(machine, own[machine], [grant.use for grant in lessee.grants.values()])
                     if grant := _grant(worker, resources, of_its_job=True):
                         lessee.grants[worker.name] = grant
-                elif machine not in closed and (not own or (job and job.spec.launch is LaunchMode.growing)):
+                elif machine not in reserved and (not own or (job and job.spec.launch is LaunchMode.growing)):
                     resources = free.setdefault(machine, Resources(0))
                     taken = any(worker.name in other.grants for other in self.active.values())
                     if not taken and (grant := _grant(worker, resources, of_its_job=False)):

@@ -1,4 +1,4 @@
-"""The life of jobs, from submission to their end. It knows nothing of sockets, and saves each change at once."""
+"""The state machine of jobs, from submission to their end. It saves each change at once."""
 
 import math
 import time
@@ -16,7 +16,7 @@ MOST_UNFINISHED = 10_000
 
 
 class JobLifecycle:
-    """Changes are made to copies: what cannot be saved, nobody must hear of."""
+    """Changes are made to a copy of the job, so that a change that cannot be saved is never seen."""
 
     def __init__(self, store: JobStore) -> None:
         self.store = store
@@ -65,10 +65,10 @@ class JobLifecycle:
             raise UserError(f"Job {number} has already ended ({job.state}).")
         if job.id in self.unfinished:
             job.next_state, job.reason = JobState.cancelled, "cancelled"
-            self._settle(job)
+            self._advance(job)
 
     def assignments(self, machine: str, agent: str) -> dict[str, dict[str, Any]]:
-        """All that the agent should hold now. It ends anything else."""
+        """All that the agent should be running now. It ends anything else."""
         return {
             f"{job.id}.{job.attempt}": {
                 "job": job.id,
@@ -85,7 +85,7 @@ class JobLifecycle:
         }
 
     def record_report(self, report: Mapping[str, Any]) -> None:
-        """An agent's news of its part. Hearing it twice, or of an attempt that was given up, changes nothing."""
+        """An agent's report on its part. A repeated one, or one on an attempt that was given up, changes nothing."""
         job = deepcopy(self.unfinished.get(report["job"]))
         if job is None or job.state is not JobState.running or job.attempt != report["attempt"]:
             return
@@ -99,15 +99,15 @@ class JobLifecycle:
         if problem and problem not in job.reason and job.next_state in (None, JobState.failed):
             job.reason = f"{job.reason}; then {problem}" if job.next_state else problem
             job.next_state, job.exit_code = JobState.failed, job.exit_code or part.exit_code
-        self._settle(job)
+        self._advance(job)
 
     def lose(self, machine: str, but_for: str | None = None) -> None:
-        """Give up what ran on `machine`, but for what the agent of that name runs."""
+        """Give up what ran on `machine`, except what the agent `but_for` runs."""
         for job in deepcopy(self.running()):
             for part in job.parts:
                 if part.machine == machine and part.agent != but_for and part.runs and part.written is None:
                     part.written = []
-                    # Its neighbours may have failed first, for want of it.
+                    # Other ranks may have failed first because this one was gone; the loss is then the real cause.
                     if job.next_state is None or (job.next_state is JobState.failed and part.exit_code is None):
                         again = job.attempt <= job.spec.retries and part.exit_code is None
                         job.next_state, job.reason = (
@@ -115,9 +115,9 @@ class JobLifecycle:
                             f"{machine} was lost",
                         )
                         job.reason += "" if again or job.spec.retries else "; --retries would run such a job again"
-                    self._settle(job)
+                    self._advance(job)
 
-    def _settle(self, job: JobRecord) -> None:
+    def _advance(self, job: JobRecord) -> None:
         if all(part.written is not None for part in job.parts if part.runs):
             job.state, job.next_state = job.next_state or JobState.done, None
             if job.state is JobState.queued:

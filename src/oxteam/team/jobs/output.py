@@ -13,7 +13,7 @@ _LONGEST_LINE = 65_536
 
 
 class OutputCapture:
-    """Passes the start on at once, and keeps the end until it is closed."""
+    """Writes the first FIRST_BYTES at once. Of the rest it keeps the last LAST_BYTES, which `close` writes."""
 
     def __init__(self, sink: IO[bytes]) -> None:
         self._sink, self._lock = sink, threading.Lock()

@@ -31,7 +31,7 @@ class _Reservation:
 @dataclass
 class Decision:
     starts: dict[int, dict[str, Resources]] = field(default_factory=dict)
-    waits: dict[int, str] = field(default_factory=dict)  # and for what
+    waits: dict[int, str] = field(default_factory=dict)  # why each other job waits
     reserved: dict[str, _Reservation] = field(default_factory=dict)
 
 
@@ -66,7 +66,7 @@ def decide(
                 on[name].append(Usage(name, shares[name], now + (request.seconds or math.inf)))
             continue
         if len(able) < request.nodes:
-            blocked[request] = _beyond_the_team(request, machines, len(able))
+            blocked[request] = _why_it_never_fits(request, machines, len(able))
         elif len(present) < request.nodes:
             blocked[request] = f"waits for the owner to finish using {some(sorted({*able} - {*present}))}"
         elif len(shares) >= request.nodes:
@@ -76,7 +76,9 @@ def decide(
         else:
             blocked[request] = f"waits for {_in_words(request)} to come free"
         decision.waits[job] = blocked[request]
-        soonest = sorted((_then(request, machines[n], on[n], now)[0], n) for n in present if n not in decision.reserved)
+        soonest = sorted(
+            (_earliest_fit(request, machines[n], on[n], now)[0], n) for n in present if n not in decision.reserved
+        )
         if len(soonest) >= request.nodes:
             reservation = _Reservation(job, request, soonest[request.nodes - 1][0])
             decision.reserved |= {name: reservation for _, name in soonest[: request.nodes]}
@@ -87,6 +89,10 @@ def left_of(whole: Resources, uses: Sequence[Usage]) -> Resources:
     for use in uses:
         whole -= use.resources
     return whole
+
+
+def free_on(machine: str, whole: Resources, uses: Sequence[Usage]) -> Resources:
+    return left_of(whole, [use for use in uses if use.machine == machine])
 
 
 def share_of(request: ResourceRequest, free: Resources, whole: Resources) -> Resources | None:
@@ -102,7 +108,9 @@ def _preference(request: ResourceRequest, free: Resources) -> tuple[int, int]:
     return (-len(free.gpus), -free.cores) if request.cores is None else (len(free.gpus), free.cores)
 
 
-def _then(request: ResourceRequest, whole: Resources, uses: Sequence[Usage], now: float) -> tuple[float, list[Usage]]:
+def _earliest_fit(
+    request: ResourceRequest, whole: Resources, uses: Sequence[Usage], now: float
+) -> tuple[float, list[Usage]]:
     """When a machine can fit `request`, and what may still run on it. Jobs with no time limit end oldest first."""
     staying = sorted(uses, key=lambda use: use.until)
     while not share_of(request, left_of(whole, staying), whole):
@@ -124,7 +132,9 @@ def _delays_nobody(
     if request.seconds is not None and request.seconds <= gap:
         return True
     return (
-        share_of(reservation.request, left_of(whole, _then(reservation.request, whole, uses, now)[1]) - share, whole)
+        share_of(
+            reservation.request, left_of(whole, _earliest_fit(reservation.request, whole, uses, now)[1]) - share, whole
+        )
         is not None
     )
 
@@ -138,7 +148,7 @@ def _in_words(request: ResourceRequest) -> str:
     return f"{machines} with {' and '.join(needs)}" if needs else machines
 
 
-def _beyond_the_team(request: ResourceRequest, machines: Mapping[str, Resources], able: int) -> str:
+def _why_it_never_fits(request: ResourceRequest, machines: Mapping[str, Resources], able: int) -> str:
     text = f"waits for {_in_words(request)}, and the team has {able or 'none'}"
     if not machines or able == len(machines):
         return f"{text}; run `oxteam join` on another"

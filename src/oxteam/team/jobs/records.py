@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, Self
 
-ListingHashes = list[str]  # the hashes of the pieces of a list of files
+ListingHashes = list[str]  # names a listing of files, by the hashes of the listing's own pieces
 
 
 class JobState(StrEnum):
@@ -56,7 +56,7 @@ class JobSpec:
     files: ListingHashes
     request: ResourceRequest = ResourceRequest()
     launch: LaunchMode = LaunchMode.once
-    requirements: str | None = None  # among the files
+    requirements: str | None = None  # the path of the requirements file, within `files`
     priority: int = 0
     retries: int = 0
     name: str = ""
@@ -72,9 +72,9 @@ class JobPart:
     """A running job's share of one machine. Its agent fills in the last three, in that order."""
 
     machine: str
-    agent: str  # changes when the machine's `join` starts again, which nothing on it survives
+    agent: str  # changes when the machine's `join` starts again, which ends all of its jobs
     resources: Resources
-    runs: bool = True  # or is only held, for a training
+    runs: bool = True  # False: only reserved, as a worker for the job's training
     rendezvous: list[Any] | None = None  # an address and a free port, once it is ready to start
     exit_code: int | None = None
     written: ListingHashes | None = None

@@ -73,7 +73,7 @@ class Task:
         threading.Thread(target=shutil.rmtree, args=(self._folder, True), daemon=True).start()
 
     async def _prepare(self) -> dict[Path, tuple[int, int]]:
-        """Returns the files as they stand before the job. The keeper is started last, with no pause after it."""
+        """Returns the files as they stand before the job. No await may follow the runner's start."""
         listing = await file_transfer.read_listing(self._rpc, self._spec.files)
         with storage.writing(self._work):
             for name in ("", *listing["folders"]):
@@ -134,7 +134,7 @@ class Task:
             await self._report(last)
 
     async def _relay_output(self) -> None:
-        """Until the keeper ends. It caps the output, so all of it can wait here for a leader that is away."""
+        """Until the runner ends. It caps the output, so all of it can wait here for a leader that is away."""
         unsent, start, ended = bytearray(), 0, Future[None]()
 
         def read() -> None:

@@ -133,7 +133,7 @@ def _rules_above(folder: Path) -> Rules:
 
 
 def _moved(word: str, moved: Sequence[tuple[Path, str]], sent: set[str]) -> str:
-    """A word that names something sent by an outside path, or a flag with one, points to where that has gone."""
+    """Rewrite an argument (or `--flag=path`) that names a sent file by an outside path, to its path in the job."""
     flag, equals, value = word.partition("=") if word.startswith("-") else ("", "", word)
     if not (Path(value).is_absolute() or value.startswith("..")):
         return word

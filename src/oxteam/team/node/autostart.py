@@ -17,9 +17,8 @@ def service_file(system: str, command: Sequence[str]) -> tuple[str, str]:
         job = {"Label": "oxteam", "ProgramArguments": [*command], "EnvironmentVariables": variables}
         job |= {"RunAtLoad": True, "KeepAlive": True, "ThrottleInterval": _RETRY_SECONDS}  # type: ignore[dict-item]
         place = "~/Library/LaunchAgents/oxteam.plist"
-        return plistlib.dumps(
-            job
-        ).decode(), f"Save this as {place}. It starts when you log in, or now with:\n  launchctl load {place}"
+        advice = f"Save this as {place}. It starts when you log in, or now with:\n  launchctl load {place}"
+        return plistlib.dumps(job).decode(), advice
     if system == "win32":
         register = "schtasks /create /tn oxteam /xml oxteam.xml"
         advice = f"Save this as oxteam.xml. It starts when you log in, once you have run:\n  {register}"

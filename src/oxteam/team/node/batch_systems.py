@@ -45,10 +45,8 @@ def batch_job(request: BatchRequest, token: str) -> Any:
     if request.system == "slurm":
         directives += [f"--gres=gpu:{request.gpus}"] * bool(request.gpus)
     else:
-        chunk = (
-            f"select=1:ncpus={request.cores}:mem={math.ceil(request.memory / 2**20)}mb"
-            + f":ngpus={request.gpus}" * bool(request.gpus)
-        )
+        gpus = f":ngpus={request.gpus}" if request.gpus else ""
+        chunk = f"select=1:ncpus={request.cores}:mem={math.ceil(request.memory / 2**20)}mb{gpus}"
         settings["resource_spec"] = request.resources or chunk
     job = (SLURMJob if request.system == "slurm" else PBSJob)(
         scheduler="unused",
@@ -77,7 +75,7 @@ def batch_job(request: BatchRequest, token: str) -> Any:
 
 
 def run_batch_jobs(request: BatchRequest, token: str, workers: int, submitted: Callable[[str], None]) -> None:
-    """Keep the batch jobs until interrupted, then cancel them."""
+    """Submit the batch jobs, wait until interrupted, then cancel them."""
     jobs = [batch_job(request, token) for _ in range(workers)]
     if not shutil.which(program := jobs[0].submit_command.split()[0]):
         raise UserError(f"{program} is not on this machine. Run this on the cluster's login node, with --team INVITE.")

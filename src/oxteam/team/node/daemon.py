@@ -1,7 +1,7 @@
-"""The process that holds a machine's Dask workers, and keeps them connected.
+"""The daemon: the process that holds a machine's Dask workers and its queue agent, and keeps them connected.
 
-It takes orders as lines of JSON on standard input and ends when that closes, so it cannot outlive its owner,
-however the owner dies.
+It takes commands as lines of JSON on standard input and ends when that closes, so it cannot outlive its parent,
+however the parent dies.
 """
 
 import asyncio
@@ -65,11 +65,11 @@ class Daemon:
 
     @contextmanager
     def _ending_on_error(self) -> Iterator[None]:
-        """At once: a task group would wait for the other tasks, for ever if one missed its cancellation."""
+        """Exit at once: a task group would wait for the other tasks, for ever if one missed its cancellation."""
         try:
             yield
         except UserError:
-            self._exit(REFUSED)  # the owner asks the leader why
+            self._exit(REFUSED)  # the parent asks the leader why
         except Exception as error:
             _say(f"oxteam: a worker could not start: {error!r}")
             self._exit(1)
@@ -106,7 +106,7 @@ class Daemon:
             with suppress(OSError, LeaderUnreachable):
                 scheduler, own_host = await asyncio.to_thread(membership.greet, to_work=True)
                 async with aclosing(follow_workers(scheduler, security)) as updates:
-                    await anext(updates)  # who is revoked, before any port opens
+                    await anext(updates)  # learn who is revoked before any port opens
                     agent.connect(scheduler, own_host)
                     for spec in specs:
                         await self._start_worker(spec, membership.name, scheduler, own_host, security)
@@ -178,14 +178,10 @@ class Daemon:
 async def _watch_owner(detector: idle_detection.IdleDetector) -> None:
     while True:
         await asyncio.sleep(TIMEOUTS.owner_check)
-        was_needed = detector.owner_is_active
+        was_active = detector.owner_is_active
         await asyncio.to_thread(detector.measure)
-        if detector.owner_is_active != was_needed:
-            _say(
-                "Stepping aside: your own programs need this machine."
-                if detector.owner_is_active
-                else "Taking work again."
-            )
+        if detector.owner_is_active != was_active:
+            _say("Taking work again." if was_active else "Stepping aside: your own programs need this machine.")
 
 
 async def _close(worker: Any) -> None:
@@ -200,7 +196,7 @@ def _say(text: str) -> None:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the owner, who may still need the workers
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which may still need the workers
     if "--low-priority" in sys.argv:
         idle_detection.lower_priority()  # before any thread starts, as Linux gives each its own
     quieten_dask()

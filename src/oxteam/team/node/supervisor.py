@@ -1,4 +1,4 @@
-"""Starting and stopping the process that holds this machine's workers."""
+"""Starting, restarting and stopping this machine's daemon; and `oxteam.join`."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""How a layer above adds a door to the leader, for guests who are not members."""
+"""How a higher layer adds a web page to the leader, for clients that are not members: the browsers' gateway."""
 
 import ssl
 from collections.abc import Callable, Mapping

@@ -48,7 +48,7 @@ class PageState:
         systems, uses = {worker.machine: worker.system for worker in dispatcher.workers()}, dispatcher.uses()
         for name, machine in sorted(dispatcher.machines.items()):
             if capacity := machine.capacity:
-                busy = capacity.cores - placement.left_of(capacity, [use for use in uses if use.machine == name]).cores
+                busy = capacity.cores - placement.free_on(name, capacity, uses).cores
                 state = "silent" if not machine.is_here else "owner's" if machine.away else "busy" if busy else "idle"
                 shown.append(
                     {"name": name, "system": systems.get(name, ""), "state": state, "busy": busy, **vars(capacity)}
@@ -56,7 +56,7 @@ class PageState:
         return shown
 
     def _token(self) -> str:
-        """Made only when somebody looks."""
+        """An invite, which is made only when somebody opens the page."""
         try:
             if self._invite and time.time() < self._invite[1] + _RENEW_SECONDS:
                 self._authority.check_invite(self._invite[0].secret)

@@ -1,4 +1,4 @@
-"""Being a good guest on somebody's desktop: low priority, and noticing when its owner needs it."""
+"""Sharing a desktop with its owner: low priority, a cap on cores, and detecting the owner's own use."""
 
 import os
 import sys
@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 _NICENESS = 19
-_SAMPLES = 5  # that must agree
+_SAMPLES = 5  # in a row that must agree, before the state changes
 _BUSY, _CALM = 0.4, 0.2  # the owner's use, as a share of the cores on offer
 
 
@@ -56,7 +56,7 @@ class IdleDetector:
     def measure(self) -> None:
         now, busy = time.monotonic(), _busy_seconds()
         seconds, used = now - self._then, busy - self._busy_then
-        # Going through every process is dear, so it waits until the machine as a whole is busy.
+        # Going through every process is expensive, so it is skipped unless the machine as a whole is busy.
         theirs = _owners_seconds() if used / seconds > self._kept_back + _CALM * self._offered else {}
         grown = sum(total - self._theirs_then[each] for each, total in theirs.items() if each in self._theirs_then)
         self._then, self._busy_then, self._theirs_then = now, busy, theirs

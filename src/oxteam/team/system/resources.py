@@ -50,7 +50,7 @@ def gpus() -> list[str]:
 
 @dataclass(frozen=True)
 class WorkerSpec:
-    """A worker that a machine is to run. A job chooses what is None."""
+    """A worker that a machine is to run. What is None is chosen by each training."""
 
     name: str
     device: str | None = None

@@ -1,6 +1,6 @@
-"""Getting a caller's files, modules and weights to workers that share no disk with it.
+"""Getting a driver's files, modules and weights to workers that share no disk with it.
 
-An executor asks for what it lacks when it needs it, so work starts before everything has arrived. The caller answers
+An executor asks for what it lacks when it needs it, so work starts before everything has arrived. The driver answers
 with a hash, and the content follows only if the executor's cache does not hold it.
 """
 
@@ -21,7 +21,7 @@ _WORTH_HASHING = 32_768
 
 
 class SharedFiles:
-    """Files of the caller's that a job's executors may read. It travels as their names."""
+    """The driver's files that its executors may read. Only their paths are pickled."""
 
     _live: ClassVar[weakref.WeakSet["SharedFiles"]] = weakref.WeakSet()
     fetcher: ClassVar["BlobFetcher | None"] = None  # set in an executor on a team of machines
@@ -44,7 +44,7 @@ class SharedFiles:
 
 
 class BlobServer:
-    """The caller's side. Its public methods answer executors' requests of the same names."""
+    """The driver's side. Its public methods answer executors' requests of the same names."""
 
     def __init__(self) -> None:
         self._content: dict[str, Callable[[], bytes | memoryview]] = {}

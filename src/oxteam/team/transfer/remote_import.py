@@ -1,4 +1,4 @@
-"""The user's own modules, as against installed packages: telling them apart, and importing them from afar."""
+"""The user's own modules, as against installed packages: telling them apart, and importing them from the driver."""
 
 import importlib.abc
 import importlib.machinery
@@ -52,7 +52,7 @@ def install_line(module: str) -> str:
 
 
 class DriverModuleFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """Imports `names` from the caller, ahead of any older copies on this machine."""
+    """Imports `names` from the driver, ahead of any older copies on this machine."""
 
     def __init__(self, names: frozenset[str], fetch: Callable[[str], ModuleSource | None]) -> None:
         self._names, self._fetch = names, fetch

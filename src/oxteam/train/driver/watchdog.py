@@ -1,4 +1,4 @@
-"""Noticing a trainer whose process lives but whose work hangs, as on a dead network disk or a wedged GPU."""
+"""Noticing a worker whose process lives but whose work hangs, as on a dead network disk or a wedged GPU."""
 
 from collections.abc import Collection
 from time import monotonic
@@ -9,7 +9,10 @@ _TIMES_EXPECTED = 20
 
 
 class Watchdog:
-    """For one wait. When that is long overdue, all are asked whether they are idle: those who wait on a peer are."""
+    """Watches one wait. When that is long overdue, the driver asks every worker whether it is idle.
+
+    A worker that only waits for a peer says so, and a hung one says nothing.
+    """
 
     def __init__(self, expected_seconds: float) -> None:
         self._due = monotonic() + max(TIMEOUTS.stuck_step, _TIMES_EXPECTED * expected_seconds)
@@ -28,7 +31,7 @@ class Watchdog:
             self._idle[name] = monotonic()
 
     def stuck(self, names: Collection[str]) -> str | None:
-        """One that did not answer. If nobody did, the work is merely slow, and nobody could take it over."""
+        """A worker that did not answer. If none answered, the work is merely slow, and nobody could take it over."""
         if not self._idle or monotonic() < max(self._idle.values()) + TIMEOUTS.stuck_answer:
             return None
         return next((name for name in names if name not in self._idle), None)

@@ -163,6 +163,14 @@ def test_a_real_version_mismatch_is_refused_and_a_patch_level_is_not(lab, monkey
     oxteam.Team.connect(lab.invite).close()
 
 
+def test_a_machine_with_another_oxteam_is_told_to_install_from_its_folder():
+    ours = versions.installed() | {"oxteam": "0.2.1"}
+    assert versions.mismatch("old", ours | {"oxteam": "0.1.0"}, ours) == (
+        "old has oxteam 0.1.0 where the leader has 0.2.1. "
+        "On old, update oxteam's folder to version 0.2, and there run: pip install ."
+    )
+
+
 def test_a_local_team_dials_only_loopback_and_imports_no_torch(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\n"

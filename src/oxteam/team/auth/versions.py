@@ -27,6 +27,8 @@ def mismatch(machine: str, theirs: Mapping[str, str], leaders: Mapping[str, str]
     )
     if "python" in differing:
         fix = f"install oxteam under Python {release(leaders, 'python')}"
+    elif "oxteam" in differing:  # it is installed from a clone, and not from a package index
+        fix = f"update oxteam's folder to version {release(leaders, 'oxteam')}, and there run: pip install ."
     else:
         fix = "run: pip install " + " ".join(f'"{name}=={release(leaders, name)}.*"' for name in differing)
         fix += " torchvision" if "torch" in differing else ""  # named, so that pip picks the one that fits

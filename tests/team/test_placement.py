@@ -40,7 +40,7 @@ def test_gpus_are_given_out_once_and_their_machine_is_spared():
 
 
 @pytest.mark.parametrize(
-    "ask, reason",
+    "wanted, reason",
     [
         (ResourceRequest(cores=9), "9 cores, and the team has none; the most on one is 4 cores, 16.0 GB and 2 GPUs"),
         (ResourceRequest(nodes=3), "3 machines with 1 core, and the team has 2"),
@@ -48,8 +48,8 @@ def test_gpus_are_given_out_once_and_their_machine_is_spared():
         (ResourceRequest(gpus=1), "the owner to finish using b"),
     ],
 )
-def test_a_job_that_cannot_fit_says_why_and_holds_nobody_up(request, reason):
-    decision = decide([(1, request), (2, ResourceRequest(cores=4))], TEAM, [], {"b"}, 0)
+def test_a_job_that_cannot_fit_says_why_and_holds_nobody_up(wanted, reason):
+    decision = decide([(1, wanted), (2, ResourceRequest(cores=4))], TEAM, [], {"b"}, 0)
     assert reason in decision.waits[1] and [*decision.starts] == [2]
 
 

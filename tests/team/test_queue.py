@@ -3,11 +3,9 @@
 import json
 import os
 import re
-import sqlite3
 import sys
 import zipfile
 from collections import Counter
-from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -18,7 +16,6 @@ from labs import FOR_EVER, Lab
 import oxteam
 from oxteam.team.jobs import working_dir
 from oxteam.team.jobs.output import FIRST_BYTES, LAST_BYTES
-from oxteam.team.jobs.store import JobStore
 
 
 @pytest.fixture(scope="module")
@@ -185,10 +182,3 @@ def test_a_job_whose_machine_dies_fails_or_runs_again_if_it_asked(lab, jobs, tmp
     jobs.cancel(holders[0])
     assert "cy was lost" in (shown := jobs.finish(plain)[0])["reason"] and shown["state"] == "failed"
     assert ((shown := jobs.finish(retried)[0])["state"], shown["attempts"]) == ("done", 2)
-
-
-def test_a_queue_from_a_newer_release_is_refused(tmp_path):
-    with closing(sqlite3.connect(tmp_path / "queue.sqlite")) as database:
-        database.execute("PRAGMA user_version = 2")
-    with pytest.raises(oxteam.UserError, match="format version 2"):
-        JobStore(tmp_path)

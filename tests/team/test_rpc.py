@@ -4,6 +4,7 @@ import pytest
 
 from oxteam.team.net import dask_tls, rpc
 from oxteam.team.net.dask_tls import TeamSecurity
+from oxteam.team.net.pending import PendingRequests
 from oxteam.tls import Authority
 
 
@@ -31,3 +32,21 @@ def test_a_retrying_call_that_is_cancelled_just_as_its_connection_fails_ends(mon
         assert calling.cancelled()
 
     asyncio.run(cancel_as_it_fails())
+
+
+def test_replies_find_their_requests_in_any_order_and_only_once():
+    pending = PendingRequests()
+    (first, answered), (second, refused), (third, abandoned) = (pending.add() for _ in range(3))
+    pending.discard(third)
+    pending.resolve(second, None, error := OSError())
+    for ticket, value in [(first, "a"), (first, "again"), (third, "late")]:
+        pending.resolve(ticket, value)
+    assert answered.result(0) == "a" and refused.exception(0) is error and not abandoned.done()
+
+
+def test_losing_the_peer_fails_pending_and_later_requests():
+    pending = PendingRequests()
+    _, before = pending.add()
+    pending.close(ConnectionError)
+    _, after = pending.add()
+    assert isinstance(before.exception(0), ConnectionError) and isinstance(after.exception(0), ConnectionError)

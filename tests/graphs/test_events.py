@@ -17,7 +17,7 @@ from oxteam.graphs.recipe import Cuts
 
 
 def read(path, **cuts):
-    (event,) = sources.read(sources.find([path]), Cuts(**cuts), print)
+    (event,) = sources.read(sources.find([path]), Cuts(**cuts))
     return event
 
 

@@ -149,7 +149,7 @@ def test_deepweeds_own_table(weeds):
         (workbook({})[:-99], "not a whole xlsx workbook"),
         (b"\xd0\xcf\x11\xe0" + bytes(99), "old Excel file"),
         (bytes(range(256)), "not text"),
-        ("file,label\nsoil00.jpg,пырей\n".encode("cp1251"), "Save it as CSV UTF-8"),
+        ("file,label\nsoil00.jpg,Ѓ\n".encode("cp1251"), "--encoding, or save it as CSV UTF-8"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "bytes",
 )

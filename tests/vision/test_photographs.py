@@ -43,7 +43,7 @@ def unseen(tmp_path_factory):
 
 
 def labelled(folder):
-    return for_scoring(folder, None, skip_bad=False).parts[Part.test]
+    return for_scoring(Sources(folder), skip_bad=False).parts[Part.test]
 
 
 @pytest.mark.parametrize(

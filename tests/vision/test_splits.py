@@ -48,7 +48,7 @@ def test_a_folder_that_is_already_divided(divided, tmp_path):
     assert catalog == read_catalog(Sources(divided / "Train", val=divided / "valid", test=divided / "test"), 0)
     assert catalog.classes.names == [*COLOURS] and sizes(catalog) == (12, 6, 3)
     assert sizes(read_unsplit(Sources(divided), None, skip_bad=False)) == (18, 0, 0)
-    assert [*for_scoring(divided, None, skip_bad=False).parts[Part.test].labels] == catalog.test.paths
+    assert [*for_scoring(Sources(divided), skip_bad=False).parts[Part.test].labels] == catalog.test.paths
 
     rows = (f"{path.relative_to(divided)},{path.parent.name}\n" for path in sorted(divided.rglob("*.jpg")))
     (tmp_path / "all.csv").write_text("".join(rows))

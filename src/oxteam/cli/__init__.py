@@ -9,6 +9,7 @@ import typer
 import oxteam
 from oxteam.cli import bench, federate, jobs, machines, models, photographs, teams, tracks
 from oxteam.errors import UserError
+from oxteam.report.progress import say
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(photographs.app)
@@ -42,5 +43,5 @@ def main() -> None:
     try:
         app(prog_name="oxteam")
     except UserError as error:
-        print(f"oxteam: {error}", file=sys.stderr)
+        say(f"oxteam: {error}")
         sys.exit(2)

@@ -16,9 +16,10 @@ import typer
 from typer import Argument, Option
 
 from oxteam import federate, storage
-from oxteam.cli.options import AsJson, print_table, say, stop_on_sigterm
+from oxteam.cli.options import AsJson, print_table, stop_on_sigterm
 from oxteam.errors import UserError
 from oxteam.federate.job import party_name
+from oxteam.report.progress import say
 
 app = typer.Typer(no_args_is_help=True, help="Train one model on data that its owners cannot share.")
 

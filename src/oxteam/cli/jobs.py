@@ -10,8 +10,9 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from oxteam.cli.options import TeamName, print_table, say
+from oxteam.cli.options import TeamName, print_table
 from oxteam.errors import UserError, count
+from oxteam.report.progress import say
 from oxteam.team.system.limits import parse_duration, parse_size
 
 app = typer.Typer()

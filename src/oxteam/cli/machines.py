@@ -8,8 +8,9 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from oxteam.cli.options import AsJson, TeamName, print_table, say, stop_on_sigterm
+from oxteam.cli.options import AsJson, TeamName, print_table, stop_on_sigterm
 from oxteam.errors import UserError, count, size_in_words
+from oxteam.report.progress import say
 from oxteam.team.system.limits import parse_duration, parse_size
 
 app = typer.Typer()

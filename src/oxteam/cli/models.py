@@ -10,9 +10,10 @@ import typer
 from typer import Argument, Option
 
 from oxteam import storage
-from oxteam.cli.options import AsJson, Device, Processes, TeamName, local_team, open_team, print_table, say
+from oxteam.cli.options import AsJson, Device, Encoding, Processes, TeamName, local_team, open_team, print_table
 from oxteam.cli.photographs import Images, Labels, Photos, SkipBad, headline
 from oxteam.errors import UserError
+from oxteam.report.progress import say
 
 if TYPE_CHECKING:
     from oxteam.team.team import Team
@@ -29,6 +30,7 @@ def evaluate(
     run: RunFolder,
     images: Images,
     labels: Labels = None,
+    encoding: Encoding = None,
     as_json: AsJson = False,
     skip_bad: SkipBad = None,
     team: TeamName = None,
@@ -36,9 +38,9 @@ def evaluate(
     device: Device = None,
 ) -> None:
     """Score a trained model on labelled photographs."""
-    from oxteam.vision.data.sources import Part, for_scoring
+    from oxteam.vision.data.sources import Part, Sources, for_scoring
 
-    collection = for_scoring(images, labels, bool(skip_bad))
+    collection = for_scoring(Sources(images, labels, encoding=encoding), bool(skip_bad))
     found = collection.parts[Part.test]
     for note in collection.notes:
         say(note)

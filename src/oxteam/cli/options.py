@@ -2,18 +2,36 @@
 
 import os
 import signal
-import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from oxteam.errors import UserError
+from oxteam.report.progress import say
 
 if TYPE_CHECKING:
     from oxteam.team.team import Team
     from oxteam.train.core.sync_config import SyncConfig
 
+
+def _known_encoding(name: str | None) -> str | None:
+    if name is not None:
+        from oxteam.tables.encoding import check_encoding
+
+        check_encoding(name)
+    return name
+
+
+Encoding = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        callback=_known_encoding,
+        help="Of tables that are not Unicode, such as cp1250.",
+        show_default="Windows-1252",
+    ),
+]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Processes = Annotated[int | None, Option(min=1, metavar="N", help="Stay on this machine, with N workers.")]
 Device = Annotated[str | None, Option(metavar="D", help="cpu, cuda, cuda:1 or mps.", show_default="the best")]
@@ -60,10 +78,6 @@ def local_team(processes: int | None, device: str | None) -> "Team":
     assert cluster is not None
     cluster.preload([*TRAINER_IMPORTS, "oxteam.vision.linear_probe", "oxteam.vision.data.dataset"])
     return team
-
-
-def say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
 
 
 def stop_on_sigterm() -> None:

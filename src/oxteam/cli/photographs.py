@@ -14,15 +14,16 @@ from typer import Argument, Option
 from oxteam.cli.options import (
     Compress,
     Device,
+    Encoding,
     Processes,
     SyncEvery,
     TeamName,
     local_team,
     open_team,
     parse_sync_config,
-    say,
 )
 from oxteam.errors import UserError
+from oxteam.report.progress import say
 from oxteam.vision.recipe import CACHE_MB, Augment, ClassWeights, Mask, Recipe, Tune
 
 app = typer.Typer()
@@ -43,6 +44,7 @@ def train(
     images: Images,
     out: Annotated[Path, Option(metavar="RUN", help="The folder for the model, its report and its checkpoint.")],
     labels: Labels = None,
+    encoding: Encoding = None,
     val: Annotated[Path | None, Option(metavar="TABLE|DIR", help="Validation images.", show_default="15%")] = None,
     test: Annotated[Path | None, Option(metavar="TABLE|DIR", help="Images to score once, at the end.")] = None,
     folds: Annotated[int | None, Option(min=2, metavar="K", help="Cross-validate, in place of one model.")] = None,
@@ -88,7 +90,7 @@ def train(
     from oxteam.vision.request import Request, prepare
 
     request = Request(out, resume, overwrite, max_steps, cache_mb, parse_sync_config(sync_every, compress, transport))
-    plan = prepare(Sources(images, labels, val, test), choices, request)
+    plan = prepare(Sources(images, labels, val, test, encoding), choices, request)
     with open_team(team, processes, device) as chosen:
         from oxteam.vision import training
 

@@ -20,10 +20,10 @@ from oxteam.cli.options import (
     open_team,
     parse_sync_config,
     print_table,
-    say,
     stop_on_sigterm,
 )
 from oxteam.errors import size_in_words
+from oxteam.report.progress import say
 from oxteam.team import INVITE_HOURS
 from oxteam.vision.recipe import Recipe
 

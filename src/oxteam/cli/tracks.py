@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from oxteam.cli.options import AsJson, Device, Processes, TeamName, open_team, say
+from oxteam.cli.options import AsJson, Device, Encoding, Processes, TeamName, open_team
 from oxteam.errors import UserError, count
 from oxteam.graphs.recipe import Recipe
 
@@ -41,6 +41,7 @@ def train(
     recompute: Annotated[bool, Option("--recompute", help="Always trade time for memory.")] = False,
     resume: Annotated[bool, Option("--resume", help="Carry on from the run's checkpoint.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Discard a run that is already in --out.")] = False,
+    encoding: Encoding = None,
     team: TeamName = None,
     processes: Processes = None,
     device: Device = None,
@@ -53,7 +54,7 @@ def train(
 
     from oxteam.graphs.request import Request, prepare
 
-    plan = prepare(data, val or [], choices, Request(out, resume, overwrite, max_steps, recompute or None), say)
+    plan = prepare(data, val or [], choices, Request(out, resume, overwrite, max_steps, recompute or None), encoding)
     with open_team(team, processes, device) as chosen:
         from oxteam.graphs import training
 
@@ -71,6 +72,7 @@ def score(
     out: Annotated[Path, Option(metavar="FILE", help="The CSV of scores. Tracks and a picture go beside it.")],
     threshold: Annotated[float, Option(metavar="X", help="The least score of an edge that is kept.")] = 0.5,
     as_json: AsJson = False,
+    encoding: Encoding = None,
     team: TeamName = None,
     processes: Processes = None,
     device: Device = None,
@@ -89,7 +91,7 @@ def score(
         from oxteam.graphs import model_file, scoring
 
         model = model_file.Model.read(run)
-        figures = scoring.score(model, sources.read(files, model.cuts, say), out, threshold, chosen, device)
+        figures = scoring.score(model, sources.read(files, model.cuts, encoding), out, threshold, chosen, device)
     if as_json:
         print(json.dumps(figures))
         return

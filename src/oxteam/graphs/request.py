@@ -1,7 +1,7 @@
 """Checks a request to train against the run's folder and the data. It needs no torch, so mistakes show at once."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from oxteam.errors import UserError, count, some
 from oxteam.graphs import sources
 from oxteam.graphs.events import Event, Graph
 from oxteam.graphs.recipe import Recipe
+from oxteam.report.progress import say
 from oxteam.train.checkpoint import run_folder
 from oxteam.train.checkpoint.run_folder import CHECKPOINT, MODEL, REPORT, RESULT, STEPS
 
@@ -56,7 +57,7 @@ class Plan:
 
 
 def prepare(
-    data: Sequence[Path], val: Sequence[Path], choices: Mapping[str, Any], request: Request, say: Callable[[str], None]
+    data: Sequence[Path], val: Sequence[Path], choices: Mapping[str, Any], request: Request, encoding: str | None = None
 ) -> Plan:
     """`choices` are the fields of the recipe that the user set."""
     out = request.out
@@ -70,7 +71,7 @@ def prepare(
     val_files = sources.find(val)
     named = {file.resolve() for file in val_files}  # so that DATA may be a folder that holds them too
     files = [file for file in sources.find(data) if file.resolve() not in named]
-    events = sources.read([*files, *val_files], recipe, say)
+    events = sources.read([*files, *val_files], recipe, encoding)
     if blind := [event.path for event in events if event.whole.truth is None]:
         raise UserError(f"There is no truth for {some(blind, 3)}. Training needs NAME-truth.csv, or y in a graph file.")
     if bare := [event.name for event in events if not event.whole.edges]:

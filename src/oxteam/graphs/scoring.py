@@ -14,7 +14,7 @@ from oxteam.graphs.detector import Floats
 from oxteam.graphs.events import Event, Graph
 from oxteam.graphs.model_file import Model
 from oxteam.graphs.network import InteractionNetwork
-from oxteam.report.progress import Progress
+from oxteam.report.progress import Progress, say
 from oxteam.tables import csv_text
 from oxteam.team.team import Team
 from oxteam.train.inference import infer, infer_here
@@ -43,7 +43,7 @@ def score(
 ) -> dict[str, Any]:
     """Writes the scores to `out`, and the tracks and a picture beside it. Returns what `--json` prints."""
     for kind in {event.from_hits for event in events} - set(model.from_hits):
-        Progress().note(f"The model learnt from {_KINDS[not kind]}, so it may do badly on {_KINDS[kind]}.")
+        say(f"The model learnt from {_KINDS[not kind]}, so it may do badly on {_KINDS[kind]}.")
     graphs, wholes = [graph for event in events for graph in event.graphs], [event.whole for event in events]
     scores = _split(np.concatenate([np.empty(0), *score_graphs(model.network, graphs, team, device)]), wholes)
     tracks = [figures.tracks(whole, own >= threshold) for whole, own in zip(wholes, scores, strict=True)]

@@ -1,16 +1,15 @@
 """From the paths that a user typed to events."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from time import monotonic
 
 from oxteam.errors import UserError
 from oxteam.graphs import building, heptrkx, trackml
 from oxteam.graphs.events import Event, stem
 from oxteam.graphs.recipe import Cuts
+from oxteam.report.progress import Progress
 
-_SECONDS_BETWEEN_LINES = 10
 _KINDS = "Give TrackML events (NAME-hits.csv, gzipped or not), HEP.TrkX graphs (.npz), or folders of them."
 
 
@@ -27,16 +26,14 @@ def find(paths: Sequence[Path]) -> list[Path]:
     return files
 
 
-def read(files: Sequence[Path], cuts: Cuts, say: Callable[[str], None]) -> list[Event]:
-    events, said = [], monotonic()
-    for file in files:
-        events.append(
-            heptrkx.read_graph(file) if _is_graph(file) else building.build(file, trackml.read_hits(file), cuts)
-        )
-        if monotonic() - said > _SECONDS_BETWEEN_LINES:
-            say(f"Read {len(events):,} of {len(files):,} files.")
-            said = monotonic()
-    return events
+def read(files: Sequence[Path], cuts: Cuts, encoding: str | None = None) -> list[Event]:
+    with Progress() as progress:
+        return [
+            heptrkx.read_graph(file)
+            if _is_graph(file)
+            else building.build(file, trackml.read_hits(file, encoding), cuts)
+            for file in progress.track("reading events", files, len(files))
+        ]
 
 
 def is_among(path: Path, files: Sequence[Path]) -> bool:

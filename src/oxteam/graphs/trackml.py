@@ -1,8 +1,6 @@
 """Reading a TrackML event: its hits, and its truth and particles where those files lie beside them."""
 
-import gzip
 import re
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,16 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from oxteam.errors import UserError, size_in_words, some
+from oxteam.errors import UserError, some
 from oxteam.graphs import detector
 from oxteam.graphs.detector import Floats
 from oxteam.graphs.events import Integers
-from oxteam.tables.delimited import read_delimited
-from oxteam.tables.rows import MAX_BYTES
+from oxteam.tables import Row, read_rows
+from oxteam.tables.header import columns_named, find_header, row_wider_than
 
 PART = re.compile(r"(?i)(?P<event>.*?)[-_]?(?P<part>hits|truth|particles|cells)\.(csv|tsv|txt)(\.gz)?")
-_GZIP = b"\x1f\x8b"
-_TITLE_ROWS = 20  # that may stand above the header
 _LARGEST_COORDINATE = 1e6  # a kilometre
 
 
@@ -43,8 +39,8 @@ def sibling(path: Path, part: str) -> Path | None:
     return next((path.with_name(m[0]) for m in others if m and (m["event"].lower(), m["part"].lower()) == wanted), None)
 
 
-def read_hits(path: Path) -> Hits:
-    table = _Table(path, ("hit_id", "x", "y", "z", "volume_id", "layer_id"))
+def read_hits(path: Path, encoding: str | None = None) -> Hits:
+    table = _NumericTable(path, ("hit_id", "x", "y", "z", "volume_id", "layer_id"), encoding)
     ids, (x, y, z) = table.ids("hit_id"), (table.numbers(name) for name in "xyz")
     volumes, numbers = table.whole_numbers("volume_id"), table.whole_numbers("layer_id")
     if ((layers := detector.layer_indices(volumes, numbers)) < 0).any():
@@ -52,13 +48,13 @@ def read_hits(path: Path) -> Hits:
         raise table.error(at, f"the TrackML detector has no layer {numbers[at]} in volume {volumes[at]}")
     particles = momenta = None
     if truth_file := sibling(path, "truth"):
-        truth = _Table(truth_file, ("hit_id", "particle_id"))
+        truth = _NumericTable(truth_file, ("hit_id", "particle_id"), encoding)
         rows = _rows_of(ids, truth.ids("hit_id"))
         if (rows < 0).any():
             raise UserError(f"{truth_file} lacks hit_id {some(ids[rows < 0].tolist())}. Use the truth of {path.name}.")
         particles = truth.whole_numbers("particle_id")[rows]
         if particles_file := sibling(path, "particles"):
-            made = _Table(particles_file, ("particle_id", "px", "py"))
+            made = _NumericTable(particles_file, ("particle_id", "px", "py"), encoding)
             across = np.append(np.hypot(made.numbers("px"), made.numbers("py")), 0.0)  # the last is for noise
             momenta = across[_rows_of(particles, made.whole_numbers("particle_id"))]
     return Hits(ids, np.stack([np.hypot(x, y), np.arctan2(y, x), z], 1), layers, particles, momenta)
@@ -70,22 +66,23 @@ def _rows_of(wanted: Integers, keys: Integers) -> Integers:
     return np.array([rows.get(key, -1) for key in wanted.tolist()], dtype=np.int64)
 
 
-class _Table:
-    def __init__(self, path: Path, needed: tuple[str, ...]) -> None:
-        self._path, rows = path, read_delimited(path, _content(path))
-        titles = [[re.sub(r"[ -]", "_", cell.lower()) for cell in row.cells] for row in rows[:_TITLE_ROWS]] or [[]]
-        self._titles = max(titles, key=lambda cells: len(set(needed) & set(cells)))
-        if missing := [name for name in needed if name not in self._titles]:
+class _NumericTable:
+    """The `needed` columns of one file, with errors that name the line."""
+
+    def __init__(self, path: Path, needed: tuple[str, ...], encoding: str | None) -> None:
+        rows = read_rows(path, encoding) or [Row(1, ())]
+        self._path = path
+        header, *self._rows = rows[find_header(rows, [[name] for name in needed]) :]
+        self._columns = {name: columns_named(header, [name]) for name in needed}
+        if missing := [name for name, columns in self._columns.items() if not columns]:
             raise UserError(
                 f"{path} has no column {some(missing, 6)}. Its header must name {some(needed, 6)}, "
-                f"and reads: {some(self._titles, 12) or 'nothing'}."
+                f"and reads: {some(header.cells, 12) or 'nothing'}."
             )
-        if twice := [name for name in needed if self._titles.count(name) > 1]:
+        if twice := [name for name, columns in self._columns.items() if len(columns) > 1]:
             raise UserError(f"{path} has two columns named {twice[0]}. Rename or remove one.")
-        header, *self._rows = rows[titles.index(self._titles) :]
-        for at, row in enumerate(self._rows):
-            if any(row.cells[len(header.cells) :]):
-                raise self.error(at, "it has more cells than the header, perhaps from a decimal comma")
+        if wide := row_wider_than(header, self._rows):
+            raise self.error(self._rows.index(wide), "it has more cells than the header, perhaps from a decimal comma")
 
     def numbers(self, name: str) -> Floats:
         cells = [cell.replace("\N{MINUS SIGN}", "-") for cell in self._cells(name)]
@@ -112,7 +109,7 @@ class _Table:
         return UserError(f"{self._path}, line {self._rows[at].line}: {problem}. Mend or remove that line.")
 
     def _cells(self, name: str) -> list[str]:
-        column = self._titles.index(name)
+        (column,) = self._columns[name]
         return [row.cell(column) for row in self._rows]
 
     def _parse(self, name: str, cells: list[str], kind: Any, expected: str) -> NDArray[Any]:
@@ -123,14 +120,3 @@ class _Table:
             except (ValueError, OverflowError):
                 raise self.error(at, f"{name} is {cell[:40]!r}, not {expected}") from None
         return values
-
-
-def _content(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            content = (gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file).read(MAX_BYTES + 1)
-    except (OSError, EOFError, zlib.error) as error:
-        raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}. Copy it again.") from error
-    if len(content) > MAX_BYTES:
-        raise UserError(f"{path} holds over {size_in_words(MAX_BYTES)}, the limit for a table. Give one event a file.")
-    return content

@@ -17,7 +17,7 @@ from oxteam.graphs.model_file import Model
 from oxteam.graphs.network import InteractionNetwork
 from oxteam.graphs.request import Plan
 from oxteam.graphs.scoring import score_graphs
-from oxteam.report.progress import Progress
+from oxteam.report.progress import say
 from oxteam.team.team import Team, handle_of
 from oxteam.train.checkpoint import run_folder
 from oxteam.train.checkpoint.run_folder import REPORT, RESULT, RESULT_VERSION
@@ -36,9 +36,9 @@ def train(plan: Plan, team: Team) -> dict[str, Any]:
         seed_generators(derive_seed(recipe.seed, "weights"))
         network = InteractionNetwork(recompute=plan.request.recompute)
     held_out = sorted({event.collision for event in plan.held_out})
-    with run_folder.locked(out), handle_of(team).cluster.leasing(Progress().note):
+    with run_folder.locked(out), handle_of(team).cluster.leasing(say):
         plan.claim_folder()
-        Progress().status(
+        say(
             f"{count(len(plan.training), 'graph')} of {sum(graph.edges for graph in plan.training):,} edges to train "
             f"on, and {len(plan.validation):,} to validate{f' ({some(held_out, 3)})' if held_out else ''}."
         )

@@ -1,16 +1,18 @@
-"""Progress on standard error: a live table in a terminal, and plain lines in a log or a notebook."""
+"""The one printer of progress and notes, on standard error: a live table in a terminal, plain lines elsewhere.
 
+Light commands and the team's own processes import this module, so Rich is imported only when a display starts.
+"""
+
+import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from time import monotonic
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from rich.console import Console, Group, RenderableType
-from rich.live import Live
-from rich.progress_bar import ProgressBar
-from rich.table import Table
-from rich.text import Text
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+    from rich.live import Live
 
 T = TypeVar("T")
 
@@ -34,6 +36,11 @@ class StepView:
     workers: Mapping[str, WorkerView]
 
 
+def say(text: str) -> None:
+    """Print a note for the user, apart from a command's results."""
+    print(text, file=sys.stderr, flush=True)
+
+
 def clock(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
@@ -44,7 +51,6 @@ class Progress:
 
     def __init__(self, shown: bool = True) -> None:
         self._shown = shown
-        self._console = Console(stderr=True, force_jupyter=False, markup=False, highlight=False, emoji=False)
         self._live: Live | None = None
         self._view: StepView | None = None
         self._task: tuple[str, int, int] | None = None
@@ -52,9 +58,15 @@ class Progress:
         self._last_line = monotonic()
 
     def __enter__(self) -> Self:
-        if self._shown and self._console.is_interactive:
+        if not self._shown:
+            return self
+        from rich.console import Console
+        from rich.live import Live
+
+        console = Console(stderr=True, force_jupyter=False, markup=False, highlight=False, emoji=False)
+        if console.is_interactive:
             self._live = Live(
-                console=self._console,
+                console=console,
                 get_renderable=self._render,
                 refresh_per_second=2,
                 transient=True,
@@ -68,7 +80,10 @@ class Progress:
             self._live.stop()
 
     def note(self, text: str) -> None:
-        self._console.print(text, soft_wrap=True)
+        if self._live:
+            self._live.console.print(text, soft_wrap=True)
+        else:
+            say(text)
 
     def status(self, text: str) -> None:
         if self._shown:
@@ -112,7 +127,11 @@ class Progress:
             speed = "unknown" if worker.samples_per_second is None else f"{worker.samples_per_second:,.1f}/s"
             yield name, worker.device, f"{worker.samples / total:.0%}", speed
 
-    def _render(self) -> RenderableType:
+    def _render(self) -> "RenderableType":
+        from rich.console import Group
+        from rich.table import Table
+        from rich.text import Text
+
         parts: list[RenderableType] = []
         if view := self._view:
             table = Table("worker", "device", box=None, pad_edge=False)
@@ -126,7 +145,10 @@ class Progress:
         return Group(*parts) if parts else Text("starting workers...", style="dim")
 
 
-def _bar(done: int, total: int) -> Table:
+def _bar(done: int, total: int) -> "RenderableType":
+    from rich.progress_bar import ProgressBar
+    from rich.table import Table
+
     line = Table.grid()  # a bare bar ends no line
     line.add_row(ProgressBar(total=total, completed=done, width=64))
     return line

@@ -3,26 +3,20 @@
 import csv
 import io
 import itertools
-import json
-import re
 import unicodedata
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
 from oxteam.errors import UserError
+from oxteam.tables.encoding import decode
 from oxteam.tables.rows import MAX_ROWS, Row
 
 _SEPARATORS = ",;\t| "
-_NOT_WESTERN = re.compile(rb"\0|[\x80-\xff]{4}")  # whole words of such bytes are Cyrillic, Greek or East Asian
 
 
-def read_delimited(path: Path, content: bytes) -> list[Row]:
-    return split_rows(path, *text_and_separator(path, content))
-
-
-def text_and_separator(path: Path, content: bytes) -> tuple[str, str]:
-    text = unicodedata.normalize("NFC", _decode(path, content).lstrip("\ufeff"))
+def text_and_separator(path: Path, content: bytes, encoding: str | None) -> tuple[str, str]:
+    text = unicodedata.normalize("NFC", decode(path, content, encoding).lstrip("\ufeff"))
     if max(text.count("\n"), text.count("\r")) > MAX_ROWS:
         raise UserError(f"{path} has over {MAX_ROWS:,} rows, the limit for a table. Split it.")
     return text, max(_SEPARATORS, key=lambda separator: _regularity(text, separator))
@@ -35,17 +29,6 @@ def split_rows(path: Path, text: str, separator: str) -> list[Row]:
     except csv.Error as error:
         raise UserError(f"{path}, line {reader.line_num}: {error}. Look for a quote that is not closed.") from error
     return [row for row in rows if any(row.cells)]
-
-
-def _decode(path: Path, content: bytes) -> str:
-    """Unicode, or Excel's Western code page. A table has too few words for any other to be guessed safely."""
-    with suppress(UnicodeDecodeError):
-        if "\0" not in (text := content.decode(json.detect_encoding(content))):
-            return text
-    with suppress(UnicodeDecodeError):
-        if not _NOT_WESTERN.search(content):
-            return content.decode("cp1252")
-    raise UserError(f"{path} is not text in Unicode or Windows-1252. Save it as CSV UTF-8, or as xlsx.")
 
 
 def _regularity(text: str, separator: str) -> float:

@@ -9,19 +9,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
 from oxteam.errors import UserError
 from oxteam.tables.column import Column, text_array
 from oxteam.tables.delimited import split_rows, text_and_separator
+from oxteam.tables.header import HEAD_ROWS, find_header, row_wider_than
 from oxteam.tables.libsvm import is_libsvm, read_libsvm
-from oxteam.tables.reader import ZIP, read_content, read_sheets
+from oxteam.tables.reader import ZIP, read_content, read_rows
 from oxteam.tables.rows import LIBSVM_LABEL, MAX_ROWS, Row, column_key
 
 _MOST_CELLS = 200_000_000
-_HEAD_LINES = 30
 _TOTALS = ("total", "totals", "grand total", "sum")
 
 
@@ -34,13 +33,14 @@ class Table:
     sparse: Any = None  # LIBSVM's features
 
 
-def read_table(path: Path) -> Table:
+def read_table(path: Path, encoding: str | None = None) -> Table:
+    """`encoding` is that of text that is not Unicode."""
     content = read_content(path)
     if content.startswith(b"PAR1"):
         return _from_parquet(path, content)
     if content.startswith(ZIP):
-        return _from_rows(path, max(read_sheets(path).values(), key=len, default=[]), "")
-    text, separator = text_and_separator(path, content)
+        return _from_rows(path, read_rows(path), "")
+    text, separator = text_and_separator(path, content, encoding)
     if is_libsvm(text):
         labels, matrix = read_libsvm(path, text)
         cells = pa.Array.from_buffers(pa.float64(), len(labels), [None, pa.py_buffer(labels)])
@@ -82,10 +82,10 @@ def _from_arrow(source: str, frame: Any) -> Table:
 
 def _from_regular_text(path: Path, text: str, separator: str) -> Table | None:
     """The quick way, for text in which every line under the header has all its cells."""
-    head = "".join(itertools.islice(io.StringIO(text[:2_000_000], newline=None), _HEAD_LINES))
+    head = "".join(itertools.islice(io.StringIO(text[:2_000_000], newline=None), HEAD_ROWS))
     if separator == " " or f'{separator} "' in head or not (rows := split_rows(path, head, separator)):
         return None
-    header = rows[_header_of(rows)]
+    header = rows[find_header(rows)]
     numbered = [str(at) for at in range(len(header.cells))]
     try:
         frame = pyarrow.csv.read_csv(
@@ -110,18 +110,11 @@ def _from_regular_text(path: Path, text: str, separator: str) -> Table | None:
 def _from_rows(path: Path, rows: list[Row], separator: str) -> Table:
     if not rows:
         raise UserError(f"{path} is empty. Give a table with a header and rows.")
-    header, *body = rows[_header_of(rows[:_HEAD_LINES]) :]
-    width = len(header.cells)
-    if long := next((row for row in body if any(row.cells[width:])), None):
+    header, *body = rows[find_header(rows) :]
+    if long := row_wider_than(header, body):
         raise UserError(f"{path}, line {long.line} has more cells than the header. Put quotes around text.")
-    cells = [text_array([row.cell(at) for row in body]) for at in range(width)]
+    cells = [text_array([row.cell(at) for row in body]) for at in range(len(header.cells))]
     return _table(str(path), header.cells, cells, lambda row: f"{path}, line {body[row].line}", separator)
-
-
-def _header_of(rows: list[Row]) -> int:
-    """Titles above a header fill few cells."""
-    filled = np.array([sum(map(bool, row.cells)) for row in rows])
-    return int(np.argmax(2 * filled > filled.max()))
 
 
 def _by_row(source: str) -> Callable[[int], str]:

@@ -12,7 +12,7 @@ from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 
 from oxteam import storage
 from oxteam.errors import NoWorkerLeft, UserError
-from oxteam.report.progress import Progress
+from oxteam.report.progress import say
 from oxteam.tables import csv_text
 from oxteam.team.system import resources
 from oxteam.team.team import Team, handle_of, one_worker_of
@@ -52,7 +52,7 @@ class CrossValidation:
 
     def __init__(self, plan: Plan, start: Classifier, team: Team) -> None:
         assert plan.recipe.folds is not None
-        self._plan, self._start, self._team, self._progress = plan, start, team, Progress()
+        self._plan, self._start, self._team = plan, start, team
         catalog, out = plan.catalog, plan.request.out
         self._rows = held_out_rows(catalog.train.targets, catalog.groups, plan.recipe.folds, plan.recipe.seed)
         self._takers: list[set[str]] = [set() for _ in self._rows]
@@ -87,7 +87,7 @@ class CrossValidation:
             except _Overtaken:
                 pass
             except NoWorkerLeft as loss:
-                self._progress.note(f"{worker} is lost. Its fold goes to another.")
+                say(f"{worker} is lost. Its fold goes to another.")
                 return loss
             except BaseException:
                 self._ending.set()
@@ -113,7 +113,7 @@ class CrossValidation:
                 raise _Overtaken
 
         plan, every, held_out = self._plan, self._plan.catalog.train, set(self._rows[fold])
-        self._progress.status(f"fold {fold + 1} starts on {worker}")
+        say(f"fold {fold + 1} starts on {worker}")
         rest = every.select([row for row in range(len(every)) if row not in held_out])
         catalog = Catalog(plan.catalog.classes, rest, every.select([]), every.select(self._rows[fold]))
         with one_worker_of(self._team, worker) as alone:
@@ -125,7 +125,7 @@ class CrossValidation:
                 header = {"version": FOLD_VERSION, "worker": worker}
                 storage.write_tensors(fold_file(self._plan.request.out, fold), {"logits": logits}, header)
                 self._done[fold] = logits, worker
-                self._progress.status(f"fold {fold + 1} is done, on {worker}")
+                say(f"fold {fold + 1} is done, on {worker}")
 
     def _write(self) -> dict[str, Any]:
         every, names, out = self._plan.catalog.train, self._plan.catalog.classes.names, self._plan.request.out

@@ -1,18 +1,15 @@
 """The choices that decide what a run learns. They are kept with the run, so that a resume makes the same ones."""
 
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from oxteam import storage
-from oxteam.train.checkpoint import run_folder
 
 RECIPE = "oxteam.json"
 RECIPE_VERSION = 1
 CACHE_MB = 256
-_FREE_TO_CHANGE = ("epochs", "patience", "weights", "skip_bad")
 
 
 class Tune(StrEnum):
@@ -63,14 +60,20 @@ class Recipe:
         """Whether the network starts from trained weights."""
         return self.pretrained or self.weights is not None
 
-    def save(self, run: Path, fingerprint: str) -> None:
-        storage.write_json(run / RECIPE, {"version": RECIPE_VERSION, "recipe": asdict(self), "data": fingerprint})
+
+@dataclass(frozen=True)
+class SavedRun:
+    """A run's oxteam.json."""
+
+    recipe: Recipe
+    fingerprint: str  # of its data
+    encoding: str | None  # of its label tables, if the user named one
+
+    def write(self, run: Path) -> None:
+        content = {"version": RECIPE_VERSION, "recipe": asdict(self.recipe), "data": self.fingerprint}
+        storage.write_json(run / RECIPE, content | ({"encoding": self.encoding} if self.encoding else {}))
 
     @classmethod
-    def resumed(cls, run: Path, given: Mapping[str, Any], must_agree: bool) -> tuple[Self, str]:
-        """The run's own recipe with the flags `given`, and its data's fingerprint."""
+    def read(cls, run: Path) -> Self:
         saved = storage.read_json(run / RECIPE, RECIPE_VERSION)
-        recipe = cls(**saved["recipe"])
-        if must_agree:
-            run_folder.require_same_flags(run, asdict(recipe), given, free=() if recipe.folds else _FREE_TO_CHANGE)
-        return cls(**saved["recipe"] | dict(given)), saved["data"]
+        return cls(Recipe(**saved["recipe"]), saved["data"], saved.get("encoding"))

@@ -1,7 +1,7 @@
 """Checks a request to train against the run's folder and the data. It needs no torch, so mistakes show at once."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,12 @@ from oxteam.train.checkpoint.run_folder import CHECKPOINT, MODEL, REPORT, RESULT
 from oxteam.train.core.sync_config import SyncConfig
 from oxteam.vision.data.sources import Sources
 from oxteam.vision.data.splits import Catalog, read_catalog, read_unsplit
-from oxteam.vision.recipe import CACHE_MB, RECIPE, Recipe
+from oxteam.vision.recipe import CACHE_MB, RECIPE, Recipe, SavedRun
 
 TIMM_CONFIG = "config.json"
 PREDICTIONS = "predictions.csv"
 SKIPPED = "skipped.csv"
+_FREE_TO_CHANGE = ("epochs", "patience", "weights", "skip_bad")
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Plan:
     request: Request
     recipe: Recipe
     catalog: Catalog
+    encoding: str | None  # of the label tables
 
 
 def prepare(sources: Sources, choices: Mapping[str, Any], request: Request) -> Plan:
@@ -43,18 +45,24 @@ def prepare(sources: Sources, choices: Mapping[str, Any], request: Request) -> P
     _check_folder(request)
     if not (request.resume and ((out / RECIPE).exists() or run_folder.holds_any(out, _worth_keeping(out)))):
         recipe = Recipe(**choices)
-        return Plan(request, recipe, _catalog_for(recipe, sources))
+        return Plan(request, recipe, _catalog_for(recipe, sources), sources.encoding)
 
     # Until there is a checkpoint, a resume may change anything, such as a slice size that did not fit.
     begun = _has_checkpoint(out)
-    recipe, fingerprint = Recipe.resumed(out, choices, must_agree=begun)
+    saved = SavedRun.read(out)
+    if begun:
+        run_folder.require_same_flags(
+            out, asdict(saved.recipe), choices, free=() if saved.recipe.folds else _FREE_TO_CHANGE
+        )
+    recipe = replace(saved.recipe, **choices)
+    sources = replace(sources, encoding=sources.encoding or saved.encoding)
     catalog = _catalog_for(recipe, sources)
-    if begun and fingerprint != catalog.fingerprint():
+    if begun and saved.fingerprint != catalog.fingerprint():
         raise UserError(
             f"Cannot resume {out}: its training or validation images, or their labels, were not these. "
             "Give the same --labels and --val, or start a new run with another --out."
         )
-    return Plan(request, recipe, catalog)
+    return Plan(request, recipe, catalog, sources.encoding)
 
 
 def claim_folder(request: Request) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from oxteam import storage
 from oxteam.errors import count
-from oxteam.report.progress import Progress
+from oxteam.report.progress import say
 from oxteam.team.team import Team, handle_of
 from oxteam.train.checkpoint import run_folder
 from oxteam.train.checkpoint.run_folder import CHECKPOINT, REPORT, RESULT, RESULT_VERSION
@@ -16,7 +16,7 @@ from oxteam.vision.classifier import Classifier
 from oxteam.vision.data import problems
 from oxteam.vision.data.splits import Catalog
 from oxteam.vision.finetune import Learner, Learnt
-from oxteam.vision.recipe import Recipe, Tune
+from oxteam.vision.recipe import Recipe, SavedRun, Tune
 from oxteam.vision.request import SKIPPED, Plan, claim_folder
 
 
@@ -31,9 +31,9 @@ def train(plan: Plan, team: Team) -> dict[str, Any]:
         lr=recipe.lr or optimization.default_lr(recipe, classifier.network),
         weights=recipe.weights and str(Path(recipe.weights).absolute()),
     )
-    with run_folder.locked(out), handle_of(team).cluster.leasing(Progress().note):
+    with run_folder.locked(out), handle_of(team).cluster.leasing(say):
         claim_folder(request)
-        recipe.save(out, catalog.fingerprint())
+        SavedRun(recipe, catalog.fingerprint(), plan.encoding).write(out)
         _tell_of_faults(catalog, out)
         learner = Learner(classifier, catalog, recipe, request, team)
         if recipe.folds:
@@ -43,7 +43,7 @@ def train(plan: Plan, team: Team) -> dict[str, Any]:
             if recipe.tune == Tune.head:
                 learner.features(catalog.train.paths)  # once, across the whole team
             return folds.run()
-        _describe(catalog, Progress())
+        _describe(catalog)
         learnt = learner.learn()
         classifier.save(out)
         summary = _summarise(recipe, catalog, learnt)
@@ -52,8 +52,8 @@ def train(plan: Plan, team: Team) -> dict[str, Any]:
     return summary
 
 
-def _describe(catalog: Catalog, progress: Progress) -> None:
-    progress.status(
+def _describe(catalog: Catalog) -> None:
+    say(
         f"{len(catalog.classes.labels)} classes: {count(len(catalog.train), 'image')} to train on, "
         f"{len(catalog.val):,} to validate, {len(catalog.test):,} to test."
     )
@@ -61,7 +61,7 @@ def _describe(catalog: Catalog, progress: Progress) -> None:
 
 def _tell_of_faults(catalog: Catalog, out: Path) -> None:
     for note in catalog.notes:
-        Progress().note(note)
+        say(note)
     if catalog.skipped:
         problems.write(out / SKIPPED, catalog.skipped)
     else:

@@ -17,13 +17,16 @@ from pathlib import Path
 from filelock import FileLock
 
 from oxteam import storage
+from oxteam.tables.encoding import detect_encoding
 
 _KEPT_SECONDS = 30 * 86_400
 
 
 def environment_for(requirements: str, hashes: Mapping[str, Sequence[str]], run: Callable[[list[str]], None]) -> Path:
     """Its folder of programs. It sees this machine's packages, so torch is not fetched again."""
-    text = Path(requirements).read_bytes().replace(b"\0", b"").decode(errors="replace")
+    # pip reads the file itself. The text only names the environment and the local packages in it.
+    content = Path(requirements).read_bytes()
+    text = content.decode(detect_encoding(content) or "utf-8", errors="replace")
     local = [word.removeprefix("./").rstrip("/") for word in text.split() if word.startswith(".") or word in hashes]
     named = {name: pieces for name, pieces in hashes.items() if name.startswith(tuple(local)) or "." in local}
     key = hashlib.sha256(json.dumps([text, named, sys.version, sys.prefix], sort_keys=True).encode()).hexdigest()[:16]

@@ -1,6 +1,5 @@
 """Finding a label table's header and columns, whatever they are called and wherever they stand."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from pathlib import Path
 
 from oxteam.errors import UserError, some
 from oxteam.tables import Row, read_sheets
+from oxteam.tables.header import columns_named, find_header
 from oxteam.vision.data.folders import ImageFinder, is_image_name
 
 # In order of preference. Where a table has one of each, the second names the first's codes.
@@ -26,8 +26,8 @@ class Sheet:
     groups: int | None
 
 
-def read_label_sheet(table: Path, finder: ImageFinder, group_column: str | None) -> Sheet:
-    sheets = read_sheets(table)
+def read_label_sheet(table: Path, finder: ImageFinder, group_column: str | None, encoding: str | None) -> Sheet:
+    sheets = read_sheets(table, encoding)
     located = {name: place for name, rows in sheets.items() if (place := _locate_files(rows, finder))}
     if not located:
         raise UserError(f"No column of {table} names images in {finder.folder}. It needs file names and labels.")
@@ -61,20 +61,19 @@ def _locate_files(rows: Sequence[Row], finder: ImageFinder) -> tuple[int, int] |
     untitled = {column for column, first in firsts.items() if first and not rows[first - 1].cell(column)}
     column = max(best, key=lambda at: (at not in untitled, len(distinct[at]), votes[at]))
     first = firsts[column]
-    headers = [at for at in range(first) if _columns_named(rows[at], (*_LABEL_TITLES, *_NAME_TITLES))]
-    return column, headers[-1] + 1 if headers else first
+    return column, find_header(rows, [_LABEL_TITLES + _NAME_TITLES], first) + 1 if first else 0
 
 
 def _locate_labels(
     table: Path, header: Row | None, rows: Sequence[Row], taken: set[int | None]
 ) -> tuple[int, int | None]:
     labels, names = (
-        [column for column in _columns_named(header, known) if column not in taken] if header else []
+        [column for column in columns_named(header, known) if column not in taken] if header else []
         for known in (_LABEL_TITLES, _NAME_TITLES)
     )
     if header and (labels or names):
         chosen = (labels or names)[0]
-        twins = _columns_named(header, [_plain_title(header.cell(chosen))])
+        twins = columns_named(header, [header.cell(chosen)])
         if any(row.cell(twin) != row.cell(chosen) for twin in twins[1:] for row in rows):
             raise UserError(f"{table} has several columns named {header.cell(chosen)}, which differ. Keep one.")
         return chosen, names[0] if labels and names else None
@@ -96,17 +95,8 @@ def _is_row_number(rows: Sequence[Row], column: int) -> bool:
 
 
 def _locate_groups(table: Path, header: Row | None, title: str) -> int:
-    if header is None or not (columns := _columns_named(header, [_plain_title(title)])):
+    if header is None or not (columns := columns_named(header, [title])):
         raise UserError(
             f"{table} has no column {title!r}. Its columns are: {some(header.cells, 20) if header else 'unnamed'}."
         )
     return columns[0]
-
-
-def _plain_title(title: str) -> str:
-    return re.sub(r"[\W_]", "", title.casefold())
-
-
-def _columns_named(header: Row, known: Sequence[str]) -> list[int]:
-    titles = [_plain_title(cell) for cell in header.cells]
-    return [at for wanted in known for at, title in enumerate(titles) if title == wanted]

@@ -42,8 +42,10 @@ def from_folders(folder: Path, paths: Sequence[Path]) -> Labelled:
     return Labelled(folder, {path: unicodedata.normalize("NFC", path.parts[depth]).strip() for path in paths})
 
 
-def from_table(table: Path, finder: ImageFinder, group_column: str | None = None) -> Labelled:
-    sheet, found = read_label_sheet(table, finder, group_column), Labelled(table, {})
+def from_table(
+    table: Path, finder: ImageFinder, group_column: str | None = None, encoding: str | None = None
+) -> Labelled:
+    sheet, found = read_label_sheet(table, finder, group_column, encoding), Labelled(table, {})
     entries = list(_entries(sheet, finder))
     strays = _stray_words(Counter(label for _, _, label in entries))
     found.names = {} if sheet.names is None else _names([e for e in entries if e[2] not in strays], sheet.names)

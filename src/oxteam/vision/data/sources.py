@@ -27,12 +27,13 @@ _FOLDER_NAMES = {
 
 @dataclass(frozen=True)
 class Sources:
-    """The paths that the user gave."""
+    """The paths that the user gave, and the encoding of those tables that are not Unicode."""
 
     images: Path
     labels: Path | None = None
     val: Path | None = None
     test: Path | None = None
+    encoding: str | None = None
 
 
 @dataclass
@@ -46,11 +47,11 @@ def for_training(sources: Sources, skip_bad: bool, group_column: str | None = No
     return _screened(_read(sources, group_column), skip_bad)
 
 
-def for_scoring(images: Path, labels: Path | None, skip_bad: bool) -> Collection:
+def for_scoring(sources: Sources, skip_bad: bool) -> Collection:
     """One part: of a folder that is already divided, the one that training did not use."""
-    found = _read(Sources(images, labels), None)
+    found = _read(sources, None)
     part = next(part for part in reversed(Part) if part in found.parts)
-    notes = [f"Scoring the {part} images of {images}."] if len(found.parts) > 1 else []
+    notes = [f"Scoring the {part} images of {sources.images}."] if len(found.parts) > 1 else []
     return _screened(Collection({Part.test: found.parts[part]}, notes=notes), skip_bad)
 
 
@@ -69,7 +70,9 @@ def _read(sources: Sources, group_column: str | None) -> Collection:
     given = {Part.train: sources.labels, Part.val: sources.val, Part.test: sources.test}
     tables = {part: source for part, source in given.items() if source and not source.is_dir()}
     finder = ImageFinder(root, paths if tables else [])
-    found = Collection({part: from_table(table, finder, group_column) for part, table in tables.items()})
+    found = Collection(
+        {part: from_table(table, finder, group_column, sources.encoding) for part, table in tables.items()}
+    )
     for part, source in given.items():
         if source and source.is_dir():
             found.parts[part] = from_folders(source, list_images(source))

@@ -29,11 +29,11 @@ def contend(name, nodes, edges, pipe):
     import torch
     from torch.utils.flop_counter import FlopCounterMode
 
-    from oxteam.bench.on_torch import Torch
     from oxteam.bench.operators import Profile
     from oxteam.bench.roofline import Roof
+    from oxteam.bench.torch_backend import Torch
     from oxteam.graphs import InteractionNetwork, edge_loss
-    from oxteam.graphs.generated import generate
+    from oxteam.graphs.synthetic import generate
 
     torch.manual_seed(0)
     model = ours = InteractionNetwork(tuned=name != "tuned=False", recompute=name == "recomputing")

@@ -12,12 +12,12 @@ from torch.utils.flop_counter import FlopCounterMode
 from typer.testing import CliRunner
 
 from oxteam import UserError, cli
-from oxteam.bench import device, energy, request
+from oxteam.bench import config, device, energy
+from oxteam.bench.config import Request, Size
 from oxteam.bench.cost import ByMachine, Tariff
-from oxteam.bench.on_torch import Torch
 from oxteam.bench.operators import Profile
-from oxteam.bench.request import Request, Size
 from oxteam.bench.roofline import Roof
+from oxteam.bench.torch_backend import Torch
 
 CPU, TINY = torch.device("cpu"), Size(20, 40, 2, 32)
 
@@ -31,7 +31,7 @@ def saved(team_of, tmp_path_factory):
     out = tmp_path_factory.mktemp("bench")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cli.bench, "open_team", lambda *choices: nullcontext(team_of(2)))
-        patch.setitem(request.SIZES, "small", TINY)
+        patch.setitem(config.SIZES, "small", TINY)
         flags = "--size", "small", "--seconds", 0, "--workload", "graph", "--price", 7.2, "--watts", 50, "--json"
         printed = json.loads(bench("--out", out, *flags))
     assert printed == json.loads((out / "bench.json").read_text())
@@ -97,7 +97,7 @@ def test_jax_uninstalled_names_its_extra(monkeypatch):
         bench("--framework", "torch,jax")
 
 
-@pytest.mark.parametrize("name", request.WORKLOADS)
+@pytest.mark.parametrize("name", config.WORKLOADS)
 def test_profiled_flops_are_torchs(name):
     step = Torch(CPU).step(name, TINY, half=False)
     step.profile.time_a_step()

@@ -11,7 +11,7 @@ import pytest
 from hits import make_hits, write_event, write_graph
 
 from oxteam import UserError
-from oxteam.graphs import building, detector, figures, sources
+from oxteam.graphs import building, detector, metrics, sources
 from oxteam.graphs.events import Event, Graph
 from oxteam.graphs.recipe import Cuts
 
@@ -39,7 +39,7 @@ def test_edges_and_figures_are_those_of_trying_every_pair(tmp_path, phi_slope, z
 
     event = read(write_event(tmp_path), phi_slope=phi_slope, z0=z0, sectors=sectors)
     assert sorted(zip(pairs(event), event.whole.truth, strict=True)) == sorted(edges.items())
-    assert figures.of_builder([event]) == pytest.approx(
+    assert metrics.of_builder([event]) == pytest.approx(
         {
             "efficiency": np.mean([kept for kept, _ in segments]),
             "efficiency_above_1_gev": np.mean([kept for kept, fast in segments if fast]),
@@ -150,16 +150,16 @@ def test_tracks_and_figures_of_a_worked_example():
     edge_index = np.array([[0, 1, 3, 4, 2, 7, 8, 5], [1, 2, 4, 5, 6, 8, 9, 7]])
     graph = Graph(np.zeros((11, 3)), edge_index, np.array([1, 1, 1, 1, 0, 1, 1, 0], bool))
     scores = np.array([0.9, 0.8, 0.7, 0.2, 0.6, 0.95, 0.5, 0.1])
-    found = figures.tracks(graph, scores >= 0.5)
+    found = metrics.tracks(graph, scores >= 0.5)
     assert found.tolist() == [1, 1, 1, 0, 0, 0, 1, 2, 2, 2, 0]
     event = Event(Path("g.npz"), np.arange(11), graph, [graph], False)
-    assert figures.of_tracks([event], [found]) == {"found": 2, "efficiency": 2 / 3, "purity": 1.0}
-    edges = figures.of_edges([graph], [scores], 0.5)
+    assert metrics.of_tracks([event], [found]) == {"found": 2, "efficiency": 2 / 3, "purity": 1.0}
+    edges = metrics.of_edges([graph], [scores], 0.5)
     assert [edges[key] for key in ("auc", "precision", "recall")] == pytest.approx([10 / 12, 5 / 6, 5 / 6])
 
 
 def test_the_builder_keeps_the_fast_particles_of_a_real_event():
     if not (folder := Path(os.environ.get("OXTEAM_DATA", "unset"), "trackml", "small")).is_dir():
         pytest.skip("OXTEAM_DATA does not name a folder with trackml/ in it")
-    built = figures.of_builder([read(folder)])
+    built = metrics.of_builder([read(folder)])
     assert built["efficiency_above_1_gev"] > 0.95 and built["purity"] > 0.6

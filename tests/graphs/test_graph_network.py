@@ -9,8 +9,8 @@ from graph_peers import Textbook
 from torch.utils.flop_counter import FlopCounterMode
 
 from oxteam import UserError
-from oxteam.graphs import InteractionNetwork, blocks, costs, edge_loss, products
-from oxteam.graphs.generated import generate
+from oxteam.graphs import InteractionNetwork, blocks, costs, edge_loss, linear
+from oxteam.graphs.synthetic import generate
 from oxteam.train.worker import devices
 
 
@@ -87,7 +87,7 @@ def test_a_graph_large_enough_for_threads_to_share_each_kernel():
 
 @pytest.mark.parametrize("recompute", [False, True])
 def test_the_path_for_gpus(graph, expected, recompute, monkeypatch):
-    for module in ("oxteam.ops.segments", "oxteam.graphs.blocks", "oxteam.graphs.products"):
+    for module in ("oxteam.ops.segments", "oxteam.graphs.blocks", "oxteam.graphs.linear"):
         monkeypatch.setattr(f"{module}.has_kernels", lambda like: False)
     assert_near(outputs_and_gradients(network(recompute=recompute), *graph), expected, 2e-5)
 
@@ -154,7 +154,7 @@ def test_mistakes(x, edge_index, complaint):
 @pytest.mark.parametrize(("tuned", "own_products"), [(False, False), (True, False), (True, True)])
 def test_counted_flops_are_torchs(graph, tuned, own_products, monkeypatch):
     if not own_products:
-        monkeypatch.setattr(products, "_has_products", lambda like: False)
+        monkeypatch.setattr(linear, "_has_products", lambda like: False)
     with FlopCounterMode(display=False) as counter:
         edge_loss(network(tuned=tuned)(*graph[:2]), graph[2])[0].backward()
     assert costs.training_flops(41, 103, tuned) == counter.get_total_flops()
@@ -162,12 +162,12 @@ def test_counted_flops_are_torchs(graph, tuned, own_products, monkeypatch):
 
 def test_jax_gives_the_same_logits_gradients_and_update(graph, expected):
     jax = pytest.importorskip("jax", reason="needs the extra [jax]")
-    from oxteam.bench.on_jax import adam_step
-    from oxteam.graphs import in_jax
+    from oxteam.bench.jax_backend import adam_step
+    from oxteam.graphs import jax_network
 
     weights = {name: weight.numpy() for name, weight in network().state_dict().items()}
     sample, zeros = tuple(part.numpy() for part in (*graph[:2], graph[2].float())), jax.tree.map(np.zeros_like, weights)
-    both = jax.jit(lambda w: (in_jax.logits(w, *sample[:2]), adam_step((0.0, w, zeros, zeros), sample, "float32")))
+    both = jax.jit(lambda w: (jax_network.logits(w, *sample[:2]), adam_step((0.0, w, zeros, zeros), sample, "float32")))
     logits, (_, moved, means, _) = jax.tree.map(lambda array: torch.tensor(np.array(array)), both(weights))
     found = {"logits": logits} | {name: mean / 0.1 for name, mean in means.items()}
     assert_near(found, {name: expected[name] for name in found}, 2e-5)

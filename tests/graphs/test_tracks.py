@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 
 import oxteam
 from oxteam import UserError, cli
-from oxteam.graphs.generated import generate
+from oxteam.graphs.synthetic import generate
 from oxteam.train.core.batches import Batches, cut, relative_costs
 from oxteam.train.planner.load_balance import Throughput, share_out
 from oxteam.vision.classifier import Classifier

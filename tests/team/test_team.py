@@ -23,7 +23,7 @@ import oxteam
 from oxteam.team.transfer.fetch import BlobServer
 from oxteam.vision import training
 from oxteam.vision.data.sources import Sources
-from oxteam.vision.request import Request, prepare
+from oxteam.vision.run_setup import Request, prepare
 
 TINY = {"model": "test_resnet", "pretrained": False, "image_size": 32, "batch_size": 16, "slice_size": 8, "epochs": 3}
 

@@ -22,7 +22,7 @@ from oxteam.vision import finetune, prediction, training
 from oxteam.vision.data.sources import Part, Sources, for_scoring
 from oxteam.vision.export import export
 from oxteam.vision.metrics import summarise
-from oxteam.vision.request import Request, prepare
+from oxteam.vision.run_setup import Request, prepare
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TINY = {"model": "test_resnet", "pretrained": False, "image_size": 32, "batch_size": 16, "slice_size": 8, "epochs": 6}

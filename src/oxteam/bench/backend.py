@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+from oxteam.bench.config import Size
 from oxteam.bench.operators import Profile
-from oxteam.bench.request import Size
 from oxteam.bench.timing import Call
 
 

@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from oxteam.bench.request import Request
+from oxteam.bench.config import Request
 from oxteam.errors import UserError
 from oxteam.team.cluster.scheduler import WorkerInfo
 from oxteam.team.executors.pool import Arrived, Executor, ExecutorPool, Lost, error_of

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from oxteam.bench.request import UNITS
+from oxteam.bench.config import UNITS
 from oxteam.errors import UserError, some
 
 ESTIMATE = "estimate"

@@ -15,11 +15,11 @@ import torch
 
 from oxteam.bench import energy, workloads
 from oxteam.bench.backend import Backend
-from oxteam.bench.on_torch import Torch
+from oxteam.bench.config import TITLES, Request, Size
 from oxteam.bench.operators import KINDS
-from oxteam.bench.request import TITLES, Request, Size
 from oxteam.bench.roofline import Roof
 from oxteam.bench.timing import spread, timed
+from oxteam.bench.torch_backend import Torch
 from oxteam.errors import is_out_of_memory, missing_extra, size_in_words
 from oxteam.team.system import resources
 from oxteam.train.worker import devices
@@ -45,14 +45,14 @@ def find(wish: str | None, slot: int, every: bool, request: Request, note: Calla
         with_jax = False
         note(f"JAX was not measured: it {missing_extra('jax')}")
     if with_jax:
-        from oxteam.bench import on_jax
+        from oxteam.bench import jax_backend
 
     for device in chosen:
         backends: list[Backend] = [Torch(device)] if "torch" in request.frameworks else []
         if with_jax:
-            if not (twins := on_jax.devices(device.type)[device.index or 0 :][:1]):
+            if not (twins := jax_backend.devices(device.type)[device.index or 0 :][:1]):
                 note(f"JAX was not measured on {device}, which it does not see.")
-            backends += map(on_jax.Jax, twins)
+            backends += map(jax_backend.Jax, twins)
         if device.type == "cuda":
             card = torch.cuda.get_device_properties(device)
             torch.cuda.set_device(device)
@@ -61,9 +61,9 @@ def find(wish: str | None, slot: int, every: bool, request: Request, note: Calla
             hardware, meter = _processor(), energy.of_processors() if device.type == "cpu" else energy.no_meter()
         if backends:
             yield Device(str(device), hardware, backends, meter, devices.free_memory(device))
-        for tpu in on_jax.devices("tpu")[:1] if with_jax and device.type == "cpu" else []:
+        for tpu in jax_backend.devices("tpu")[:1] if with_jax and device.type == "cpu" else []:
             yield Device(
-                "tpu:0", tpu.device_kind, [on_jax.Jax(tpu)], energy.no_meter(), tpu.memory_stats()["bytes_limit"]
+                "tpu:0", tpu.device_kind, [jax_backend.Jax(tpu)], energy.no_meter(), tpu.memory_stats()["bytes_limit"]
             )
 
 

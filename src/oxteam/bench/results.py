@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from oxteam import storage
+from oxteam.bench.config import TITLES, Request
 from oxteam.bench.cost import Tariff
-from oxteam.bench.request import TITLES, Request
 from oxteam.errors import UserError
 from oxteam.team.team import handle_of
 

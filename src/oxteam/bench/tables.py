@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from oxteam.bench.request import TITLES, UNITS
+from oxteam.bench.config import TITLES, UNITS
 from oxteam.bench.results import label
 from oxteam.errors import size_in_words
 

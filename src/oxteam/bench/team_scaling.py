@@ -5,7 +5,7 @@ from time import perf_counter
 from typing import Any
 
 from oxteam.bench import workloads
-from oxteam.bench.request import Size
+from oxteam.bench.config import Size
 from oxteam.bench.timing import spread
 from oxteam.graphs.dataset import only
 from oxteam.team.team import Team

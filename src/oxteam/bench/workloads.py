@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from oxteam.bench.request import Size
+from oxteam.bench.config import Size
 from oxteam.graphs import costs, dataset
-from oxteam.graphs.generated import generate
 from oxteam.graphs.network import InteractionNetwork
+from oxteam.graphs.synthetic import generate
 
 LR = 5e-4  # the paper's, for Adam
 

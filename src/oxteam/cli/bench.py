@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 from oxteam import storage
-from oxteam.bench.request import FRAMEWORKS, SIZES, WORKLOADS, Request, SizeName
+from oxteam.bench.config import FRAMEWORKS, SIZES, WORKLOADS, Request, SizeName
 from oxteam.cli.options import AsJson, TeamName, local_team, open_team, print_table
 from oxteam.errors import UserError, missing_extra, some
 from oxteam.report.progress import say

@@ -87,7 +87,7 @@ def train(
     choices = {field.name: value for field in fields(Recipe) if (value := context.params[field.name]) is not None}
 
     from oxteam.vision.data.sources import Sources
-    from oxteam.vision.request import Request, prepare
+    from oxteam.vision.run_setup import Request, prepare
 
     request = Request(out, resume, overwrite, max_steps, cache_mb, parse_sync_config(sync_every, compress, transport))
     plan = prepare(Sources(images, labels, val, test, encoding), choices, request)
@@ -122,7 +122,7 @@ def demo(
     out: Annotated[Path | None, Option(metavar="RUN", help="The run's folder.", show_default="runs/demo")] = None,
 ) -> None:
     """Train on handwritten digits with two workers. Downloads nothing."""
-    from oxteam.vision.request import Request, prepare
+    from oxteam.vision.run_setup import Request, prepare
 
     names = itertools.chain(["demo"], (f"demo-{number}" for number in itertools.count(2)))
     out = out or next(Path("runs", name) for name in names if not Path("runs", name).exists())

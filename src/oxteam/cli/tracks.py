@@ -52,7 +52,7 @@ def train(
             raise UserError(f"{flag} must be a number above 0, not {value}.")
     choices = {field.name: value for field in fields(Recipe) if (value := context.params[field.name]) is not None}
 
-    from oxteam.graphs.request import Request, prepare
+    from oxteam.graphs.run_setup import Request, prepare
 
     plan = prepare(data, val or [], choices, Request(out, resume, overwrite, max_steps, recompute or None), encoding)
     with open_team(team, processes, device) as chosen:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from oxteam.graphs import figures, picture
+from oxteam.graphs import event_display, metrics
 from oxteam.graphs.detector import Floats
-from oxteam.graphs.request import Plan
+from oxteam.graphs.run_setup import Plan
 from oxteam.report import plots
 from oxteam.report.page import data_uri, write_page
 from oxteam.report.progress import clock
@@ -39,7 +39,7 @@ def write(path: Path, summary: Mapping[str, Any], plan: Plan, scores: Sequence[F
 
 def _held_out_picture(plan: Plan, scores: Sequence[Floats]) -> bytes:
     if not plan.held_out:
-        return picture.draw("A held-out sector", plan.validation[0], scores[0] >= figures.THRESHOLD, False)
+        return event_display.draw("A held-out sector", plan.validation[0], scores[0] >= metrics.THRESHOLD, False)
     event = plan.held_out[0]
-    kept = np.concatenate(scores[: len(event.graphs)]) >= figures.THRESHOLD
-    return picture.draw(event.name, event.whole, kept, event.from_hits)
+    kept = np.concatenate(scores[: len(event.graphs)]) >= metrics.THRESHOLD
+    return event_display.draw(event.name, event.whole, kept, event.from_hits)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from oxteam import storage
-from oxteam.graphs import figures, picture
+from oxteam.graphs import event_display, metrics
 from oxteam.graphs.dataset import Graphs, Scorer
 from oxteam.graphs.detector import Floats
 from oxteam.graphs.events import Event, Graph
@@ -46,7 +46,7 @@ def score(
         say(f"The model learnt from {_KINDS[not kind]}, so it may do badly on {_KINDS[kind]}.")
     graphs, wholes = [graph for event in events for graph in event.graphs], [event.whole for event in events]
     scores = _split(np.concatenate([np.empty(0), *score_graphs(model.network, graphs, team, device)]), wholes)
-    tracks = [figures.tracks(whole, own >= threshold) for whole, own in zip(wholes, scores, strict=True)]
+    tracks = [metrics.tracks(whole, own >= threshold) for whole, own in zip(wholes, scores, strict=True)]
 
     def edge_lines(at: int) -> Iterable[str]:
         sources, targets = events[at].hit_ids[wholes[at].edge_index].tolist()
@@ -62,10 +62,10 @@ def score(
     _write(files["scores"], "graph,source,target,score", events, edge_lines)
     _write(files["tracks"], "graph,hit,track", events, hit_lines)
     with storage.replacing(files["picture"]) as draft:
-        draft.write_bytes(picture.draw(events[0].name, wholes[0], scores[0] >= threshold, events[0].from_hits))
-    return figures.of_edges(wholes, scores, threshold) | {
-        "builder": figures.of_builder(events),
-        "tracks": figures.of_tracks(events, tracks),
+        draft.write_bytes(event_display.draw(events[0].name, wholes[0], scores[0] >= threshold, events[0].from_hits))
+    return metrics.of_edges(wholes, scores, threshold) | {
+        "builder": metrics.of_builder(events),
+        "tracks": metrics.of_tracks(events, tracks),
         "files": {name: str(path) for name, path in files.items()},
     }
 

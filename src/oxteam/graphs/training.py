@@ -9,13 +9,13 @@ import torch
 
 from oxteam import storage
 from oxteam.errors import count, some
-from oxteam.graphs import dataset, figures, report
+from oxteam.graphs import dataset, metrics, report
 from oxteam.graphs.dataset import Graphs
 from oxteam.graphs.detector import Floats
 from oxteam.graphs.events import Graph
 from oxteam.graphs.model_file import Model
 from oxteam.graphs.network import InteractionNetwork
-from oxteam.graphs.request import Plan
+from oxteam.graphs.run_setup import Plan
 from oxteam.graphs.scoring import score_graphs
 from oxteam.report.progress import say
 from oxteam.team.team import Team, handle_of
@@ -50,13 +50,13 @@ def train(plan: Plan, team: Team) -> dict[str, Any]:
             "recipe": asdict(recipe),
             "training_graphs": len(plan.training),
             "held_out": held_out,
-            "builder": figures.of_builder(plan.events),
+            "builder": metrics.of_builder(plan.events),
             "steps": len(result.losses),
             "epochs": len(result.history),
             "seconds": result.elapsed,
             "workers": describe_workers(result),
             "history": result.history,
-            "val": figures.of_edges(plan.validation, scores, figures.THRESHOLD) if scores else None,
+            "val": metrics.of_edges(plan.validation, scores, metrics.THRESHOLD) if scores else None,
         }
         storage.write_json(out / RESULT, summary)
         report.write(out / REPORT, summary, plan, scores)
@@ -88,7 +88,7 @@ def _fit(network: InteractionNetwork, plan: Plan, team: Team) -> Result:
         slice_size=1,
         seed=recipe.seed,
         validation=standardised(plan.validation) if plan.validation else None,
-        metrics={"auc": lambda logits, truth: figures.auc(logits.numpy(), truth.numpy())} if plan.validation else None,
+        metrics={"auc": lambda logits, truth: metrics.auc(logits.numpy(), truth.numpy())} if plan.validation else None,
         team=team,
         out=request.out,
         resume=request.resume,

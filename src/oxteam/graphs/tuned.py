@@ -18,7 +18,7 @@ from torch.autograd.function import once_differentiable
 from oxteam.graphs import blocks
 from oxteam.graphs.blocks import Block, keep_where_positive
 from oxteam.graphs.costs import HIDDEN, LATENT, STEPS
-from oxteam.graphs.products import Linear
+from oxteam.graphs.linear import Linear
 
 if TYPE_CHECKING:
     from oxteam.graphs.network import InteractionNetwork

@@ -18,7 +18,7 @@ from oxteam.train.checkpoint.run_folder import MODEL
 from oxteam.train.core.batches import derive_seed, generators_kept, seed_generators
 from oxteam.vision.data.splits import Classes
 from oxteam.vision.recipe import Recipe
-from oxteam.vision.request import TIMM_CONFIG
+from oxteam.vision.run_setup import TIMM_CONFIG
 
 MODEL_VERSION = 1
 MAX_IMAGE_SIZE = 4096

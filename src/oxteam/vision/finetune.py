@@ -23,7 +23,7 @@ from oxteam.vision.data.cache import ImageStore
 from oxteam.vision.data.dataset import Photographs
 from oxteam.vision.data.splits import Catalog
 from oxteam.vision.recipe import Recipe, Tune
-from oxteam.vision.request import Request
+from oxteam.vision.run_setup import Request
 
 _DEFAULT_EPOCHS = {Tune.all: 20, Tune.head: 30}
 

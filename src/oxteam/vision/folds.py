@@ -22,7 +22,7 @@ from oxteam.vision import metrics, report
 from oxteam.vision.classifier import Classifier
 from oxteam.vision.data.splits import Catalog
 from oxteam.vision.finetune import Learner
-from oxteam.vision.request import PREDICTIONS, Plan, fold_file
+from oxteam.vision.run_setup import PREDICTIONS, Plan, fold_file
 
 FOLD_VERSION = 1
 

@@ -17,7 +17,7 @@ from oxteam.vision.data import problems
 from oxteam.vision.data.splits import Catalog
 from oxteam.vision.finetune import Learner, Learnt
 from oxteam.vision.recipe import Recipe, SavedRun, Tune
-from oxteam.vision.request import SKIPPED, Plan, claim_folder
+from oxteam.vision.run_setup import SKIPPED, Plan, claim_folder
 
 
 def train(plan: Plan, team: Team) -> dict[str, Any]:

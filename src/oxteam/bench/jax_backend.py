@@ -11,9 +11,9 @@ import numpy as np
 
 from oxteam.bench import workloads
 from oxteam.bench.backend import Step
-from oxteam.bench.request import Size
+from oxteam.bench.config import Size
 from oxteam.bench.timing import Call
-from oxteam.graphs import costs, in_jax
+from oxteam.graphs import costs, jax_network
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8  # torch's defaults
 
@@ -29,7 +29,7 @@ def devices(platform: str) -> list[Any]:
 def adam_step(state: tuple[Any, Any, Any, Any], sample: tuple[Any, ...], dtype: Any) -> tuple[Any, Any, Any, Any]:
     """`state` is the steps taken, the weights and Adam's two moments."""
     taken, weights, means, squares = state
-    gradients, taken = jax.grad(in_jax.loss)(weights, *sample, dtype=dtype), taken + 1
+    gradients, taken = jax.grad(jax_network.loss)(weights, *sample, dtype=dtype), taken + 1
     means = jax.tree.map(lambda old, new: _BETAS[0] * old + (1 - _BETAS[0]) * new, means, gradients)
     squares = jax.tree.map(lambda old, new: _BETAS[1] * old + (1 - _BETAS[1]) * new**2, squares, gradients)
 

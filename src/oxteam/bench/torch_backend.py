@@ -4,8 +4,8 @@ import torch
 
 from oxteam.bench import workloads
 from oxteam.bench.backend import Step
+from oxteam.bench.config import WORKLOADS, Size
 from oxteam.bench.operators import Profile
-from oxteam.bench.request import WORKLOADS, Size
 from oxteam.bench.timing import Call
 
 

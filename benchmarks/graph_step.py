@@ -30,8 +30,8 @@ def contend(name, nodes, edges, pipe):
     from torch.utils.flop_counter import FlopCounterMode
 
     from oxteam.bench.operators import Profile
-    from oxteam.bench.roofline import Roof
-    from oxteam.bench.torch_backend import Torch
+    from oxteam.bench.roofline import Roofline
+    from oxteam.bench.torch_backend import TorchBackend
     from oxteam.graphs import InteractionNetwork, edge_loss
     from oxteam.graphs.synthetic import generate
 
@@ -63,7 +63,7 @@ def contend(name, nodes, edges, pipe):
         return resident("VmHWM") - before, resident("VmHWM")
 
     def limits():
-        roof, profile = Roof.measure([Torch(cpu := torch.device("cpu"))], 1, 2**31), Profile(step, cpu)
+        roof, profile = Roofline.measure([TorchBackend(cpu := torch.device("cpu"))], 1, 2**31), Profile(step, cpu)
         profile.time_a_step()
         operators = profile.finish()[0]
         with FlopCounterMode(display=False) as counter:

@@ -15,7 +15,7 @@ from PIL import Image
 
 from oxteam.vision.data import images
 from oxteam.vision.data.sources import Sources
-from oxteam.vision.data.splits import read_catalog
+from oxteam.vision.data.splits import read_splits
 
 
 def peak_megabytes():
@@ -26,7 +26,7 @@ def measure(folder):
     before, times = peak_megabytes(), []
     for _ in range(2):
         started = perf_counter()
-        read_catalog(Sources(folder, folder / "labels.csv"), 0)
+        read_splits(Sources(folder, folder / "labels.csv"), 0)
         times.append(perf_counter() - started)
     print(json.dumps([*times, peak_megabytes() - before]))
 

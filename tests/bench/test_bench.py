@@ -1,4 +1,4 @@
-"""`oxteam bench`: its counts and its books. Its timings are checked only for consistency."""
+"""`oxteam bench`: its counts and its costs. Its timings are checked only for consistency."""
 
 import copy
 import json
@@ -13,11 +13,11 @@ from typer.testing import CliRunner
 
 from oxteam import UserError, cli
 from oxteam.bench import config, device, energy
-from oxteam.bench.config import Request, Size
-from oxteam.bench.cost import ByMachine, Tariff
+from oxteam.bench.config import BenchConfig, Size
+from oxteam.bench.cost import EpochPricing, PerMachine
 from oxteam.bench.operators import Profile
-from oxteam.bench.roofline import Roof
-from oxteam.bench.torch_backend import Torch
+from oxteam.bench.roofline import Roofline
+from oxteam.bench.torch_backend import TorchBackend
 
 CPU, TINY = torch.device("cpu"), Size(20, 40, 2, 32)
 
@@ -99,7 +99,7 @@ def test_jax_uninstalled_names_its_extra(monkeypatch):
 
 @pytest.mark.parametrize("name", config.WORKLOADS)
 def test_profiled_flops_are_torchs(name):
-    step = Torch(CPU).step(name, TINY, half=False)
+    step = TorchBackend(CPU).step(name, TINY, half=False)
     step.profile.time_a_step()
     with FlopCounterMode(display=False) as counter:
         step.run()
@@ -121,19 +121,19 @@ def test_kinds_traffic_memory_and_the_roofline_of_a_worked_example():
     assert found["mm"] == ("matrix product", 2 * 10 * 16 * 4, 640 + 256 + 160)
     assert found["index_add"] == ("segment sum", 40, 2 * 48 + 80 + 160)
     assert peak == (3200 + 256 + 80) + 320 + 48 + 80 + 640 + 160
-    assert Roof(100, {}, 10).limit([{"operations": 300, "bytes": 10}, {"operations": 1, "bytes": 50}]) == 3 + 5
+    assert Roofline(100, {}, 10).limit([{"operations": 300, "bytes": 10}, {"operations": 1, "bytes": 50}]) == 3 + 5
 
 
 @pytest.mark.skipif(not find_spec("jax"), reason="needs the extra [jax]")
 def test_jax_is_timed_on_the_cpu_alone_and_what_cannot_fit_is_left_out(monkeypatch):
-    asked, notes = Request(TINY, ("jax",), seconds=0), []
+    asked, notes = BenchConfig(TINY, ("jax",), seconds=0), []
     (found,) = device.find("cpu", 0, False, asked, notes.append)
     monkeypatch.setattr("oxteam.bench.roofline._LONGEST_VECTOR", 1000)
-    monkeypatch.setattr(device, "_halved", lambda *given: None)  # each program takes seconds to compile
+    monkeypatch.setattr(device, "_time_half_precision", lambda *given: None)  # each program takes seconds to compile
     (graph,) = device.measure(found, asked, print, notes.append)["workloads"]
     assert (graph["framework"], graph["operators"], graph["step_seconds"]["steps"], notes) == ("jax", [], 5, [])
     assert graph["peak_memory"] > 3 * 4 * 132_289
-    assert not device.measure(found, Request(Size(10**8, 10**9, 1, 1), seconds=0), print, notes.append)["workloads"]
+    assert not device.measure(found, BenchConfig(Size(10**8, 10**9, 1, 1), seconds=0), print, notes.append)["workloads"]
     assert "was left out" in notes[0]
 
 
@@ -174,10 +174,12 @@ def test_nvml_is_read_in_millijoules_and_its_absence_is_no_error(monkeypatch):
 
 
 def test_an_epochs_price_and_energy():
-    tariff = Tariff({"graphs": 3600}, ByMachine.parse("--price", ["1", "b=5"]), ByMachine.parse("--watts", ["a=100"]))
+    pricing = EpochPricing(
+        {"graphs": 3600}, PerMachine.parse("--price", ["1", "b=5"]), PerMachine.parse("--watts", ["a=100"])
+    )
     work = {"name": "graph", "samples_per_second": 2}
-    assert list(tariff.of_epoch(work, ["a"], None).values()) == [1800, 0.5, 180_000, "estimate"]
-    assert list(tariff.of_epoch(work, ["a"], {"watts": 10, "source": "RAPL"}).values()) == [1800, 0.5, 18_000, "RAPL"]
-    assert list(tariff.of_epoch(work, ["a", "b"], None).values()) == [1800, 3, None, None]
+    assert list(pricing.of_epoch(work, ["a"], None).values()) == [1800, 0.5, 180_000, "estimate"]
+    assert list(pricing.of_epoch(work, ["a"], {"watts": 10, "source": "RAPL"}).values()) == [1800, 0.5, 18_000, "RAPL"]
+    assert list(pricing.of_epoch(work, ["a", "b"], None).values()) == [1800, 3, None, None]
     with pytest.raises(UserError, match="--price names b, but the machines are a"):
-        tariff.prices.check(["a"])
+        pricing.prices.check(["a"])

@@ -39,7 +39,7 @@ def test_edges_and_figures_are_those_of_trying_every_pair(tmp_path, phi_slope, z
 
     event = read(write_event(tmp_path), phi_slope=phi_slope, z0=z0, sectors=sectors)
     assert sorted(zip(pairs(event), event.whole.truth, strict=True)) == sorted(edges.items())
-    assert metrics.of_builder([event]) == pytest.approx(
+    assert metrics.builder_metrics([event]) == pytest.approx(
         {
             "efficiency": np.mean([kept for kept, _ in segments]),
             "efficiency_above_1_gev": np.mean([kept for kept, fast in segments if fast]),
@@ -62,7 +62,7 @@ def test_barrels_join_disks_unless_a_layer_lies_between(tmp_path):
     assert pairs(read(tmp_path / "hits.csv")) == [(1, 2)]
 
 
-DRESSES = {
+FORMATS = {
     "semicolons and decimal commas": lambda text: text.replace(",", ";").replace(".", ",").encode(),
     "tabs in UTF-16": lambda text: text.replace(",", "\t").encode("utf-16"),
     "a title, capitals and CRLF": lambda text: f"Run 7\n\n{text.upper()}".replace("\n", "\r\n").encode("utf-8-sig"),
@@ -72,12 +72,12 @@ DRESSES = {
 }
 
 
-@pytest.mark.parametrize("dress", DRESSES)
-def test_a_file_in_another_dress(tmp_path, dress):
+@pytest.mark.parametrize("file_format", FORMATS)
+def test_a_file_in_another_format(tmp_path, file_format):
     clean = read(path := write_event(tmp_path))
     for file in tmp_path.iterdir():
-        file.write_bytes(DRESSES[dress](file.read_text()))
-    assert (pairs(dressed := read(path)), dressed.built) == (pairs(clean), clean.built)
+        file.write_bytes(FORMATS[file_format](file.read_text()))
+    assert (pairs(resaved := read(path)), resaved.built) == (pairs(clean), clean.built)
 
 
 def test_an_event_is_found_once_by_any_of_its_names_and_needs_no_truth(tmp_path):
@@ -153,13 +153,13 @@ def test_tracks_and_figures_of_a_worked_example():
     found = metrics.tracks(graph, scores >= 0.5)
     assert found.tolist() == [1, 1, 1, 0, 0, 0, 1, 2, 2, 2, 0]
     event = Event(Path("g.npz"), np.arange(11), graph, [graph], False)
-    assert metrics.of_tracks([event], [found]) == {"found": 2, "efficiency": 2 / 3, "purity": 1.0}
-    edges = metrics.of_edges([graph], [scores], 0.5)
+    assert metrics.track_metrics([event], [found]) == {"found": 2, "efficiency": 2 / 3, "purity": 1.0}
+    edges = metrics.edge_metrics([graph], [scores], 0.5)
     assert [edges[key] for key in ("auc", "precision", "recall")] == pytest.approx([10 / 12, 5 / 6, 5 / 6])
 
 
 def test_the_builder_keeps_the_fast_particles_of_a_real_event():
     if not (folder := Path(os.environ.get("OXTEAM_DATA", "unset"), "trackml", "small")).is_dir():
         pytest.skip("OXTEAM_DATA does not name a folder with trackml/ in it")
-    built = metrics.of_builder([read(folder)])
+    built = metrics.builder_metrics([read(folder)])
     assert built["efficiency_above_1_gev"] > 0.95 and built["purity"] > 0.6

@@ -1,4 +1,4 @@
-"""Tables by column: the same values whatever the file's dress, or a message that says where the fault is."""
+"""Tables by column: the same values whatever the file's format, or a message that says where the fault is."""
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,7 @@ from oxteam import UserError
 from oxteam.tables.table import read_table
 
 CLEAN = "id,Income,town\n007,1234.5,Tromsø\n7,,Oslo\n8,-0.25,?\n"
-DRESSES = {
+FORMATS = {
     "clean": CLEAN.encode(),
     "windows": CLEAN.replace("\n", "\r\n").encode("cp1252"),
     "utf-16 with tabs": CLEAN.replace(",", "\t").encode("utf-16"),
@@ -24,16 +24,16 @@ DRESSES = {
 }
 
 
-@pytest.mark.parametrize("dress", [*DRESSES, "to_parquet", "to_excel"])
-def test_a_table_reads_the_same_in_any_dress(tmp_path, dress):
+@pytest.mark.parametrize("file_format", [*FORMATS, "to_parquet", "to_excel"])
+def test_a_table_reads_the_same_in_any_format(tmp_path, file_format):
     path = tmp_path / "table.xlsx"
-    if dress in DRESSES:
-        path.write_bytes(DRESSES[dress])
+    if file_format in FORMATS:
+        path.write_bytes(FORMATS[file_format])
     else:
         frame = pd.DataFrame(
             {"id": ["007", "7", "8"], "income": [1234.5, None, -0.25], "town": ["Tromsø", "Oslo", None]}
         )
-        getattr(frame, dress)(path)
+        getattr(frame, file_format)(path)
     columns = read_table(path).columns
     assert list(columns) == ["id", "income", "town"]
     assert columns["id"].texts() == ["007", "7", "8"]

@@ -23,7 +23,7 @@ import oxteam
 from oxteam.team.transfer.fetch import BlobServer
 from oxteam.vision import training
 from oxteam.vision.data.sources import Sources
-from oxteam.vision.run_setup import Request, prepare
+from oxteam.vision.run_setup import ClassifierOptions, prepare
 
 TINY = {"model": "test_resnet", "pretrained": False, "image_size": 32, "batch_size": 16, "slice_size": 8, "epochs": 3}
 
@@ -181,7 +181,7 @@ def test_photographs_travel_once_and_give_the_same_model(team, team_of, private,
     sizes = {path.stat().st_size for path in images.rglob("*.jpg")}
 
     def train(team, out):
-        return training.train(prepare(Sources(images), TINY, Request(tmp_path / out)), team)
+        return training.train(prepare(Sources(images), TINY, ClassifierOptions(tmp_path / out)), team)
 
     there, here = train(team, "a"), train(team_of(1), "b")
     assert there["test"]["log_loss"] == pytest.approx(here["test"]["log_loss"], abs=1e-3)
@@ -219,7 +219,7 @@ def test_folds_go_to_whole_machines_and_keep_groups_together(team, photos, tmp_p
 
     def train(**request):
         return training.train(
-            prepare(Sources(photos, tmp_path / "t.csv"), choices, Request(tmp_path / "run", **request)), team
+            prepare(Sources(photos, tmp_path / "t.csv"), choices, ClassifierOptions(tmp_path / "run", **request)), team
         )
 
     summary = train()

@@ -11,7 +11,7 @@ from PIL import Image
 
 from oxteam import UserError
 from oxteam.vision.data import images
-from oxteam.vision.data.cache import ImageStore
+from oxteam.vision.data.cache import ImageCache
 from oxteam.vision.data.dataset import augmented
 from oxteam.vision.recipe import Augment
 
@@ -35,7 +35,7 @@ def sixteen_bit_colour(path):
 
 
 # By file name: how to save the picture, and how many levels a lossy format may be off on average.
-DRESSES = {
+FORMATS = {
     "plain.JPG": (saver(PICTURE, quality=95), 2),
     "progressive.jpeg": (saver(PICTURE, quality=95, progressive=True), 2),
     "cmyk.jpg": (saver(PICTURE, "CMYK", quality=95), 2),
@@ -64,9 +64,9 @@ DRESSES = {
 }
 
 
-@pytest.mark.parametrize("name", DRESSES)
-def test_a_picture_in_another_dress_gives_the_same_pixels(tmp_path, name):
-    save, tolerance = DRESSES[name]
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_picture_in_another_format_gives_the_same_pixels(tmp_path, name):
+    save, tolerance = FORMATS[name]
     save(tmp_path / name)
     clean = Image.fromarray(GREY if name.startswith("grey") else PICTURE).convert("RGB")
     expected = np.asarray(clean.resize((32, 32), Image.Resampling.BILINEAR)).astype(int)
@@ -127,7 +127,7 @@ def decodes(monkeypatch):
 
 def test_the_cache_keeps_to_its_bound_and_gives_the_same_pixels(photos, decodes):
     paths = sorted(photos.rglob("*.jpg"))[:10]
-    store = ImageStore(paths, 16, cache_bytes=4 * 16 * 16 * 3 + 5)
+    store = ImageCache(paths, 16, cache_bytes=4 * 16 * 16 * 3 + 5)
     first = [store[number].copy() for number in range(10)]
     np.testing.assert_array_equal([store[number] for number in range(10)], first)
     assert len(decodes) == 10 + 6
@@ -135,7 +135,7 @@ def test_the_cache_keeps_to_its_bound_and_gives_the_same_pixels(photos, decodes)
 
 def test_a_prefetched_image_is_decoded_once(photos, decodes):
     paths = sorted(photos.rglob("*.jpg"))[:10]
-    store = ImageStore(paths, 16, cache_bytes=0)
+    store = ImageCache(paths, 16, cache_bytes=0)
     store.prefetch(range(10))
     store.prefetch(range(5))
     got = [store[number] for number in range(10)]

@@ -14,7 +14,7 @@ from oxteam.tables import csv_text, read_sheets
 from oxteam.vision.data.folders import ImageFinder, list_images
 from oxteam.vision.data.labels import from_table
 from oxteam.vision.data.sources import Sources
-from oxteam.vision.data.splits import read_catalog
+from oxteam.vision.data.splits import read_splits
 
 CLEAN = "Filename,Label\ngrass00.jpg,0\nsoil00.jpg,10\nsoil01.jpg,10\nwater00.jpg,2\n"
 EXPECTED = {"grass00.jpg": "0", "soil00.jpg": "10", "soil01.jpg": "10", "water00.jpg": "2"}
@@ -76,7 +76,7 @@ def resavings(draw):
 
 @settings(max_examples=400)
 @given(resavings())
-def test_a_table_in_any_dress_gives_the_same_labels(photos, tmp_path_factory, resaving):
+def test_a_table_in_any_format_gives_the_same_labels(photos, tmp_path_factory, resaving):
     (table := tmp_path_factory.getbasetemp() / "labels").write_bytes(resaving[0])
     assert read(table, photos) == (EXPECTED, SPECIES if resaving[1] else {})
 
@@ -115,15 +115,15 @@ def test_files_named_by_numbers_that_a_spreadsheet_has_shortened(tmp_path, title
 def test_numbers_sort_as_numbers_and_species_name_them(photos, tmp_path):
     (tmp_path / "t.csv").write_text("Filename,Label,Species\nsoil00.jpg,10,Açaí\ngrass00.jpg,2,Lantana\n", "utf-8")
     (tmp_path / "v.csv").write_text("Filename,Label\nsoil01.jpg,10\ngrass01.jpg,lantana\n")
-    catalog = read_catalog(Sources(photos, tmp_path / "t.csv", tmp_path / "v.csv"), 0)
-    assert (catalog.classes.labels, catalog.classes.names) == (["2", "10"], ["Lantana", "Açaí"])
-    assert catalog.train.targets == catalog.val.targets == [1, 0]
+    splits = read_splits(Sources(photos, tmp_path / "t.csv", tmp_path / "v.csv"), 0)
+    assert (splits.classes.labels, splits.classes.names) == (["2", "10"], ["Lantana", "Açaí"])
+    assert splits.train.targets == splits.val.targets == [1, 0]
 
 
 def test_deepweeds_own_table(weeds):
-    catalog = read_catalog(Sources(weeds / "images", weeds / "labels" / "labels.csv"), 0, skip_bad=True)
-    assert len(catalog.train) + len(catalog.val) == 2200 and len(catalog.skipped) == 17_509 - 2200
-    assert [catalog.classes.names[at].casefold() for at in (0, 1, 8)] == ["chinee apple", "lantana", "negative"]
+    splits = read_splits(Sources(weeds / "images", weeds / "labels" / "labels.csv"), 0, skip_bad=True)
+    assert len(splits.train) + len(splits.val) == 2200 and len(splits.skipped) == 17_509 - 2200
+    assert [splits.classes.names[at].casefold() for at in (0, 1, 8)] == ["chinee apple", "lantana", "negative"]
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,7 @@ def test_deepweeds_own_table(weeds):
 def test_faults_in_a_table_are_named(photos, tmp_path, table, message):
     (tmp_path / "t.csv").write_bytes(table.encode() if isinstance(table, str) else table)
     with pytest.raises(UserError, match=message):
-        read_catalog(Sources(photos, tmp_path / "t.csv"), 0)
+        read_splits(Sources(photos, tmp_path / "t.csv"), 0)
 
 
 def test_tables_past_the_limit_are_refused_unread(tmp_path):

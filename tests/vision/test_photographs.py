@@ -22,7 +22,7 @@ from oxteam.vision import finetune, prediction, training
 from oxteam.vision.data.sources import Part, Sources, for_scoring
 from oxteam.vision.export import export
 from oxteam.vision.metrics import summarise
-from oxteam.vision.run_setup import Request, prepare
+from oxteam.vision.run_setup import ClassifierOptions, prepare
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TINY = {"model": "test_resnet", "pretrained": False, "image_size": 32, "batch_size": 16, "slice_size": 8, "epochs": 6}
@@ -31,7 +31,7 @@ TINY = {"model": "test_resnet", "pretrained": False, "image_size": 32, "batch_si
 @pytest.fixture
 def train(team_of, photos, tmp_path):
     def train(sources=None, out="run", request=(), workers=2, **choices):
-        plan = prepare(sources or Sources(photos), TINY | choices, Request(tmp_path / out, **dict(request)))
+        plan = prepare(sources or Sources(photos), TINY | choices, ClassifierOptions(tmp_path / out, **dict(request)))
         return training.train(plan, team_of(workers))
 
     return train
@@ -134,7 +134,7 @@ def test_resume_recalls_the_flags_and_ends_as_if_unbroken(train, photos, tmp_pat
         train(tune=tune, seed=6, request={"resume": True})
     with pytest.raises(UserError, match="were not these"):
         train(Sources(photos, val=photos), tune=tune, request={"resume": True})
-    resumed = training.train(prepare(Sources(photos), {}, Request(tmp_path / "run", resume=True)), team_of(2))
+    resumed = training.train(prepare(Sources(photos), {}, ClassifierOptions(tmp_path / "run", resume=True)), team_of(2))
     assert resumed["history"] == unbroken["history"]
     torch.testing.assert_close(*(load_file(tmp_path / out / "model.safetensors") for out in ("run", "unbroken")))
 

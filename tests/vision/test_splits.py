@@ -9,27 +9,27 @@ from photos import COLOURS, make_photos
 from oxteam import UserError
 from oxteam.vision.data import images
 from oxteam.vision.data.sources import Part, Sources, for_scoring
-from oxteam.vision.data.splits import read_catalog, read_unsplit
+from oxteam.vision.data.splits import read_splits, read_unsplit
 
 
 def test_the_validation_split_is_stratified_and_seeded(tmp_path):
     for name, each in {"grass": 40, "soil": 7, "water": 1}.items():
         make_photos(tmp_path, {name: COLOURS[name]}, each)
-    catalog = read_catalog(Sources(tmp_path), 0)
-    assert Counter(catalog.val.targets) == {0: 6, 1: 1}
-    assert len({*catalog.train.paths, *catalog.val.paths}) == len(catalog.train) + len(catalog.val) == 48
-    assert read_catalog(Sources(tmp_path), 0) == catalog != read_catalog(Sources(tmp_path), 1)
+    splits = read_splits(Sources(tmp_path), 0)
+    assert Counter(splits.val.targets) == {0: 6, 1: 1}
+    assert len({*splits.train.paths, *splits.val.paths}) == len(splits.train) + len(splits.val) == 48
+    assert read_splits(Sources(tmp_path), 0) == splits != read_splits(Sources(tmp_path), 1)
 
 
 def test_hidden_files_and_looping_links_are_passed_over(tmp_path):
     make_photos(tmp_path, each=2)
-    expected = read_catalog(Sources(tmp_path), 0)
+    expected = read_splits(Sources(tmp_path), 0)
     make_photos(tmp_path, {".ipynb_checkpoints": (0, 0, 0), "__MACOSX": (0, 0, 0)}, each=1)
     (tmp_path / "soil" / "._soil00.jpg").write_bytes(b"resource fork")
     (tmp_path / "Thumbs.db").write_bytes(b"thumbnails")
     (tmp_path / ".DS_Store").write_bytes(b"")
     (tmp_path / "soil" / "up").symlink_to(tmp_path)
-    assert read_catalog(Sources(tmp_path), 0) == expected
+    assert read_splits(Sources(tmp_path), 0) == expected
 
 
 @pytest.fixture
@@ -39,20 +39,20 @@ def divided(tmp_path):
     return tmp_path / "set"
 
 
-def sizes(catalog):
-    return len(catalog.train), len(catalog.val), len(catalog.test)
+def sizes(splits):
+    return len(splits.train), len(splits.val), len(splits.test)
 
 
 def test_a_folder_that_is_already_divided(divided, tmp_path):
-    catalog = read_catalog(Sources(divided), 0)
-    assert catalog == read_catalog(Sources(divided / "Train", val=divided / "valid", test=divided / "test"), 0)
-    assert catalog.classes.names == [*COLOURS] and sizes(catalog) == (12, 6, 3)
+    splits = read_splits(Sources(divided), 0)
+    assert splits == read_splits(Sources(divided / "Train", val=divided / "valid", test=divided / "test"), 0)
+    assert splits.classes.names == [*COLOURS] and sizes(splits) == (12, 6, 3)
     assert sizes(read_unsplit(Sources(divided), None, skip_bad=False)) == (18, 0, 0)
-    assert [*for_scoring(Sources(divided), skip_bad=False).parts[Part.test].labels] == catalog.test.paths
+    assert [*for_scoring(Sources(divided), skip_bad=False).parts[Part.test].labels] == splits.test.paths
 
     rows = (f"{path.relative_to(divided)},{path.parent.name}\n" for path in sorted(divided.rglob("*.jpg")))
     (tmp_path / "all.csv").write_text("".join(rows))
-    assert read_catalog(Sources(divided, tmp_path / "all.csv"), 0) == catalog
+    assert read_splits(Sources(divided, tmp_path / "all.csv"), 0) == splits
 
 
 def test_folds_take_a_class_folder_in_another_case_for_the_same_class(divided):
@@ -62,34 +62,34 @@ def test_folds_take_a_class_folder_in_another_case_for_the_same_class(divided):
 
 def test_what_lies_beside_the_divided_folders_is_not_taken_for_a_class(divided):
     make_photos(divided, {"unsorted": (0, 0, 0)}, each=2)
-    catalog = read_catalog(Sources(divided), 0)
-    assert sizes(catalog) == (12, 6, 3) and "unsorted is not used" in catalog.notes[0]
+    splits = read_splits(Sources(divided), 0)
+    assert sizes(splits) == (12, 6, 3) and "unsorted is not used" in splits.notes[0]
 
 
 def test_a_divided_folder_with_no_validation_and_unlabelled_tests(divided):
     shutil.rmtree(divided / "valid")
     for path in [*(divided / "test").rglob("*.jpg")]:
         path.rename(divided / "test" / path.name)
-    catalog = read_catalog(Sources(divided), 0)
-    assert sizes(catalog) == (9, 3, 0) and "has no class folders" in catalog.notes[0]
+    splits = read_splits(Sources(divided), 0)
+    assert sizes(splits) == (9, 3, 0) and "has no class folders" in splits.notes[0]
 
 
 def test_classes_may_be_called_train_and_test(tmp_path):
     make_photos(tmp_path, {"train": (0, 0, 0), "test": (200, 0, 0)}, each=3)
-    assert read_catalog(Sources(tmp_path), 0).classes.names == ["test", "train"]
+    assert read_splits(Sources(tmp_path), 0).classes.names == ["test", "train"]
 
 
 def test_copies_across_classes_and_across_train_and_test(divided):
-    expected = read_catalog(Sources(divided), 0)
+    expected = read_splits(Sources(divided), 0)
     shutil.copy(divided / "test/soil/soil00.jpg", divided / "Train/soil/leaked.jpg")
     shutil.copy(disputed := divided / "Train/grass/grass00.jpg", divided / "Train/water/misfiled.jpg")
     with pytest.raises(
         UserError, match=r"misfiled.jpg: labelled water, and its copy .* grass\n.*\n.*leaked.jpg: a copy"
     ):
-        read_catalog(Sources(divided), 0)
-    catalog = read_catalog(Sources(divided), 0, skip_bad=True)
-    assert catalog.train.paths == [path for path in expected.train.paths if path != disputed]
-    assert catalog.test == expected.test
+        read_splits(Sources(divided), 0)
+    splits = read_splits(Sources(divided), 0, skip_bad=True)
+    assert splits.train.paths == [path for path in expected.train.paths if path != disputed]
+    assert splits.test == expected.test
 
 
 def test_every_kind_of_fault_stands_in_one_list_and_can_be_skipped(tmp_path):
@@ -103,7 +103,7 @@ def test_every_kind_of_fault_stands_in_one_list_and_can_be_skipped(tmp_path):
     sources = Sources(folder, tmp_path / "train.csv", test=tmp_path / "test.csv")
 
     with pytest.raises(UserError, match=r"Found 35 problems.*--skip-bad") as refusal:
-        read_catalog(sources, 0)
+        read_splits(sources, 0)
     said = str(refusal.value)
     for part in ["soil00.jpg: image file is truncated", "water00.jpg: it is empty", "no image (30)", "and 10 more"]:
         assert part in said
@@ -112,17 +112,17 @@ def test_every_kind_of_fault_stands_in_one_list_and_can_be_skipped(tmp_path):
     with open(said.rpartition("The whole list is in ")[2]) as whole_list:  # noqa: PTH123
         assert len(whole_list.readlines()) == 1 + 35
 
-    catalog = read_catalog(sources, 0, skip_bad=True)
-    left_out = {path.stem for path in {*folder.rglob("*.jpg")} - {*catalog.train.paths, *catalog.val.paths}}
-    assert left_out == {"soil00", "water00", "grass01", "grass02", "water05"} and len(catalog.test) == 1
+    splits = read_splits(sources, 0, skip_bad=True)
+    left_out = {path.stem for path in {*folder.rglob("*.jpg")} - {*splits.train.paths, *splits.val.paths}}
+    assert left_out == {"soil00", "water00", "grass01", "grass02", "water05"} and len(splits.test) == 1
 
 
 def test_an_image_is_checked_again_only_once_it_has_changed(tmp_path, monkeypatch):
     checked, check = [], images.check
     monkeypatch.setattr(images, "check", lambda path: (checked.append(path), check(path)))
     make_photos(tmp_path, each=3)
-    assert read_catalog(Sources(tmp_path), 0) == read_catalog(Sources(tmp_path), 0) and len(checked) == 9
+    assert read_splits(Sources(tmp_path), 0) == read_splits(Sources(tmp_path), 0) and len(checked) == 9
     (tmp_path / "soil/soil00.jpg").write_bytes(b"")
     with pytest.raises(UserError, match="soil00"):
-        read_catalog(Sources(tmp_path), 0)
+        read_splits(Sources(tmp_path), 0)
     assert len(checked) == 10

@@ -10,7 +10,7 @@ from oxteam.bench.timing import Call
 
 @dataclass(frozen=True)
 class Step:
-    """A training step. Either it can be profiled, or its compiler has said what it needs."""
+    """A training step. Under torch it is profiled; under JAX its FLOPs and memory are known from compiling it."""
 
     run: Call
     profile: Profile | None = None

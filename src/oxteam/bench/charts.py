@@ -9,7 +9,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from oxteam.bench import tables
-from oxteam.report.plots import BLUE, ORANGE, as_address
+from oxteam.report.plots import BLUE, ORANGE, as_data_uri
 
 _COLOURS = {
     "matrix product": BLUE,
@@ -35,7 +35,7 @@ def time_by_kind(workloads: Sequence[Mapping[str, Any]]) -> str:
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=6, frameon=False, markerscale=0.5)
-    return as_address(figure)
+    return as_data_uri(figure)
 
 
 def roofline(device: Mapping[str, Any], workload: Mapping[str, Any]) -> str:
@@ -68,4 +68,4 @@ def roofline(device: Mapping[str, Any], workload: Mapping[str, Any]) -> str:
     axes.grid(alpha=0.25)
     keys = [Line2D([], [], color=colour, marker="o", linestyle="", label=kind) for kind, colour in _COLOURS.items()]
     axes.legend(handles=keys, loc="upper left", frameon=False, fontsize=8)
-    return as_address(figure)
+    return as_data_uri(figure)

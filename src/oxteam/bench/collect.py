@@ -1,4 +1,4 @@
-"""Visiting each worker of a team. They are measured in executors, under the settings that training gets."""
+"""Measuring each worker of a team. That runs in executors, under the settings that training gets."""
 
 import platform
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from oxteam.bench.config import Request
+from oxteam.bench.config import BenchConfig
 from oxteam.errors import UserError
 from oxteam.team.cluster.scheduler import WorkerInfo
 from oxteam.team.executors.pool import Arrived, Executor, ExecutorPool, Lost, error_of
@@ -17,15 +17,15 @@ from oxteam.train import TRAINER_IMPORTS
 
 
 @dataclass(frozen=True)
-class _Order:
-    request: Request
+class _MeasureTask:
+    config: BenchConfig
     worker: WorkerInfo
     threads: int
     every_device: bool
 
 
 @dataclass(frozen=True)
-class _Omission:
+class _Skipped:
     text: str
 
 
@@ -36,18 +36,18 @@ class _Finished:
 def serve(context: ExecutorContext) -> None:
     from oxteam.bench import device
 
-    order: _Order = context.inbox.get()
-    request, worker = order.request, order.worker
+    task: _MeasureTask = context.inbox.get()
+    config, worker = task.config, task.worker
 
     def say(text: str) -> None:
         context.send(Notice(f"Measuring {worker.name}, {text}"))
 
     def note(text: str) -> None:
-        context.send(_Omission(text))
+        context.send(_Skipped(text))
 
-    device.use_threads(order.threads, request)
-    for found in device.find(worker.device, worker.slot, order.every_device, request, note):
-        context.send(device.measure(found, request, say, note))
+    device.use_threads(task.threads, config)
+    for found in device.find(worker.device, worker.slot, task.every_device, config, note):
+        context.send(device.measure(found, config, say, note))
     context.send(_Finished())
     context.inbox.get()
 
@@ -56,26 +56,28 @@ def machine_of(team: Team, worker: WorkerInfo) -> str:
     return (platform.node() or "this machine") if handle_of(team).local else worker.machine
 
 
-def visit(team: Team, request: Request, say: Callable[[str], None]) -> tuple[list[dict[str, Any]], list[str]]:
+def measure_workers(
+    team: Team, config: BenchConfig, say: Callable[[str], None]
+) -> tuple[list[dict[str, Any]], list[str]]:
     """Each device's figures, and notes of what was not measured. A machine's workers take turns."""
     cluster = handle_of(team).cluster
-    if not (roll := cluster.granted()):
+    if not (granted := cluster.granted()):
         raise UserError("The team has no workers. Run `oxteam join` on a machine, or pass --local.")
     every = isinstance(cluster, LocalCluster) and not cluster.fixed_size and cluster.device is None
     notes = [
-        f"{worker.name}: it was busy." for worker in cluster.workers() if worker.name not in {w.name for w in roll}
+        f"{worker.name}: it was busy." for worker in cluster.workers() if worker.name not in {w.name for w in granted}
     ]
-    waiting, measured = list(roll), {worker.name: list[dict[str, Any]]() for worker in roll}
+    waiting, measured = list(granted), {worker.name: list[dict[str, Any]]() for worker in granted}
 
-    def hear(executor: Executor, message: Any) -> None:
+    def on_message(executor: Executor, message: Any) -> None:
         worker = executor.worker
         match message:
             case Arrived():
-                sharing = sum(other.machine == worker.machine for other in roll)
-                executor.send(_Order(request, worker, worker.threads_among(sharing), every))
+                sharing = sum(other.machine == worker.machine for other in granted)
+                executor.send(_MeasureTask(config, worker, worker.threads_among(sharing), every))
             case dict():
                 measured[worker.name].append({"worker": worker.name, "machine": machine_of(team, worker)} | message)
-            case _Omission(text):
+            case _Skipped(text):
                 notes.append(f"{worker.name}: {text}")
             case Lost(reason):
                 notes.append(f"{worker.name}: it {reason}. It may have run out of memory; try a smaller --size.")
@@ -90,5 +92,5 @@ def visit(team: Team, request: Request, say: Callable[[str], None]) -> tuple[lis
                     waiting.remove(worker)
                     pool.start([worker])
             if event := pool.receive():
-                hear(*event)
+                on_message(*event)
     return [device for of_worker in measured.values() for device in of_worker], notes

@@ -33,7 +33,7 @@ SIZES = {
 
 
 @dataclass(frozen=True)
-class Request:
+class BenchConfig:
     size: Size = SIZES[SizeName.medium]
     frameworks: tuple[str, ...] = ("torch",)
     workloads: tuple[str, ...] = WORKLOADS

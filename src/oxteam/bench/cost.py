@@ -12,7 +12,7 @@ ESTIMATE = "estimate"
 
 
 @dataclass(frozen=True)
-class ByMachine:
+class PerMachine:
     """Numbers that the user gave, as X for each machine or NAME=X for one."""
 
     flag: str
@@ -41,10 +41,10 @@ class ByMachine:
 
 
 @dataclass(frozen=True)
-class Tariff:
+class EpochPricing:
     epoch: Mapping[str, int]  # samples, by unit
-    prices: ByMachine  # of an hour
-    watts: ByMachine
+    prices: PerMachine  # of an hour
+    watts: PerMachine
 
     def of_epoch(
         self, workload: Mapping[str, Any], machines: Collection[str], power: Mapping[str, Any] | None
@@ -62,7 +62,7 @@ class Tariff:
     def of_team(
         self, workload: Mapping[str, Any], devices: Sequence[Mapping[str, Any]], machines: Mapping[str, str]
     ) -> dict[str, Any]:
-        """Only those who took part are paid for. Their power was measured one at a time, so the sum is an estimate."""
+        """Only workers that took part are priced. Each one's power was measured alone, so the sum is an estimate."""
         powers = {
             device["worker"]: own["power"]["watts"]
             for device in devices

@@ -15,11 +15,11 @@ import torch
 
 from oxteam.bench import energy, workloads
 from oxteam.bench.backend import Backend
-from oxteam.bench.config import TITLES, Request, Size
+from oxteam.bench.config import TITLES, BenchConfig, Size
 from oxteam.bench.operators import KINDS
-from oxteam.bench.roofline import Roof
-from oxteam.bench.timing import spread, timed
-from oxteam.bench.torch_backend import Torch
+from oxteam.bench.roofline import Roofline
+from oxteam.bench.timing import percentiles, timed
+from oxteam.bench.torch_backend import TorchBackend
 from oxteam.errors import is_out_of_memory, missing_extra, size_in_words
 from oxteam.team.system import resources
 from oxteam.train.worker import devices
@@ -30,7 +30,7 @@ _EMULATED_SIZE = Size(100, 500, 4, 32)  # a full step could then take minutes
 
 
 @dataclass(frozen=True)
-class Device:
+class BenchDevice:
     name: str
     hardware: str
     backends: list[Backend]
@@ -38,21 +38,23 @@ class Device:
     memory: int
 
 
-def find(wish: str | None, slot: int, every: bool, request: Request, note: Callable[[str], None]) -> Iterator[Device]:
+def find(
+    requested: str | None, slot: int, every: bool, config: BenchConfig, note: Callable[[str], None]
+) -> Iterator[BenchDevice]:
     """The device that a worker would train on, or `every` one of this machine. JAX adds a TPU to a CPU."""
-    chosen = [devices.choose(name, slot, False) for name in (["cpu", *resources.gpus()] if every else [wish])]
-    if (with_jax := "jax" in request.frameworks) and not find_spec("jax"):
+    chosen = [devices.choose(name, slot, False) for name in (["cpu", *resources.gpus()] if every else [requested])]
+    if (with_jax := "jax" in config.frameworks) and not find_spec("jax"):
         with_jax = False
         note(f"JAX was not measured: it {missing_extra('jax')}")
     if with_jax:
         from oxteam.bench import jax_backend
 
     for device in chosen:
-        backends: list[Backend] = [Torch(device)] if "torch" in request.frameworks else []
+        backends: list[Backend] = [TorchBackend(device)] if "torch" in config.frameworks else []
         if with_jax:
             if not (twins := jax_backend.devices(device.type)[device.index or 0 :][:1]):
                 note(f"JAX was not measured on {device}, which it does not see.")
-            backends += map(jax_backend.Jax, twins)
+            backends += map(jax_backend.JaxBackend, twins)
         if device.type == "cuda":
             card = torch.cuda.get_device_properties(device)
             torch.cuda.set_device(device)
@@ -60,57 +62,61 @@ def find(wish: str | None, slot: int, every: bool, request: Request, note: Calla
         else:
             hardware, meter = _processor(), energy.of_processors() if device.type == "cpu" else energy.no_meter()
         if backends:
-            yield Device(str(device), hardware, backends, meter, devices.free_memory(device))
+            yield BenchDevice(str(device), hardware, backends, meter, devices.free_memory(device))
         for tpu in jax_backend.devices("tpu")[:1] if with_jax and device.type == "cpu" else []:
-            yield Device(
-                "tpu:0", tpu.device_kind, [jax_backend.Jax(tpu)], energy.no_meter(), tpu.memory_stats()["bytes_limit"]
+            yield BenchDevice(
+                "tpu:0",
+                tpu.device_kind,
+                [jax_backend.JaxBackend(tpu)],
+                energy.no_meter(),
+                tpu.memory_stats()["bytes_limit"],
             )
 
 
-def use_threads(threads: int, request: Request) -> None:
+def use_threads(threads: int, config: BenchConfig) -> None:
     torch.set_num_threads(threads)
-    if "jax" in request.frameworks and hasattr(os, "sched_setaffinity") and threads < resources.cores():
+    if "jax" in config.frameworks and hasattr(os, "sched_setaffinity") and threads < resources.cores():
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])  # XLA takes every core that it may
 
 
 def measure(
-    device: Device, request: Request, say: Callable[[str], None], note: Callable[[str], None]
+    device: BenchDevice, config: BenchConfig, say: Callable[[str], None], note: Callable[[str], None]
 ) -> dict[str, Any]:
     say(f"{device.name}: peak and bandwidth")
-    roof, measured = Roof.measure(device.backends, request.seconds / 4, device.memory), []
+    roofline, measured = Roofline.measure(device.backends, config.seconds / 4, device.memory), []
     for backend in device.backends:
-        for name in (name for name in request.workloads if name in backend.workloads):
+        for name in (name for name in config.workloads if name in backend.workloads):
             title = f"{device.name}: {TITLES[name]} ({backend.framework})"
             if (
-                need := workloads.memory_needed(name if backend.framework == "torch" else "plain", request.size)
+                need := workloads.memory_needed(name if backend.framework == "torch" else "plain", config.size)
             ) > device.memory:
                 note(f"{title} was left out. It needs about {size_in_words(need)}, of {size_in_words(device.memory)}.")
                 continue
             say(title)
             try:
-                figures = _time_steps(backend, name, request, device.meter)
-                measured.append(figures | {"half": _halved(backend, name, request, roof)})
+                figures = _time_steps(backend, name, config, device.meter)
+                measured.append(figures | {"half": _time_half_precision(backend, name, config, roofline)})
             except Exception as error:
                 if not (is_out_of_memory(error) or "RESOURCE_EXHAUSTED" in str(error)):
                     raise
                 note(f"{title} ran out of memory.")
-    roof = roof.confirmed(device.backends, request.seconds / 4, device.memory)
+    roofline = roofline.confirmed(device.backends, config.seconds / 4, device.memory)
     threads = torch.get_num_threads() if device.name == "cpu" else None
     return {
         "device": device.name,
         "hardware": device.hardware,
         "threads": threads,
-        **asdict(roof),
-        "workloads": [workload | roof.place(workload) for workload in measured],
+        **asdict(roofline),
+        "workloads": [workload | roofline.place(workload) for workload in measured],
     }
 
 
-def _time_steps(backend: Backend, name: str, request: Request, meter: energy.Meter) -> dict[str, Any]:
-    step, times = backend.step(name, request.size, half=False), []
+def _time_steps(backend: Backend, name: str, config: BenchConfig, meter: energy.Meter) -> dict[str, Any]:
+    step, times = backend.step(name, config.size, half=False), []
     timed(step.run, 0, 2)  # the first steps compile kernels and fault memory in
     for _ in range(_ROUNDS):
         with meter.running():
-            times += timed(step.run, request.seconds / _ROUNDS)
+            times += timed(step.run, config.seconds / _ROUNDS)
         if step.profile:
             step.profile.time_a_step()
     seconds = median(times)
@@ -120,8 +126,8 @@ def _time_steps(backend: Backend, name: str, request: Request, meter: energy.Met
     return {
         "name": name,
         "framework": backend.framework,
-        "step_seconds": spread(times),
-        "samples_per_second": workloads.samples(name, request.size) / seconds,
+        "step_seconds": percentiles(times),
+        "samples_per_second": workloads.samples(name, config.size) / seconds,
         "peak_memory": peak_memory,
         "flops": flops,
         "kinds": kinds,
@@ -130,13 +136,13 @@ def _time_steps(backend: Backend, name: str, request: Request, meter: energy.Met
     }
 
 
-def _halved(backend: Backend, name: str, request: Request, roof: Roof) -> dict[str, Any]:
+def _time_half_precision(backend: Backend, name: str, config: BenchConfig, roofline: Roofline) -> dict[str, Any]:
     """Steps in half precision and in float32, in turn."""
-    size, emulated = request.size, roof.half_peak_flops[backend.framework] < _EMULATED * roof.peak_flops
+    size, emulated = config.size, roofline.half_peak_flops[backend.framework] < _EMULATED * roofline.peak_flops
     if emulated:
         size = Size(*map(min, astuple(size), astuple(_EMULATED_SIZE)))
     steps = [backend.step(name, size, half).run for half in (False, True)]
-    rounds = [[median(timed(step, request.seconds / 20)) for step in steps] for _ in range(3 if emulated else 4)]
+    rounds = [[median(timed(step, config.seconds / 20)) for step in steps] for _ in range(3 if emulated else 4)]
     full, half = map(median, zip(*rounds[1:], strict=True))
     return {
         "type": backend.half,

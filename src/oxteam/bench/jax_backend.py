@@ -40,7 +40,7 @@ def adam_step(state: tuple[Any, Any, Any, Any], sample: tuple[Any, ...], dtype: 
     return taken, jax.tree.map(moved, weights, means, squares), means, squares
 
 
-class Jax:
+class JaxBackend:
     framework, half = "jax", "bfloat16"
     workloads: tuple[str, ...] = ("graph",)
 

@@ -31,53 +31,53 @@ _KIND_OF = {name: kind for kind, names in _NAMES.items() for name in names}
 
 
 class Profile:
-    """Counting and timing are separate passes, as the counting would chill the caches."""
+    """Counts and times operators in separate passes: the counting code would evict their data from the CPU's caches."""
 
     def __init__(self, step: Call, device: torch.device) -> None:
         self._step, self._device = step, device
         self._times: list[dict[str, float]] = []
 
     def time_a_step(self) -> None:
-        with _Stopwatch(self._device) as stopwatch:
+        with _OperatorTimer(self._device) as timer:
             self._step()
-        self._times.append(stopwatch.seconds())
+        self._times.append(timer.seconds())
 
     def finish(self) -> tuple[list[dict[str, Any]], int]:
         """One step's operators, slowest first, each with its median time; and the peak memory."""
-        with _Ledger() as ledger:
-            self._step()  # to meet the optimizer's state, which is held throughout
-            ledger.counts.clear()
+        with _OperatorCounter() as counter:
+            self._step()  # so that the optimizer's state, which is always held, counts towards the peak
+            counter.counts.clear()
             self._step()
         found = [
             {"name": name, "kind": _KIND_OF.get(name, REST), "seconds": median(t.get(name, 0.0) for t in self._times)}
             | {key: counts[key] for key in ("calls", "flops", "operations", "bytes")}
-            for name, counts in ledger.counts.items()
+            for name, counts in counter.counts.items()
         ]
-        return sorted(found, key=lambda operator: operator["seconds"], reverse=True), ledger.peak
+        return sorted(found, key=lambda operator: operator["seconds"], reverse=True), counter.peak
 
 
 def _name(func: Any) -> str:
     return str(func.overloadpacket.__name__.removesuffix("_"))
 
 
-class _Stopwatch(TorchDispatchMode):
+class _OperatorTimer(TorchDispatchMode):
     """Only the time within operators counts."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._kind = device.type
-        self._laps: list[tuple[Any, Any, Any]] = []
+        self._intervals: list[tuple[Any, Any, Any]] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         start = self._now()
         result = func(*args, **(kwargs or {}))
-        self._laps.append((func, start, self._now()))
+        self._intervals.append((func, start, self._now()))
         return result
 
     def seconds(self) -> dict[str, float]:
         """Once the device has finished."""
         totals: dict[str, float] = defaultdict(float)
-        for func, start, end in self._laps:
+        for func, start, end in self._intervals:
             totals[_name(func)] += start.elapsed_time(end) / 1e3 if self._kind == "cuda" else end - start
         return totals
 
@@ -90,7 +90,7 @@ class _Stopwatch(TorchDispatchMode):
         return perf_counter()
 
 
-class _Ledger(TorchDispatchMode):
+class _OperatorCounter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.counts: dict[str, Counter[str]] = defaultdict(Counter)
@@ -141,7 +141,7 @@ def _moved(func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) 
             read.append(tensors)
     written = written or [_tensors(result)]
 
-    most = math.inf  # a table is touched only where an index leads
+    most = math.inf  # an indexed tensor is touched only at the rows that the index names
     if _KIND_OF.get(name) == GATHER:
         most = written[0][0].numel() * (2 if name == "gather_add" else 1)
     elif name in ("scatter_add", "index_add"):

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from oxteam.bench import charts, tables
-from oxteam.bench.results import entrants, label, ranked
+from oxteam.bench.results import best_results, label, ranked
 from oxteam.report.page import write_page
 
 
@@ -19,7 +19,7 @@ def write(path: Path, results: Mapping[str, Any]) -> None:
         for device in results["devices"]
         if (profiled := [workload for workload in device["workloads"] if workload["operators"]])
     ]
-    team = tables.side_by_side(ranked(entrants(results))) if results["together"] else None
+    team = tables.side_by_side(ranked(best_results(results))) if results["together"] else None
     title = f"Benchmark of {results['name']}"
     write_page(
         path, __package__, "report.html", title=title, results=results, tables=tables, team=team, details=details

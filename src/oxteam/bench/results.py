@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from oxteam import storage
-from oxteam.bench.config import TITLES, Request
-from oxteam.bench.cost import Tariff
+from oxteam.bench.config import TITLES, BenchConfig
+from oxteam.bench.cost import EpochPricing
 from oxteam.errors import UserError
 from oxteam.team.team import handle_of
 
@@ -20,38 +20,38 @@ RESULTS, _VERSION = "bench.json", 1
 _COMPARED = ("graph", "cnn")
 
 
-def gather(team: "Team", request: Request, tariff: Tariff, say: Callable[[str], None]) -> dict[str, Any]:
+def gather(team: "Team", config: BenchConfig, pricing: EpochPricing, say: Callable[[str], None]) -> dict[str, Any]:
     from oxteam.bench import collect
 
     machines = {worker.name: collect.machine_of(team, worker) for worker in handle_of(team).cluster.workers()}
-    for given in (tariff.prices, tariff.watts):
+    for given in (pricing.prices, pricing.watts):
         given.check(set(machines.values()))
     together = []
     with handle_of(team).cluster.leasing(say):
-        devices, notes = collect.visit(team, request, say)
+        devices, notes = collect.measure_workers(team, config, say)
         if not any(device["workloads"] for device in devices):
             raise UserError(" ".join(["Nothing could be measured.", *notes]))
-        able = len({device["worker"] for device in devices}) > 1 and "torch" in request.frameworks
-        for name in (name for name in _COMPARED if able and name in request.workloads):
+        able = len({device["worker"] for device in devices}) > 1 and "torch" in config.frameworks
+        for name in (name for name in _COMPARED if able and name in config.workloads):
             from oxteam.bench.team_scaling import measure
 
             say(f"Measuring the team together: {TITLES[name]}")
             try:
-                together.append(measure(team, name, request.size))
+                together.append(measure(team, name, config.size))
             except UserError as error:
                 notes.append(f"The team could not train the {TITLES[name]} together: {error}")
     for device in devices:
         for workload in device["workloads"]:
-            workload["epoch"] = tariff.of_epoch(workload, [device["machine"]], workload["power"])
+            workload["epoch"] = pricing.of_epoch(workload, [device["machine"]], workload["power"])
     for workload in together:
-        workload["epoch"] = tariff.of_team(workload, devices, machines)
+        workload["epoch"] = pricing.of_team(workload, devices, machines)
     return {
         "version": _VERSION,
         "name": team.status()["team"] or devices[0]["machine"],
         "date": datetime.now(UTC).isoformat(timespec="seconds"),
-        "software": {name: version(name) for name in ("oxteam", *request.frameworks)},
-        "size": asdict(request.size),
-        "epoch": dict(tariff.epoch),
+        "software": {name: version(name) for name in ("oxteam", *config.frameworks)},
+        "size": asdict(config.size),
+        "epoch": dict(pricing.epoch),
         "devices": devices,
         "together": together,
         "notes": notes,
@@ -59,12 +59,12 @@ def gather(team: "Team", request: Request, tariff: Tariff, say: Callable[[str], 
 
 
 def label(results: Mapping[str, Any], device: Mapping[str, Any]) -> str:
-    """A machine's name says more than that of its only worker."""
+    """Names the machine, or the worker if its machine has several."""
     workers = {other["worker"] for other in results["devices"] if other["machine"] == device["machine"]}
     return f"{device['worker' if len(workers) > 1 else 'machine']} {device['device']}"
 
 
-def entrants(results: Mapping[str, Any]) -> list[dict[str, Any]]:
+def best_results(results: Mapping[str, Any]) -> list[dict[str, Any]]:
     """For each network, the team together if it was measured, and the fastest single device."""
     found, devices = [], results["devices"]
     for name in _COMPARED:
@@ -72,21 +72,21 @@ def entrants(results: Mapping[str, Any]) -> list[dict[str, Any]]:
             peaks = {device["worker"]: device["peak_flops"] for device in reversed(devices)}  # not its TPU's
             known = set(team["shares"]) <= set(peaks)
             peak = sum(peaks[worker] for worker in team["shares"]) if known else None
-            found.append(_entrant(team, f"{len(team['shares'])} of the team together", peak))
+            found.append(_best_result(team, f"{len(team['shares'])} of the team together", peak))
         alone = [(own, device) for device in devices for own in device["workloads"] if own["name"] == name]
         if alone:
             best, device = max(alone, key=lambda pair: pair[0]["samples_per_second"])
-            found.append(_entrant(best, label(results, device), device["peak_flops"]))
+            found.append(_best_result(best, label(results, device), device["peak_flops"]))
     return found
 
 
-def _entrant(workload: Mapping[str, Any], on: str, peak_flops: float | None) -> dict[str, Any]:
+def _best_result(workload: Mapping[str, Any], on: str, peak_flops: float | None) -> dict[str, Any]:
     kept = {key: workload[key] for key in ("framework", "samples_per_second", "epoch")}
     return {"workload": workload["name"], "on": on, "peak_flops": peak_flops} | kept
 
 
 def compare(paths: Sequence[Path]) -> dict[str, Any]:
-    """What `oxteam bench compare --json` prints. `speed` is against the first entrant of the same workload."""
+    """What `oxteam bench compare --json` prints. `speed` is relative to the first row of the same workload."""
     rows, terms = [], None
     for path in paths:
         if not (file := path / RESULTS if path.is_dir() else path).exists():
@@ -94,7 +94,7 @@ def compare(paths: Sequence[Path]) -> dict[str, Any]:
         results = storage.read_json(file, _VERSION)
         try:
             own = {key: results[key] for key in ("size", "epoch")}
-            rows += [{"results": str(path)} | entrant for entrant in entrants(results)]
+            rows += [{"results": str(path)} | row for row in best_results(results)]
         except (KeyError, TypeError) as error:
             raise storage.damaged(file, error) from error
         if own != (terms := terms or own):

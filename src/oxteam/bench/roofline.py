@@ -1,4 +1,4 @@
-"""A device's roof, as measured: the most arithmetic and the most traffic that it gives in a second."""
+"""A device's roofline model, from its measured peak FLOPS and memory bandwidth."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,9 +14,9 @@ _LONGEST_VECTOR = 1 << 26  # two of them far outgrow any cache
 
 
 @dataclass(frozen=True)
-class Roof:
+class Roofline:
     peak_flops: float
-    half_peak_flops: dict[str, float]  # by framework, as each has its own way where the hardware has none
+    half_peak_flops: dict[str, float]  # by framework, as each emulates half precision differently
     bandwidth: float  # bytes a second
 
     @classmethod
@@ -41,7 +41,7 @@ class Roof:
         }
 
     def limit(self, operators: Iterable[Mapping[str, Any]]) -> float:
-        """The seconds that these would take if each reached the roof."""
+        """The seconds that these would take if each ran at the roofline's limit."""
         return sum(max(op["operations"] / self.peak_flops, op["bytes"] / self.bandwidth) for op in operators)  # type: ignore[no-any-return]
 
 

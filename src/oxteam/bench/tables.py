@@ -10,14 +10,14 @@ from oxteam.errors import size_in_words
 Figures = Mapping[str, Any]
 
 
-class Table(NamedTuple):
+class TextTable(NamedTuple):
     header: list[str]
     rows: list[list[str]]
 
 
-def _table(rows: Sequence[Mapping[str, str]]) -> Table:
+def _table(rows: Sequence[Mapping[str, str]]) -> TextTable:
     header = [name for name in (rows[0] if rows else ()) if any(row[name] for row in rows)]
-    return Table(header, [[row[name] for name in header] for row in rows])
+    return TextTable(header, [[row[name] for name in header] for row in rows])
 
 
 def _number(value: float) -> str:
@@ -53,7 +53,7 @@ def _each(results: Figures) -> Iterator[tuple[dict[str, str], Figures]]:
             yield {"network": title(workload), "on": label(results, device)}, workload
 
 
-def devices(results: Figures) -> Table:
+def devices(results: Figures) -> TextTable:
     return _table(
         [
             {
@@ -71,7 +71,7 @@ def devices(results: Figures) -> Table:
     )
 
 
-def steps(results: Figures) -> Table:
+def steps(results: Figures) -> TextTable:
     return _table(
         [
             names
@@ -88,7 +88,7 @@ def steps(results: Figures) -> Table:
     )
 
 
-def precisions(results: Figures) -> Table:
+def precisions(results: Figures) -> TextTable:
     def row(own: Figures) -> dict[str, str]:
         half, size = own["half"], "{images} images of {pixels} px" if own["name"] == "cnn" else "{edges:,} edges"
         return {
@@ -102,7 +102,7 @@ def precisions(results: Figures) -> Table:
     return _table([names | row(own) for names, own in _each(results)])
 
 
-def kinds(results: Figures) -> Table:
+def kinds(results: Figures) -> TextTable:
     def row(own: Figures) -> dict[str, str]:
         step = own["step_seconds"]["median"]
         parts = own["kinds"] | {"sum": sum(own["kinds"].values())}
@@ -111,7 +111,7 @@ def kinds(results: Figures) -> Table:
     return _table([names | row(own) for names, own in _each(results) if own["kinds"]])
 
 
-def operators(workload: Figures) -> Table:
+def operators(workload: Figures) -> TextTable:
     return _table(
         [
             {
@@ -140,16 +140,16 @@ def _epoch(epoch: Figures) -> dict[str, str]:
     }
 
 
-def epochs(results: Figures) -> Table:
+def epochs(results: Figures) -> TextTable:
     return _table([names | _epoch(own["epoch"]) for names, own in _each(results)])
 
 
-def side_by_side(entrants: Sequence[Figures]) -> Table:
+def side_by_side(best_results: Sequence[Figures]) -> TextTable:
     return _table(
         [
             {"network": title(each), "results": each.get("results", ""), "on": each["on"]}
             | {"peak GFLOPS": _if(each["peak_flops"], _giga), "speed": f"{each['speed']:.2f} x"}
             | _epoch(each["epoch"])
-            for each in entrants
+            for each in best_results
         ]
     )

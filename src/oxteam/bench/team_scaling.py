@@ -1,4 +1,4 @@
-"""A whole team at one training, which shows what exchanging gradients and waiting for each other cost."""
+"""Timing the whole team on one training, which shows the cost of the all-reduce and of waiting for stragglers."""
 
 from itertools import pairwise
 from time import perf_counter
@@ -6,8 +6,8 @@ from typing import Any
 
 from oxteam.bench import workloads
 from oxteam.bench.config import Size
-from oxteam.bench.timing import spread
-from oxteam.graphs.dataset import only
+from oxteam.bench.timing import percentiles
+from oxteam.graphs.dataset import collate_one
 from oxteam.team.team import Team
 from oxteam.train.fit import fit
 
@@ -16,13 +16,13 @@ _UNTIMED_STEPS, _TIMED_STEPS = 2, 3
 
 
 def measure(team: Team, name: str, size: Size) -> dict[str, Any]:
-    """A slice is what one device's step was."""
+    """Each micro-batch is the size of the step that single devices were timed on."""
     work, slices, ends = workloads.make(name, size), _SLICES_A_WORKER * len(team.workers), []
     result = fit(
         work.model,
         [work.sample] * slices * (_UNTIMED_STEPS + _TIMED_STEPS),
         step=work.step,
-        collate_fn=only,
+        collate_fn=collate_one,
         optimizer=work.optimizer(),
         batch_size=slices,
         slice_size=1,
@@ -30,7 +30,7 @@ def measure(team: Team, name: str, size: Size) -> dict[str, Any]:
         team=team,
         progress=False,
     )
-    seconds = spread([end - start for start, end in pairwise(ends[_UNTIMED_STEPS - 1 :])])
+    seconds = percentiles([end - start for start, end in pairwise(ends[_UNTIMED_STEPS - 1 :])])
     return {
         "name": name,
         "framework": "torch",

@@ -19,6 +19,6 @@ def timed(call: Call, seconds: float, least: int = 1) -> list[float]:
     return times
 
 
-def spread(times: Sequence[float]) -> dict[str, float]:
+def percentiles(times: Sequence[float]) -> dict[str, float]:
     figures = np.percentile(times, (0, 10, 50, 90, 100)).tolist()
     return dict(zip(("min", "p10", "median", "p90", "max"), figures, strict=True)) | {"steps": len(times)}

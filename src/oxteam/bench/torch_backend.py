@@ -9,7 +9,7 @@ from oxteam.bench.operators import Profile
 from oxteam.bench.timing import Call
 
 
-class Torch:
+class TorchBackend:
     framework = "torch"
     workloads: tuple[str, ...] = WORKLOADS
 

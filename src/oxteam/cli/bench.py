@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 from oxteam import storage
-from oxteam.bench.config import FRAMEWORKS, SIZES, WORKLOADS, Request, SizeName
+from oxteam.bench.config import FRAMEWORKS, SIZES, WORKLOADS, BenchConfig, SizeName
 from oxteam.cli.options import AsJson, TeamName, local_team, open_team, print_table
 from oxteam.errors import UserError, missing_extra, some
 from oxteam.report.progress import say
@@ -28,7 +28,7 @@ def bench(
     framework: Annotated[str, Option(metavar="torch,jax", help="One or both.")] = "torch",
     workload: Annotated[str, Option(metavar="NAMES", help="plain is the untuned graph network.")] = ",".join(WORKLOADS),
     size: Annotated[SizeName, Option(help="5,000, 50,000 or 417,664 edges, and images to match.")] = SizeName.medium,
-    seconds: Annotated[float, Option(metavar="S", help="Of timed steps, for each workload.")] = Request.seconds,
+    seconds: Annotated[float, Option(metavar="S", help="Of timed steps, for each workload.")] = BenchConfig.seconds,
     price: Annotated[list[str] | None, Option(metavar="[MACHINE=]X", help="A machine's price for an hour.")] = None,
     watts: Annotated[list[str] | None, Option(metavar="[MACHINE=]W", help="Its power, to estimate energy.")] = None,
     epoch_graphs: Annotated[int, Option(min=1, metavar="N", help="Graphs in an epoch.")] = 1000,
@@ -43,17 +43,17 @@ def bench(
     if context.invoked_subcommand:
         return
     from oxteam.bench import results, tables
-    from oxteam.bench.cost import ByMachine, Tariff
+    from oxteam.bench.cost import EpochPricing, PerMachine
 
-    request = Request(
+    config = BenchConfig(
         SIZES[size],
         _some_of("--framework", framework, FRAMEWORKS),
         _some_of("--workload", workload, WORKLOADS),
         seconds,
     )
-    _check(request, team, local)
-    given = ByMachine.parse("--price", price or []), ByMachine.parse("--watts", watts or [])
-    tariff = Tariff({"graphs": epoch_graphs, "images": epoch_images}, *given)
+    _check(config, team, local)
+    given = PerMachine.parse("--price", price or []), PerMachine.parse("--watts", watts or [])
+    pricing = EpochPricing({"graphs": epoch_graphs, "images": epoch_images}, *given)
     folders = (Path("runs", f"bench-{number}" if number > 1 else "bench") for number in itertools.count(1))
     out = out or next(folder for folder in folders if not folder.exists())
     if not overwrite and (held := [name for name in (results.RESULTS, _REPORT) if (out / name).exists()]):
@@ -62,7 +62,7 @@ def bench(
         out.mkdir(parents=True, exist_ok=True)
 
     with local_team(None, device) if local else open_team(team, None, device) as chosen:
-        measured = results.gather(chosen, request, tariff, say)
+        measured = results.gather(chosen, config, pricing, say)
     storage.write_json(out / results.RESULTS, measured)
     from oxteam.bench import report
 
@@ -72,7 +72,7 @@ def bench(
     if as_json:
         print(json.dumps(measured))
         return
-    best = tables.side_by_side(results.ranked(results.entrants(measured)))
+    best = tables.side_by_side(results.ranked(results.best_results(measured)))
     for table in (tables.devices(measured), tables.steps(measured), best):
         if table.rows:
             print_table(*table)
@@ -110,12 +110,12 @@ def _some_of(flag: str, text: str, known: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(name for name in known if name in names)
 
 
-def _check(request: Request, team: str | None, local: bool) -> None:
-    if not 0 <= request.seconds <= 3600:
-        raise UserError(f"--seconds must be from 0 to 3600, not {request.seconds}.")
-    if "jax" in request.frameworks and not find_spec("jax"):
+def _check(config: BenchConfig, team: str | None, local: bool) -> None:
+    if not 0 <= config.seconds <= 3600:
+        raise UserError(f"--seconds must be from 0 to 3600, not {config.seconds}.")
+    if "jax" in config.frameworks and not find_spec("jax"):
         raise UserError(f"--framework jax {missing_extra('jax')}")
-    if "jax" in request.frameworks and "graph" not in request.workloads:
+    if "jax" in config.frameworks and "graph" not in config.workloads:
         raise UserError("JAX runs only the graph network. Add graph to --workload.")
     if team and local:
         raise UserError("--local is for this machine alone. Leave it out with --team.")

@@ -40,9 +40,9 @@ def evaluate(
     """Score a trained model on labelled photographs."""
     from oxteam.vision.data.sources import Part, Sources, for_scoring
 
-    collection = for_scoring(Sources(images, labels, encoding=encoding), bool(skip_bad))
-    found = collection.parts[Part.test]
-    for note in collection.notes:
+    labelled = for_scoring(Sources(images, labels, encoding=encoding), bool(skip_bad))
+    found = labelled.parts[Part.test]
+    for note in labelled.notes:
         say(note)
     with _team_for(len(found.labels), team, processes, device) as chosen:
         from oxteam.vision import prediction

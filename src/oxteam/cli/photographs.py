@@ -24,7 +24,7 @@ from oxteam.cli.options import (
 )
 from oxteam.errors import UserError
 from oxteam.report.progress import say
-from oxteam.vision.recipe import CACHE_MB, Augment, ClassWeights, Mask, Recipe, Tune
+from oxteam.vision.recipe import CACHE_MB, Augment, ClassifierRecipe, ClassWeights, Mask, Tune
 
 app = typer.Typer()
 
@@ -49,7 +49,9 @@ def train(
     test: Annotated[Path | None, Option(metavar="TABLE|DIR", help="Images to score once, at the end.")] = None,
     folds: Annotated[int | None, Option(min=2, metavar="K", help="Cross-validate, in place of one model.")] = None,
     group_column: Annotated[str | None, Option(metavar="C", help="Keep each of its values within one fold.")] = None,
-    model: Annotated[str | None, Option(metavar="NAME", help="Any timm model.", show_default=Recipe.model)] = None,
+    model: Annotated[
+        str | None, Option(metavar="NAME", help="Any timm model.", show_default=ClassifierRecipe.model)
+    ] = None,
     pretrained: Annotated[
         bool | None, Option("--pretrained/--no-pretrained", help="Start from published weights.", show_default="yes")
     ] = None,
@@ -66,8 +68,10 @@ def train(
     epochs: Annotated[int | None, _number("Passes over the images.", "up to 20; 30 for a head")] = None,
     patience: Annotated[int | None, _number("Stop after N epochs with no gain.", "off with --epochs")] = None,
     max_steps: Annotated[int | None, _number("Stop after this step; --resume goes on.", "none")] = None,
-    batch_size: Annotated[int | None, _number("Images a step.", Recipe.batch_size)] = None,
-    slice_size: Annotated[int | None, _number("Images that a worker takes at once.", Recipe.slice_size)] = None,
+    batch_size: Annotated[int | None, _number("Images a step.", ClassifierRecipe.batch_size)] = None,
+    slice_size: Annotated[
+        int | None, _number("Images that a worker takes at once.", ClassifierRecipe.slice_size)
+    ] = None,
     lr: Annotated[float | None, Option(metavar="X", help="Peak learning rate.", show_default="by model")] = None,
     seed: Annotated[int | None, Option(metavar="N", help="Decides the order and all draws.", show_default="0")] = None,
     resume: Annotated[bool, Option("--resume", help="Carry on from the run's checkpoint.")] = False,
@@ -84,17 +88,21 @@ def train(
     """Train a classifier on a folder of photographs."""
     if lr is not None and not 0 < lr < math.inf:
         raise UserError(f"--lr must be a number above 0, not {lr}.")
-    choices = {field.name: value for field in fields(Recipe) if (value := context.params[field.name]) is not None}
+    choices = {
+        field.name: value for field in fields(ClassifierRecipe) if (value := context.params[field.name]) is not None
+    }
 
     from oxteam.vision.data.sources import Sources
-    from oxteam.vision.run_setup import Request, prepare
+    from oxteam.vision.run_setup import ClassifierOptions, prepare
 
-    request = Request(out, resume, overwrite, max_steps, cache_mb, parse_sync_config(sync_every, compress, transport))
-    plan = prepare(Sources(images, labels, val, test, encoding), choices, request)
+    options = ClassifierOptions(
+        out, resume, overwrite, max_steps, cache_mb, parse_sync_config(sync_every, compress, transport)
+    )
+    setup = prepare(Sources(images, labels, val, test, encoding), choices, options)
     with open_team(team, processes, device) as chosen:
         from oxteam.vision import training
 
-        _print_outcome(training.train(plan, chosen), out)
+        _print_outcome(training.train(setup, chosen), out)
 
 
 @app.command()
@@ -122,7 +130,7 @@ def demo(
     out: Annotated[Path | None, Option(metavar="RUN", help="The run's folder.", show_default="runs/demo")] = None,
 ) -> None:
     """Train on handwritten digits with two workers. Downloads nothing."""
-    from oxteam.vision.run_setup import Request, prepare
+    from oxteam.vision.run_setup import ClassifierOptions, prepare
 
     names = itertools.chain(["demo"], (f"demo-{number}" for number in itertools.count(2)))
     out = out or next(Path("runs", name) for name in names if not Path("runs", name).exists())
@@ -131,7 +139,7 @@ def demo(
         from oxteam.vision.data import digits
 
         sources = digits.write_digits(out / "digits")
-        _print_outcome(training.train(prepare(sources, digits.CHOICES, Request(out)), team), out)
+        _print_outcome(training.train(prepare(sources, digits.CHOICES, ClassifierOptions(out)), team), out)
     print(f"try:    oxteam predict {shlex.quote(str(out))} {shlex.quote(str(sources.test))}")
 
 

@@ -25,7 +25,7 @@ from oxteam.cli.options import (
 from oxteam.errors import size_in_words
 from oxteam.report.progress import say
 from oxteam.team import INVITE_HOURS
-from oxteam.vision.recipe import Recipe
+from oxteam.vision.recipe import ClassifierRecipe
 
 app = typer.Typer()
 
@@ -164,10 +164,10 @@ def status(team: TeamName = None, as_json: AsJson = False) -> None:
 
 @app.command()
 def plan(
-    model: Annotated[str, Option(metavar="NAME", help="Any timm model.")] = Recipe.model,
+    model: Annotated[str, Option(metavar="NAME", help="Any timm model.")] = ClassifierRecipe.model,
     image_size: Annotated[int | None, Option(min=1, metavar="N", show_default="the model's own")] = None,
-    batch_size: Annotated[int, Option(min=1, metavar="N")] = Recipe.batch_size,
-    slice_size: Annotated[int, Option(min=1, metavar="N")] = Recipe.slice_size,
+    batch_size: Annotated[int, Option(min=1, metavar="N")] = ClassifierRecipe.batch_size,
+    slice_size: Annotated[int, Option(min=1, metavar="N")] = ClassifierRecipe.slice_size,
     sync_every: SyncEvery = None,
     compress: Compress = None,
     team: TeamName = None,
@@ -175,7 +175,9 @@ def plan(
 ) -> None:
     """Measure a team, and forecast how fast it would train a model."""
     sync_config = parse_sync_config(sync_every, compress, None)
-    recipe = Recipe(model, pretrained=False, image_size=image_size, batch_size=batch_size, slice_size=slice_size)
+    recipe = ClassifierRecipe(
+        model, pretrained=False, image_size=image_size, batch_size=batch_size, slice_size=slice_size
+    )
     with open_team(team, None, None) as chosen:
         from oxteam.vision.plan import plan_training
 

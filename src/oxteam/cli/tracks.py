@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 from oxteam.cli.options import AsJson, Device, Encoding, Processes, TeamName, open_team
 from oxteam.errors import UserError, count
-from oxteam.graphs.recipe import Recipe
+from oxteam.graphs.recipe import TrackingRecipe
 
 app = typer.Typer(no_args_is_help=True, help="Find particles' tracks with a graph network.")
 
@@ -30,14 +30,18 @@ def train(
     data: Data,
     out: Annotated[Path, Option(metavar="RUN", help="The folder for the model, its report and its checkpoint.")],
     val: Annotated[list[Path] | None, _choice("DATA", "Validation data; may be repeated.", "the last eighth")] = None,
-    epochs: Annotated[int | None, _choice("N", "Passes over the graphs.", Recipe.epochs, min=1)] = None,
+    epochs: Annotated[int | None, _choice("N", "Passes over the graphs.", TrackingRecipe.epochs, min=1)] = None,
     max_steps: Annotated[int | None, _choice("N", "Stop after this step; --resume goes on.", "none", min=1)] = None,
-    batch_size: Annotated[int | None, _choice("N", "Graphs a step.", Recipe.batch_size, min=1)] = None,
-    lr: Annotated[float | None, _choice("X", "Peak learning rate.", Recipe.lr)] = None,
-    seed: Annotated[int | None, _choice("N", "Decides the first weights and the order.", Recipe.seed)] = None,
-    phi_slope: Annotated[float | None, _choice("X", "Most that an edge turns, in rad/mm.", Recipe.phi_slope)] = None,
-    z0: Annotated[float | None, _choice("MM", "Furthest along the beam that an edge may point.", Recipe.z0)] = None,
-    sectors: Annotated[int | None, _choice("N", "Wedges in phi.", Recipe.sectors, min=1, max=4096)] = None,
+    batch_size: Annotated[int | None, _choice("N", "Graphs a step.", TrackingRecipe.batch_size, min=1)] = None,
+    lr: Annotated[float | None, _choice("X", "Peak learning rate.", TrackingRecipe.lr)] = None,
+    seed: Annotated[int | None, _choice("N", "Decides the first weights and the order.", TrackingRecipe.seed)] = None,
+    phi_slope: Annotated[
+        float | None, _choice("X", "Most that an edge turns, in rad/mm.", TrackingRecipe.phi_slope)
+    ] = None,
+    z0: Annotated[
+        float | None, _choice("MM", "Furthest along the beam that an edge may point.", TrackingRecipe.z0)
+    ] = None,
+    sectors: Annotated[int | None, _choice("N", "Wedges in phi.", TrackingRecipe.sectors, min=1, max=4096)] = None,
     recompute: Annotated[bool, Option("--recompute", help="Always trade time for memory.")] = False,
     resume: Annotated[bool, Option("--resume", help="Carry on from the run's checkpoint.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Discard a run that is already in --out.")] = False,
@@ -50,15 +54,19 @@ def train(
     for flag, value in (("--lr", lr), ("--phi-slope", phi_slope), ("--z0", z0)):
         if value is not None and not 0 < value < math.inf:
             raise UserError(f"{flag} must be a number above 0, not {value}.")
-    choices = {field.name: value for field in fields(Recipe) if (value := context.params[field.name]) is not None}
+    choices = {
+        field.name: value for field in fields(TrackingRecipe) if (value := context.params[field.name]) is not None
+    }
 
-    from oxteam.graphs.run_setup import Request, prepare
+    from oxteam.graphs.run_setup import TrackingOptions, prepare
 
-    plan = prepare(data, val or [], choices, Request(out, resume, overwrite, max_steps, recompute or None), encoding)
+    setup = prepare(
+        data, val or [], choices, TrackingOptions(out, resume, overwrite, max_steps, recompute or None), encoding
+    )
     with open_team(team, processes, device) as chosen:
         from oxteam.graphs import training
 
-        summary = training.train(plan, chosen)
+        summary = training.train(setup, chosen)
     _print_builder(summary["builder"])
     if summary["val"]:
         print(f"val:     {_edges(summary['val'])}")
@@ -90,7 +98,7 @@ def score(
     with open_team(team, processes, device) if team or processes else nullcontext() as chosen:
         from oxteam.graphs import model_file, scoring
 
-        model = model_file.Model.read(run)
+        model = model_file.TrackingModel.read(run)
         figures = scoring.score(model, sources.read(files, model.cuts, encoding), out, threshold, chosen, device)
     if as_json:
         print(json.dumps(figures))

@@ -10,10 +10,10 @@ if TYPE_CHECKING:
 __all__ = ["InteractionNetwork", "edge_loss", "load"]
 
 # Lazy, so that mistakes in the data show before torch is imported.
-_HOMES = {"InteractionNetwork": "network", "edge_loss": "network", "load": "model_file"}
+_MODULES = {"InteractionNetwork": "network", "edge_loss": "network", "load": "model_file"}
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in _MODULES:
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

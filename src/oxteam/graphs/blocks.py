@@ -16,7 +16,7 @@ def spans(rows: int, like: torch.Tensor) -> list[slice]:
 
 
 @dataclass(frozen=True)
-class Block:
+class EdgeBlock:
     """Matrices that are called `ends` have a row a node: the left half is for sources, and the right for targets."""
 
     rows: slice
@@ -51,9 +51,9 @@ class Block:
         return out.add_(left.index_select(0, self.sources.index)).add_(right.index_select(0, self.targets.index))
 
 
-def cut(edge_index: torch.Tensor, nodes: torch.Tensor) -> list[Block]:
+def cut(edge_index: torch.Tensor, nodes: torch.Tensor) -> list[EdgeBlock]:
     return [
-        Block(rows, *(Segments(end, len(nodes)) for end in edge_index[:, rows]), has_kernels(nodes))  # type: ignore[call-arg,arg-type]
+        EdgeBlock(rows, *(Segments(end, len(nodes)) for end in edge_index[:, rows]), has_kernels(nodes))  # type: ignore[call-arg,arg-type]
         for rows in spans(edge_index.shape[1], nodes)
     ]
 

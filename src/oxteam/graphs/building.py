@@ -36,7 +36,7 @@ def build(path: Path, hits: Hits, cuts: Cuts) -> Event:
         x /= (_METRE, width / 2, -_METRE if sector % 2 else _METRE)  # mirrored, so that all sectors look alike
         graphs.append(Graph(x.astype(np.float32), renumbered.reshape(2, -1).astype(np.int32), _truth(hits, own)))
     whole = Graph(hits.positions.astype(np.float32), edge_index.astype(np.int32), _truth(hits, edge_index))
-    return Event(path, hits.ids, whole, graphs, True, hits.particles, _judge(hits, edge_index))
+    return Event(path, hits.ids, whole, graphs, True, hits.particles, _efficiency_counts(hits, edge_index))
 
 
 def _wrapped(angles: Floats) -> Floats:
@@ -97,7 +97,7 @@ def _too_many(path: Path) -> UserError:
     return UserError(f"{path} gives over {MAX_EDGES:,} edges, the limit for an event. Lower --phi-slope or --z0.")
 
 
-def _judge(hits: Hits, edge_index: Integers) -> dict[str, int] | None:
+def _efficiency_counts(hits: Hits, edge_index: Integers) -> dict[str, int] | None:
     if hits.particles is None:
         return None
     segments = _true_segments(hits, hits.particles)
@@ -112,7 +112,7 @@ def _true_segments(hits: Hits, particles: Integers) -> Integers:
     real = np.flatnonzero(particles)
     owners = np.unique(particles[real], return_inverse=True)[1]
     keys, stop_of, sizes = np.unique(owners * len(LAYERS) + hits.layers[real], return_inverse=True, return_counts=True)
-    # A stop is a particle on a layer. Each particle's stops are put in order, outwards.
+    # A stop is one particle's hits on one layer. Each particle's stops are sorted by radius.
     stops = np.lexsort((np.bincount(stop_of, hits.positions[real, 0]) / sizes, keys // len(LAYERS)))
     goes_on = np.diff(keys[stops] // len(LAYERS)) == 0
     following = np.full(len(keys), -1)

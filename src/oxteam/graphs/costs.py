@@ -14,7 +14,7 @@ def training_flops(nodes: int, edges: int, tuned: bool = True) -> int:
         node_blocks, edge_blocks = 1 + STEPS * (6 + 1), 2 + 1 + STEPS * (4 + 1)
     layers = 3 * _LAYER * (nodes * node_blocks + edges * edge_blocks)
     coordinates = 2 * nodes * FEATURES * HIDDEN  # they need no gradient
-    logits = (2 if tuned else 3) * STEPS * edges * LATENT  # the tuned one takes them back within a gather
+    logits = (2 if tuned else 3) * STEPS * edges * LATENT  # the tuned backward pass fuses one product into a gather
     return 2 * (layers + coordinates + logits)
 
 

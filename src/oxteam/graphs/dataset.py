@@ -1,4 +1,4 @@
-"""Graphs as the engine's rows: a slice is one graph."""
+"""Graphs as a dataset for `fit`: each micro-batch is one graph."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ Sample = tuple[torch.Tensor, ...]
 
 
 @dataclass
-class Graphs:
+class GraphDataset:
     graphs: Sequence[Graph]
 
     def __len__(self) -> int:
@@ -32,7 +32,7 @@ class Graphs:
         return [_FLOPS_OF_OVERHEAD + costs.training_flops(len(graph.x), graph.edges) for graph in self.graphs]
 
 
-def only(samples: list[Sample]) -> Sample:
+def collate_one(samples: list[Sample]) -> Sample:
     (sample,) = samples
     return sample
 
@@ -41,11 +41,11 @@ def step(network: nn.Module, sample: Sample) -> dict[str, Any]:
     x, edge_index, truth = sample
     logits = network(x, edge_index)
     loss, edges = edge_loss(logits, truth)
-    # Copied, as a view would take every step's logits with it to the leader.
+    # Copied, as a view would take every step's logits with it to the driver.
     return {"loss": loss, "weight": edges, "output": logits[-1].detach().clone(), "target": truth}
 
 
-class Scorer(nn.Module):
+class EdgeScorer(nn.Module):
     """The last step's probabilities, for a batch of one graph."""
 
     def __init__(self, network: InteractionNetwork) -> None:

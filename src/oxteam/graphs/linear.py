@@ -13,11 +13,11 @@ def _has_products(like: Tensor) -> bool:
     return has_kernels(like) and like.dtype == torch.float32 and product_kernels.are_faster()
 
 
-class Linear:
+class TunedLinear:
     """A layer with its gradients, which are gathered over blocks of rows and over steps."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
-        self.weight, self.bias, self._ours = weight, bias, _has_products(weight)
+        self.weight, self.bias, self._own_kernels = weight, bias, _has_products(weight)
 
     def forward(self, x: Tensor, out: Tensor | None = None, term: Tensor | None = None, relu: bool = False) -> Tensor:
         """A `term` takes the place of the bias."""
@@ -26,7 +26,7 @@ class Linear:
     def backward(self, x: Tensor, d_y: Tensor, out: Tensor | None = None, term: Tensor | None = None) -> Tensor:
         """Take these rows' share of the layer's gradients, and return that of `x`, plus `term`."""
         d_weight, d_bias = self._sums
-        if self._ours:
+        if self._own_kernels:
             torch.ops.oxteam.add_cross_product(d_weight, d_y, x)
         else:
             d_weight += d_y.T @ x
@@ -41,7 +41,7 @@ class Linear:
     def _sums(self) -> tuple[Tensor, Tensor]:
         wide, parts = (
             torch.promote_types(self.weight.dtype, torch.float32),
-            torch.get_num_threads() if self._ours else 1,
+            torch.get_num_threads() if self._own_kernels else 1,
         )
         return self.weight.new_zeros(parts, *self.weight.shape, dtype=wide), self.weight.new_zeros(
             len(self.weight), dtype=wide
@@ -49,14 +49,14 @@ class Linear:
 
     @cached_property
     def _forward_factor(self) -> Tensor:
-        return product_kernels.in_panels(self.weight.T) if self._ours else self.weight.T
+        return product_kernels.in_panels(self.weight.T) if self._own_kernels else self.weight.T
 
     @cached_property
     def _backward_factor(self) -> Tensor:
-        return product_kernels.in_panels(self.weight) if self._ours else self.weight
+        return product_kernels.in_panels(self.weight) if self._own_kernels else self.weight
 
     def _product(self, x: Tensor, factor: Tensor, term: Tensor | None, out: Tensor | None, relu: bool) -> Tensor:
-        if self._ours:
+        if self._own_kernels:
             out = x.new_empty(len(x), factor.numel() // x.shape[1]) if out is None else out
             torch.ops.oxteam.product(out, x, factor, term, relu)
             return out

@@ -1,4 +1,4 @@
-"""How well graphs were built and edges scored, and the tracks that connected edges make."""
+"""Efficiency, purity and AUC of graph building and edge scoring, and joining kept edges into tracks."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ def _share(part: float, whole: float) -> float | None:
     return float(part / whole) if whole else None
 
 
-def of_builder(events: Sequence[Event]) -> dict[str, Any] | None:
+def builder_metrics(events: Sequence[Event]) -> dict[str, Any] | None:
     """Of the events that were built from hits and have their truth."""
     counts: Counter[str] = Counter()
     for event in events:
@@ -39,7 +39,7 @@ def auc(scores: Floats, truth: Flags) -> float | None:
     return float(roc_auc_score(truth, scores)) if 0 < truth.sum() < len(truth) else None
 
 
-def of_edges(graphs: Sequence[Graph], scores: Sequence[Floats], threshold: float) -> dict[str, Any]:
+def edge_metrics(graphs: Sequence[Graph], scores: Sequence[Floats], threshold: float) -> dict[str, Any]:
     """Over the edges of those `graphs` that have truth. A figure that is not defined is None."""
     known = [(graph.truth, own) for graph, own in zip(graphs, scores, strict=True) if graph.truth is not None]
     truth, joined = (np.concatenate(each) for each in zip((np.empty(0, bool), np.empty(0)), *known, strict=True))
@@ -64,7 +64,7 @@ def tracks(graph: Graph, kept: Flags) -> Integers:
     return (long_enough.cumsum() * long_enough)[groups]  # type: ignore[no-any-return]
 
 
-def of_tracks(events: Sequence[Event], found: Sequence[Integers]) -> dict[str, Any]:
+def track_metrics(events: Sequence[Event], found: Sequence[Integers]) -> dict[str, Any]:
     """A track matches a particle if each has over half of its hits in the other."""
     counts: Counter[str] = Counter()
     for event, track_of in zip(events, found, strict=True):

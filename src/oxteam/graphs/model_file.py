@@ -18,7 +18,7 @@ _KIND = "interaction network"
 
 
 @dataclass(frozen=True)
-class Model:
+class TrackingModel:
     network: InteractionNetwork
     cuts: Cuts
     from_hits: list[bool]  # the kinds of input that it learnt from
@@ -46,4 +46,4 @@ class Model:
 
 def load(run: str | os.PathLike[str]) -> InteractionNetwork:
     """The network that `oxteam tracks train` left in the folder `run`. It takes coordinates as HEP.TrkX scales them."""
-    return Model.read(Path(run)).network
+    return TrackingModel.read(Path(run)).network

@@ -11,7 +11,7 @@ class Cuts:
 
 
 @dataclass(frozen=True)
-class Recipe(Cuts):
+class TrackingRecipe(Cuts):
     epochs: int = 30
     batch_size: int = 2
     lr: float = 2e-3

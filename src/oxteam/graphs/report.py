@@ -8,13 +8,13 @@ import numpy as np
 
 from oxteam.graphs import event_display, metrics
 from oxteam.graphs.detector import Floats
-from oxteam.graphs.run_setup import Plan
+from oxteam.graphs.run_setup import TrackingSetup
 from oxteam.report import plots
 from oxteam.report.page import data_uri, write_page
 from oxteam.report.progress import clock
 
 
-def write(path: Path, summary: Mapping[str, Any], plan: Plan, scores: Sequence[Floats]) -> None:
+def write(path: Path, summary: Mapping[str, Any], setup: TrackingSetup, scores: Sequence[Floats]) -> None:
     """`scores` are those of the validation graphs."""
 
     def curve(label: str, key: str, colour: str) -> list[plots.Curve]:
@@ -33,13 +33,13 @@ def write(path: Path, summary: Mapping[str, Any], plan: Plan, scores: Sequence[F
         run=summary,
         duration=clock(summary["seconds"]),
         curves={f"{name} by epoch": plots.line_plot(lines, "epoch", name) for name, lines in curves.items() if lines},
-        event=data_uri(_held_out_picture(plan, scores), "image/png") if scores else None,
+        event=data_uri(_held_out_picture(setup, scores), "image/png") if scores else None,
     )
 
 
-def _held_out_picture(plan: Plan, scores: Sequence[Floats]) -> bytes:
-    if not plan.held_out:
-        return event_display.draw("A held-out sector", plan.validation[0], scores[0] >= metrics.THRESHOLD, False)
-    event = plan.held_out[0]
+def _held_out_picture(setup: TrackingSetup, scores: Sequence[Floats]) -> bytes:
+    if not setup.held_out:
+        return event_display.draw("A held-out sector", setup.validation[0], scores[0] >= metrics.THRESHOLD, False)
+    event = setup.held_out[0]
     kept = np.concatenate(scores[: len(event.graphs)]) >= metrics.THRESHOLD
     return event_display.draw(event.name, event.whole, kept, event.from_hits)

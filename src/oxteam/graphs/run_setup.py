@@ -1,4 +1,4 @@
-"""Checks a request to train against the run's folder and the data. It needs no torch, so mistakes show at once."""
+"""Checks `tracks train`'s flags against the run's folder and the data. It needs no torch, so mistakes show at once."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -10,18 +10,18 @@ from oxteam import storage
 from oxteam.errors import UserError, count, some
 from oxteam.graphs import sources
 from oxteam.graphs.events import Event, Graph
-from oxteam.graphs.recipe import Recipe
+from oxteam.graphs.recipe import TrackingRecipe
 from oxteam.report.progress import say
 from oxteam.train.checkpoint import run_folder
 from oxteam.train.checkpoint.run_folder import CHECKPOINT, MODEL, REPORT, RESULT, STEPS
 
 _RECIPE, _RECIPE_VERSION = "tracks.json", 1
-_WORTH_KEEPING = (CHECKPOINT, STEPS, MODEL, RESULT, REPORT)
+_RUN_FILES = (CHECKPOINT, STEPS, MODEL, RESULT, REPORT)
 _HELD_OUT = 0.125
 
 
 @dataclass(frozen=True)
-class Request:
+class TrackingOptions:
     out: Path
     resume: bool = False
     overwrite: bool = False
@@ -29,25 +29,25 @@ class Request:
     recompute: bool | None = None
 
     def check_folder(self) -> None:
-        run_folder.check_usable(self.out, _WORTH_KEEPING, self.resume, self.overwrite, (self.out / CHECKPOINT).exists())
+        run_folder.check_usable(self.out, _RUN_FILES, self.resume, self.overwrite, (self.out / CHECKPOINT).exists())
 
 
 @dataclass(frozen=True)
-class Plan:
-    request: Request
-    recipe: Recipe
+class TrackingSetup:
+    options: TrackingOptions
+    recipe: TrackingRecipe
     events: list[Event]
     training: list[Graph]
     validation: list[Graph]
     held_out: list[Event]  # empty where the validation graphs are only some sectors of an event
 
-    def claim_folder(self) -> None:
+    def prepare_folder(self) -> None:
         """Call with the folder locked: another run may have used it since it was checked."""
-        self.request.check_folder()
-        if self.request.overwrite:
-            run_folder.discard(self.request.out, _WORTH_KEEPING)
+        self.options.check_folder()
+        if self.options.overwrite:
+            run_folder.discard(self.options.out, _RUN_FILES)
         content = {"version": _RECIPE_VERSION, "recipe": asdict(self.recipe), "data": self.fingerprint()}
-        storage.write_json(self.request.out / _RECIPE, content)
+        storage.write_json(self.options.out / _RECIPE, content)
 
     def fingerprint(self) -> str:
         digest = hashlib.blake2b(digest_size=16)
@@ -57,34 +57,40 @@ class Plan:
 
 
 def prepare(
-    data: Sequence[Path], val: Sequence[Path], choices: Mapping[str, Any], request: Request, encoding: str | None = None
-) -> Plan:
+    data: Sequence[Path],
+    val: Sequence[Path],
+    choices: Mapping[str, Any],
+    options: TrackingOptions,
+    encoding: str | None = None,
+) -> TrackingSetup:
     """`choices` are the fields of the recipe that the user set."""
-    out = request.out
-    request.check_folder()
+    out = options.out
+    options.check_folder()
     saved = None
-    if request.resume and (out / CHECKPOINT).exists():
+    if options.resume and (out / CHECKPOINT).exists():
         saved = storage.read_json(out / _RECIPE, _RECIPE_VERSION)
         run_folder.require_same_flags(out, saved["recipe"], choices, free=("epochs",))
-    recipe = Recipe(**(saved["recipe"] if saved else {}) | dict(choices))
+    recipe = TrackingRecipe(**(saved["recipe"] if saved else {}) | dict(choices))
 
     val_files = sources.find(val)
     named = {file.resolve() for file in val_files}  # so that DATA may be a folder that holds them too
     files = [file for file in sources.find(data) if file.resolve() not in named]
     events = sources.read([*files, *val_files], recipe, encoding)
-    if blind := [event.path for event in events if event.whole.truth is None]:
-        raise UserError(f"There is no truth for {some(blind, 3)}. Training needs NAME-truth.csv, or y in a graph file.")
-    if bare := [event.name for event in events if not event.whole.edges]:
-        say(f"Leaving out {count(len(bare), 'file')} with no edges: {some(bare)}.")
+    if without_truth := [event.path for event in events if event.whole.truth is None]:
+        raise UserError(
+            f"There is no truth for {some(without_truth, 3)}. Training needs NAME-truth.csv, or y in a graph file."
+        )
+    if without_edges := [event.name for event in events if not event.whole.edges]:
+        say(f"Leaving out {count(len(without_edges), 'file')} with no edges: {some(without_edges)}.")
     usable, given = (
         [each for each in part if each.whole.edges] for part in (events[: len(files)], events[len(files) :])
     )
     if not usable:
         raise UserError("There are no edges to train on. Give other data, or raise --phi-slope and --z0.")
-    plan = Plan(request, recipe, events, *_divide(usable, given if val else None))
-    if saved and saved["data"] != plan.fingerprint():
+    setup = TrackingSetup(options, recipe, events, *_divide(usable, given if val else None))
+    if saved and saved["data"] != setup.fingerprint():
         raise UserError(f"Cannot resume {out}: its graphs were not these. Give the same data, or another --out.")
-    return plan
+    return setup
 
 
 def _divide(events: list[Event], held_out: list[Event] | None) -> tuple[list[Graph], list[Graph], list[Event]]:

@@ -9,10 +9,10 @@ import numpy as np
 
 from oxteam import storage
 from oxteam.graphs import event_display, metrics
-from oxteam.graphs.dataset import Graphs, Scorer
+from oxteam.graphs.dataset import EdgeScorer, GraphDataset
 from oxteam.graphs.detector import Floats
 from oxteam.graphs.events import Event, Graph
-from oxteam.graphs.model_file import Model
+from oxteam.graphs.model_file import TrackingModel
 from oxteam.graphs.network import InteractionNetwork
 from oxteam.report.progress import Progress, say
 from oxteam.tables import csv_text
@@ -28,7 +28,7 @@ def score_graphs(
     """Each graph's probabilities, one an edge."""
     if not graphs:
         return []
-    model, rows = Scorer(network), Graphs([replace(graph, truth=None) for graph in graphs])
+    model, rows = EdgeScorer(network), GraphDataset([replace(graph, truth=None) for graph in graphs])
     with Progress() as progress:
         joined = (
             infer(model, rows, 1, team, progress, "scoring")
@@ -39,7 +39,7 @@ def score_graphs(
 
 
 def score(
-    model: Model, events: Sequence[Event], out: Path, threshold: float, team: Team | None, device: str | None
+    model: TrackingModel, events: Sequence[Event], out: Path, threshold: float, team: Team | None, device: str | None
 ) -> dict[str, Any]:
     """Writes the scores to `out`, and the tracks and a picture beside it. Returns what `--json` prints."""
     for kind in {event.from_hits for event in events} - set(model.from_hits):
@@ -63,9 +63,9 @@ def score(
     _write(files["tracks"], "graph,hit,track", events, hit_lines)
     with storage.replacing(files["picture"]) as draft:
         draft.write_bytes(event_display.draw(events[0].name, wholes[0], scores[0] >= threshold, events[0].from_hits))
-    return metrics.of_edges(wholes, scores, threshold) | {
-        "builder": metrics.of_builder(events),
-        "tracks": metrics.of_tracks(events, tracks),
+    return metrics.edge_metrics(wholes, scores, threshold) | {
+        "builder": metrics.builder_metrics(events),
+        "tracks": metrics.track_metrics(events, tracks),
         "files": {name: str(path) for name, path in files.items()},
     }
 

@@ -1,4 +1,4 @@
-"""`oxteam tracks train`: from a plan to a finished run."""
+"""`oxteam tracks train`: from a checked setup to a finished run."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -10,12 +10,12 @@ import torch
 from oxteam import storage
 from oxteam.errors import count, some
 from oxteam.graphs import dataset, metrics, report
-from oxteam.graphs.dataset import Graphs
+from oxteam.graphs.dataset import GraphDataset
 from oxteam.graphs.detector import Floats
 from oxteam.graphs.events import Graph
-from oxteam.graphs.model_file import Model
+from oxteam.graphs.model_file import TrackingModel
 from oxteam.graphs.network import InteractionNetwork
-from oxteam.graphs.run_setup import Plan
+from oxteam.graphs.run_setup import TrackingSetup
 from oxteam.graphs.scoring import score_graphs
 from oxteam.report.progress import say
 from oxteam.team.team import Team, handle_of
@@ -29,76 +29,76 @@ from oxteam.train.result import Result, describe_workers
 _CLIP = 1.0
 
 
-def train(plan: Plan, team: Team) -> dict[str, Any]:
+def train(setup: TrackingSetup, team: Team) -> dict[str, Any]:
     """Returns what it writes to result.json. The last epoch is kept, so validation chooses nothing."""
-    recipe, out = plan.recipe, plan.request.out
+    recipe, out = setup.recipe, setup.options.out
     with generators_kept():
         seed_generators(derive_seed(recipe.seed, "weights"))
-        network = InteractionNetwork(recompute=plan.request.recompute)
-    held_out = sorted({event.collision for event in plan.held_out})
+        network = InteractionNetwork(recompute=setup.options.recompute)
+    held_out = sorted({event.collision for event in setup.held_out})
     with run_folder.locked(out), handle_of(team).cluster.leasing(say):
-        plan.claim_folder()
+        setup.prepare_folder()
         say(
-            f"{count(len(plan.training), 'graph')} of {sum(graph.edges for graph in plan.training):,} edges to train "
-            f"on, and {len(plan.validation):,} to validate{f' ({some(held_out, 3)})' if held_out else ''}."
+            f"{count(len(setup.training), 'graph')} of {sum(graph.edges for graph in setup.training):,} edges to train "
+            f"on, and {len(setup.validation):,} to validate{f' ({some(held_out, 3)})' if held_out else ''}."
         )
-        result = _fit(network, plan, team)
-        Model(network, recipe, sorted({event.from_hits for event in plan.events})).save(out)
-        scores = score_graphs(network, plan.validation, team, None)
+        result = _fit(network, setup, team)
+        TrackingModel(network, recipe, sorted({event.from_hits for event in setup.events})).save(out)
+        scores = score_graphs(network, setup.validation, team, None)
         summary = {
             "version": RESULT_VERSION,
             "recipe": asdict(recipe),
-            "training_graphs": len(plan.training),
+            "training_graphs": len(setup.training),
             "held_out": held_out,
-            "builder": metrics.of_builder(plan.events),
+            "builder": metrics.builder_metrics(setup.events),
             "steps": len(result.losses),
             "epochs": len(result.history),
             "seconds": result.elapsed,
             "workers": describe_workers(result),
             "history": result.history,
-            "val": metrics.of_edges(plan.validation, scores, metrics.THRESHOLD) if scores else None,
+            "val": metrics.edge_metrics(setup.validation, scores, metrics.THRESHOLD) if scores else None,
         }
         storage.write_json(out / RESULT, summary)
-        report.write(out / REPORT, summary, plan, scores)
+        report.write(out / REPORT, summary, setup, scores)
     return summary
 
 
-def _fit(network: InteractionNetwork, plan: Plan, team: Team) -> Result:
+def _fit(network: InteractionNetwork, setup: TrackingSetup, team: Team) -> Result:
     """Learns from standardised coordinates, and leaves a network that takes them as they are."""
-    recipe, request = plan.recipe, plan.request
-    every = np.concatenate([graph.x for graph in plan.training])
+    recipe, options = setup.recipe, setup.options
+    every = np.concatenate([graph.x for graph in setup.training])
     mean, spread = every.mean(0, dtype=np.float64), every.std(0, dtype=np.float64)
     spread[spread < 1e-6] = 1.0
 
-    def standardised(graphs: Sequence[Graph]) -> Graphs:
-        return Graphs([replace(graph, x=((graph.x - mean) / spread).astype(np.float32)) for graph in graphs])
+    def standardised(graphs: Sequence[Graph]) -> GraphDataset:
+        return GraphDataset([replace(graph, x=((graph.x - mean) / spread).astype(np.float32)) for graph in graphs])
 
     optimizer = torch.optim.Adam(network.parameters(), recipe.lr, betas=(0.9, 0.99), fused=True)
     result = fit(
         network,
-        standardised(plan.training),
+        standardised(setup.training),
         step=dataset.step,
-        collate_fn=dataset.only,
+        collate_fn=dataset.collate_one,
         optimizer=optimizer,
-        scheduler=one_cycle(optimizer, recipe.epochs * -(-len(plan.training) // recipe.batch_size)),
+        scheduler=one_cycle(optimizer, recipe.epochs * -(-len(setup.training) // recipe.batch_size)),
         clip_grad_norm=_CLIP,
         epochs=recipe.epochs,
-        max_steps=request.max_steps,
+        max_steps=options.max_steps,
         batch_size=recipe.batch_size,
         slice_size=1,
         seed=recipe.seed,
-        validation=standardised(plan.validation) if plan.validation else None,
-        metrics={"auc": lambda logits, truth: metrics.auc(logits.numpy(), truth.numpy())} if plan.validation else None,
+        validation=standardised(setup.validation) if setup.validation else None,
+        metrics={"auc": lambda logits, truth: metrics.auc(logits.numpy(), truth.numpy())} if setup.validation else None,
         team=team,
-        out=request.out,
-        resume=request.resume,
+        out=options.out,
+        resume=options.resume,
     )
-    _absorb(network.node_encoder.first, mean, spread)
+    _fold_in_standardisation(network.node_encoder.first, mean, spread)
     return result
 
 
 @torch.no_grad()
-def _absorb(layer: torch.nn.Linear, mean: Floats, spread: Floats) -> None:
+def _fold_in_standardisation(layer: torch.nn.Linear, mean: Floats, spread: Floats) -> None:
     weight = layer.weight / torch.from_numpy(spread)
     layer.bias.sub_(weight @ torch.from_numpy(mean))
     layer.weight.copy_(weight)

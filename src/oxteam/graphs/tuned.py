@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from oxteam.graphs import blocks
-from oxteam.graphs.blocks import Block, keep_where_positive
+from oxteam.graphs.blocks import EdgeBlock, keep_where_positive
 from oxteam.graphs.costs import HIDDEN, LATENT, STEPS
-from oxteam.graphs.linear import Linear
+from oxteam.graphs.linear import TunedLinear
 
 if TYPE_CHECKING:
     from oxteam.graphs.network import InteractionNetwork
@@ -27,21 +27,21 @@ if TYPE_CHECKING:
 class Layers(NamedTuple):
     """The network's layers, cut by what they read. `ends` give a source's share, and then a target's."""
 
-    encoder_ends: Linear
-    encoder_second: Linear
-    node_fixed: Linear  # of the encoders' state
-    node_state: Linear
-    node_second: Linear
-    edge_fixed: Linear
-    edge_state: Linear
-    edge_ends: Linear
-    edge_second: Linear
+    encoder_ends: TunedLinear
+    encoder_second: TunedLinear
+    node_fixed: TunedLinear  # of the encoders' state
+    node_state: TunedLinear
+    node_second: TunedLinear
+    edge_fixed: TunedLinear
+    edge_state: TunedLinear
+    edge_ends: TunedLinear
+    edge_second: TunedLinear
 
     @classmethod
     def of(cls, weights: Sequence[Tensor]) -> "Layers":
-        return cls(*map(Linear, weights[::2], weights[1::2]))
+        return cls(*map(TunedLinear, weights[::2], weights[1::2]))
 
-    def for_edges(self, encoding: bool) -> tuple[Linear, Linear]:
+    def for_edges(self, encoding: bool) -> tuple[TunedLinear, TunedLinear]:
         return (self.encoder_ends, self.encoder_second) if encoding else (self.edge_ends, self.edge_second)
 
 
@@ -89,7 +89,7 @@ def _rearranged(network: "InteractionNetwork") -> list[Tensor | None]:
 class _Steps(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, graph: list[Block], edges: int, learning: bool, recompute: bool, nodes: Tensor, *weights: Tensor
+        ctx: Any, graph: list[EdgeBlock], edges: int, learning: bool, recompute: bool, nodes: Tensor, *weights: Tensor
     ) -> Tensor:
         learning = learning and any(ctx.needs_input_grad)
         forward = _Forward(graph, edges, len(nodes), weights, keep_hidden=learning and not recompute)
@@ -118,7 +118,7 @@ class _Steps(torch.autograd.Function):
 
 class _Forward:
     def __init__(
-        self, graph: list[Block], edges: int, nodes: int, weights: Sequence[Tensor], keep_hidden: bool
+        self, graph: list[EdgeBlock], edges: int, nodes: int, weights: Sequence[Tensor], keep_hidden: bool
     ) -> None:
         self.graph, self.edges, self.nodes, self.keep_hidden = graph, edges, nodes, keep_hidden
         self.output, self.layers = weights[0], Layers.of(weights[1:])
@@ -145,7 +145,7 @@ class _Forward:
     def node_hidden(self, before: Stage, rows: slice, out: Tensor | None = None) -> Tensor:
         return self.layers.node_state.forward(before.state[rows], out, self.node_term[rows], relu=True)
 
-    def edge_hidden(self, before: Stage | None, block: Block, out: Tensor | None = None) -> Tensor:
+    def edge_hidden(self, before: Stage | None, block: EdgeBlock, out: Tensor | None = None) -> Tensor:
         """From the nodes' shares in `ends`. With nothing `before`, it is the encoder's."""
         if before is None:
             out = (self.new(block.rows.stop - block.rows.start, HIDDEN) if out is None else out).zero_()
@@ -171,13 +171,13 @@ class _Forward:
 class _Backward:
     """`d_x` is the loss's gradient with respect to `x`. Those of the state and the edges are overwritten each step."""
 
-    def __init__(self, graph: list[Block], weights: Sequence[Tensor], encoded: Stage) -> None:
+    def __init__(self, graph: list[EdgeBlock], weights: Sequence[Tensor], encoded: Stage) -> None:
         state, edges = encoded.state, encoded.edges
-        self.again = _Forward(graph, len(edges), len(state), weights, keep_hidden=False)
+        self.recomputed = _Forward(graph, len(edges), len(state), weights, keep_hidden=False)
         if encoded.edge_hidden is None:
-            self.again.hoist(encoded)
-        self.layers = self.again.layers
-        self.d_output = torch.zeros_like(self.again.output, dtype=torch.promote_types(state.dtype, torch.float32))
+            self.recomputed.hoist(encoded)
+        self.layers = self.recomputed.layers
+        self.d_output = torch.zeros_like(self.recomputed.output, dtype=torch.promote_types(state.dtype, torch.float32))
         self.d_state, self.d_edges = torch.zeros_like(state), torch.zeros_like(edges)
         self.d_node_term, self.d_edge_term = state.new_zeros(len(state), HIDDEN), edges.new_zeros(len(edges), HIDDEN)
         self.d_ends = state.new_empty(len(state), 2 * HIDDEN)
@@ -185,11 +185,11 @@ class _Backward:
     def step(self, before: Stage, after: Stage, d_scores: Tensor) -> None:
         layers = self.layers
         self._edges(before, after, d_scores)
-        for rows in self.again.node_spans:
+        for rows in self.recomputed.node_spans:
             nodes, d_state = after.state[rows, :LATENT], self.d_state[rows]
             d_nodes = layers.edge_ends.backward(nodes, self.d_ends[rows], term=d_state[:, :LATENT])
             keep_where_positive(d_nodes, nodes)
-            hidden = self.again.node_hidden(before, rows) if after.node_hidden is None else after.node_hidden[rows]
+            hidden = self.recomputed.node_hidden(before, rows) if after.node_hidden is None else after.node_hidden[rows]
             d_hidden = layers.node_second.backward(hidden, d_nodes)
             keep_where_positive(d_hidden, hidden, self.d_node_term[rows])
             layers.node_state.backward(before.state[rows], d_hidden, d_state)
@@ -202,18 +202,18 @@ class _Backward:
         return self.layers.encoder_ends.backward(encoded.state[:, :LATENT], self.d_ends, term=self.d_state[:, :LATENT])
 
     def _edges(self, before: Stage | None, after: Stage, d_scores: Tensor) -> None:
-        again, (ends, second) = self.again, self.layers.for_edges(encoding=before is None)
+        recomputed, (ends, second) = self.recomputed, self.layers.for_edges(encoding=before is None)
         if after.edge_hidden is None:
-            ends.forward(after.state[:, :LATENT], again.ends)
+            ends.forward(after.state[:, :LATENT], recomputed.ends)
         d_sums = self.d_state[:, LATENT:]
         self.d_ends.zero_()
-        for block in again.graph:
+        for block in recomputed.graph:
             rows = block.rows
             edges, d_edges = after.edges[rows], self.d_edges[rows]
-            block.gather_gated(d_edges, d_sums, d_scores[rows], again.output, edges)
+            block.gather_gated(d_edges, d_sums, d_scores[rows], recomputed.output, edges)
             if before is not None:
                 self.d_output += d_scores[None, rows] @ edges
-            hidden = again.edge_hidden(before, block) if after.edge_hidden is None else after.edge_hidden[rows]
+            hidden = recomputed.edge_hidden(before, block) if after.edge_hidden is None else after.edge_hidden[rows]
             d_hidden = second.backward(hidden, d_edges)
             keep_where_positive(d_hidden, hidden, None if before is None else self.d_edge_term[rows])
             block.scatter(d_hidden, self.d_ends)

@@ -1,4 +1,4 @@
-"""Plots, as addresses for an <img>."""
+"""Plots, as data URIs for an <img>."""
 
 import io
 from collections.abc import Sequence
@@ -31,10 +31,10 @@ def line_plot(curves: Sequence[Curve], x_label: str, y_label: str) -> str:
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     axes.legend(frameon=False)
-    return as_address(figure)
+    return as_data_uri(figure)
 
 
-def as_address(figure: Figure) -> str:
+def as_data_uri(figure: Figure) -> str:
     picture = io.BytesIO()
     figure.savefig(picture, format="svg", metadata={"Date": None})
     return data_uri(picture.getvalue(), "image/svg+xml")

@@ -17,7 +17,7 @@ from oxteam.ops import to_normalized, vegetation_mask
 from oxteam.train.checkpoint.run_folder import MODEL
 from oxteam.train.core.batches import derive_seed, generators_kept, seed_generators
 from oxteam.vision.data.splits import Classes
-from oxteam.vision.recipe import Recipe
+from oxteam.vision.recipe import ClassifierRecipe
 from oxteam.vision.run_setup import TIMM_CONFIG
 
 MODEL_VERSION = 1
@@ -25,7 +25,7 @@ MAX_IMAGE_SIZE = 4096
 
 
 @dataclass(frozen=True)
-class Card:
+class ModelConfig:
     """All that it takes, beside the weights, to rebuild a classifier."""
 
     architecture: str
@@ -45,34 +45,34 @@ class Card:
 class Classifier(nn.Module):
     """Takes uint8 NHWC images, which are a quarter of the bytes to cache and to move to a GPU."""
 
-    def __init__(self, network: Any, card: Card) -> None:
+    def __init__(self, network: Any, config: ModelConfig) -> None:
         super().__init__()
         self.network: Any = network
-        self.card = card
+        self.config = config
         if all(parameter.ndim <= 4 for parameter in network.parameters()):
             network.to(memory_format=torch.channels_last)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        if self.card.mask:
-            images = torch.where(vegetation_mask(images, self.card.mask)[..., None], images, 0)
+        if self.config.mask:
+            images = torch.where(vegetation_mask(images, self.config.mask)[..., None], images, 0)
         inputs = None
         if not torch.compiler.is_compiling():  # which chooses its own layout
             inputs = torch.empty(images.shape, dtype=torch.float32, device=images.device).permute(0, 3, 1, 2)
-        scores: torch.Tensor = self.network(to_normalized(images, self.card.mean, self.card.std, out=inputs))
+        scores: torch.Tensor = self.network(to_normalized(images, self.config.mean, self.config.std, out=inputs))
         return scores
 
     @classmethod
-    def build(cls, recipe: Recipe, classes: Classes, load_weights: bool) -> Self:
+    def build(cls, recipe: ClassifierRecipe, classes: Classes, load_weights: bool) -> Self:
         defaults = _timm_defaults(recipe.model)
         size = recipe.image_size or defaults.input_size[-1]
         if size > MAX_IMAGE_SIZE:
             raise UserError(f"--image-size {size} is over the limit of {MAX_IMAGE_SIZE}.")
         model_args = {"img_size": size} if defaults.fixed_input_size and size != defaults.input_size[-1] else {}
         mean, std, mask = [*defaults.mean], [*defaults.std], recipe.mask and str(recipe.mask)
-        card = Card(recipe.model, classes.labels, classes.names, size, mean, std, model_args, mask)
+        config = ModelConfig(recipe.model, classes.labels, classes.names, size, mean, std, model_args, mask)
         with generators_kept():
             seed_generators(derive_seed(recipe.seed, "weights"))
-            classifier = cls(_create(recipe, card, load_weights), card)
+            classifier = cls(_create(recipe, config, load_weights), config)
         classifier._check_image_size()
         return classifier
 
@@ -80,25 +80,25 @@ class Classifier(nn.Module):
         return deepcopy(self)
 
     def save(self, run: Path) -> None:
-        card = self.card
-        storage.write_tensors(run / MODEL, self.network.state_dict(), {"version": MODEL_VERSION, **asdict(card)})
+        config = self.config
+        storage.write_tensors(run / MODEL, self.network.state_dict(), {"version": MODEL_VERSION, **asdict(config)})
         preprocessing = {
-            "input_size": [3, card.image_size, card.image_size],
+            "input_size": [3, config.image_size, config.image_size],
             "interpolation": "bilinear",
             "crop_pct": 1.0,
             "crop_mode": "squash",
-            "mean": card.mean,
-            "std": card.std,
+            "mean": config.mean,
+            "std": config.std,
             **{key: self.network.pretrained_cfg.get(key) for key in ("first_conv", "classifier")},
         }
-        config = {
-            "architecture": card.architecture.partition(".")[0],
-            "num_classes": len(card.names),
-            "label_names": card.names,
-            "model_args": card.model_args,
+        timm_config = {
+            "architecture": config.architecture.partition(".")[0],
+            "num_classes": len(config.names),
+            "label_names": config.names,
+            "model_args": config.model_args,
             "pretrained_cfg": preprocessing,
         }
-        storage.write_json(run / TIMM_CONFIG, config)
+        storage.write_json(run / TIMM_CONFIG, timm_config)
 
     @classmethod
     def load(cls, run: Path) -> Self:
@@ -109,22 +109,22 @@ class Classifier(nn.Module):
         if "kind" in header:
             raise UserError(f"The run {run} holds a model of another kind ({header['kind']}), not of photographs.")
         try:
-            card = Card(**{key: value for key, value in header.items() if key != "version"})
-            network = timm.create_model(card.architecture, num_classes=len(card.labels), **card.model_args)
+            config = ModelConfig(**{key: value for key, value in header.items() if key != "version"})
+            network = timm.create_model(config.architecture, num_classes=len(config.labels), **config.model_args)
             network.load_state_dict(weights)
         except (TypeError, RuntimeError) as error:
             raise storage.damaged(run / MODEL, error) from error
-        return cls(network, card)
+        return cls(network, config)
 
     @torch.no_grad()
     def _check_image_size(self) -> None:
-        size = self.card.image_size
-        if size > 512 and not self.card.model_args:
+        size = self.config.image_size
+        if size > 512 and not self.config.model_args:
             return  # not too small for any network, and slow to try
         try:
             self.network.eval()(torch.zeros(1, 3, size, size))
         except (RuntimeError, AssertionError, ValueError) as error:
-            raise _wrong_size(self.card, error) from error
+            raise _wrong_size(self.config, error) from error
         finally:
             self.network.train()
 
@@ -143,12 +143,12 @@ def _timm_defaults(name: str) -> Any:
         raise UserError(f"Unknown model {name!r}. Its known weights are: {some(known, 10) or 'none'}.") from error
 
 
-def _create(recipe: Recipe, card: Card, load_weights: bool) -> nn.Module:
-    arguments: dict[str, Any] = {"num_classes": len(card.labels), **card.model_args}
+def _create(recipe: ClassifierRecipe, config: ModelConfig, load_weights: bool) -> nn.Module:
+    arguments: dict[str, Any] = {"num_classes": len(config.labels), **config.model_args}
     try:
         network = timm.create_model(recipe.model, **arguments)
     except (RuntimeError, AssertionError, TypeError) as error:
-        raise _wrong_size(card, error) from error
+        raise _wrong_size(config, error) from error
     if not load_weights or not recipe.has_weights:
         return network
 
@@ -174,10 +174,10 @@ def _create(recipe: Recipe, card: Card, load_weights: bool) -> nn.Module:
         ) from error
 
 
-def _wrong_size(card: Card, error: Exception) -> UserError:
-    usual = _timm_defaults(card.architecture).input_size[-1]
+def _wrong_size(config: ModelConfig, error: Exception) -> UserError:
+    usual = _timm_defaults(config.architecture).input_size[-1]
     return UserError(
-        f"{card.architecture} cannot take images of {card.image_size} pixels: {in_brief(error)}. "
+        f"{config.architecture} cannot take images of {config.image_size} pixels: {in_brief(error)}. "
         f"Use another --image-size; it was made for {usual}."
     )
 

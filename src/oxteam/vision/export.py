@@ -12,7 +12,7 @@ from torch import nn
 
 from oxteam import storage
 from oxteam.errors import UserError, missing_extra, size_in_words
-from oxteam.vision.classifier import Card, Classifier, in_brief
+from oxteam.vision.classifier import Classifier, ModelConfig, in_brief
 
 EXPORT_VERSION = 1
 _OPSET = 18  # the first whose Resize can antialias
@@ -39,15 +39,20 @@ def export(run: Path, out: Path) -> None:
     except ImportError as error:
         raise UserError(f"Exporting {missing_extra('onnx')}") from error
     classifier = Classifier.load(run)
-    card, model = classifier.card, _Probabilities(classifier).eval()
+    config, model = classifier.config, _Probabilities(classifier).eval()
     if sum(parameter.nbytes for parameter in model.parameters()) > _MAX_BYTES:
         raise UserError(f"One ONNX file holds up to {size_in_words(_MAX_BYTES)}. Train a smaller --model.")
-    shape = 3, card.image_size, card.image_size, 3
+    shape = 3, config.image_size, config.image_size, 3
     trial = torch.randint(256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 
-    exported = _trace(model, trial[:2], card)
-    _accept_any_size(onnx, exported.graph, card.image_size)
-    described = {"version": EXPORT_VERSION, "classes": card.names, "image_size": card.image_size, "mask": card.mask}
+    exported = _trace(model, trial[:2], config)
+    _accept_any_size(onnx, exported.graph, config.image_size)
+    described = {
+        "version": EXPORT_VERSION,
+        "classes": config.names,
+        "image_size": config.image_size,
+        "mask": config.mask,
+    }
     onnx.helper.set_model_props(exported, {key: json.dumps(value) for key, value in described.items()})
     content = exported.SerializeToString()
 
@@ -56,12 +61,12 @@ def export(run: Path, out: Path) -> None:
     with torch.no_grad():
         gap = np.abs(session.run(None, {"images": trial.numpy()})[0] - model(trial).numpy()).max()
     if not gap <= _TOLERANCE:
-        raise UserError(f"In ONNX, {card.architecture}'s probabilities are off by {gap:.2g}. Train another --model.")
+        raise UserError(f"In ONNX, {config.architecture}'s probabilities are off by {gap:.2g}. Train another --model.")
     with storage.replacing(out) as draft:
         draft.write_bytes(content)
 
 
-def _trace(model: nn.Module, example: torch.Tensor, card: Card) -> Any:
+def _trace(model: nn.Module, example: torch.Tensor, config: ModelConfig) -> Any:
     for noisy in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(noisy).setLevel(logging.ERROR)
     try:
@@ -77,7 +82,9 @@ def _trace(model: nn.Module, example: torch.Tensor, card: Card) -> Any:
             )
     except Exception as error:
         cause = in_brief(error.__cause__ or error)
-        raise UserError(f"torch cannot export {card.architecture} to ONNX: {cause}. Train another --model.") from error
+        raise UserError(
+            f"torch cannot export {config.architecture} to ONNX: {cause}. Train another --model."
+        ) from error
     assert program is not None
     exported = program.model_proto
     for node in exported.graph.node:

@@ -1,4 +1,4 @@
-"""The two ways in which a classifier learns from a catalog: all of its layers, or its head alone."""
+"""The two ways in which a classifier learns from the data splits: all of its layers, or its head alone."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,17 +19,17 @@ from oxteam.train.inference import infer
 from oxteam.train.result import Result
 from oxteam.vision import linear_probe, metrics, optimization
 from oxteam.vision.classifier import Classifier
-from oxteam.vision.data.cache import ImageStore
-from oxteam.vision.data.dataset import Photographs
-from oxteam.vision.data.splits import Catalog
-from oxteam.vision.recipe import Recipe, Tune
-from oxteam.vision.run_setup import Request
+from oxteam.vision.data.cache import ImageCache
+from oxteam.vision.data.dataset import PhotoDataset
+from oxteam.vision.data.splits import DataSplits
+from oxteam.vision.recipe import ClassifierRecipe, Tune
+from oxteam.vision.run_setup import ClassifierOptions
 
 _DEFAULT_EPOCHS = {Tune.all: 20, Tune.head: 30}
 
 
 @dataclass(frozen=True)
-class Learnt:
+class FineTuneResult:
     result: Result
     best_epoch: int | None
     val_logits: torch.Tensor
@@ -63,99 +63,104 @@ class KeepBest(EarlyStopping):
 
 
 @dataclass
-class Learner:
+class FineTuner:
     classifier: Classifier
-    catalog: Catalog
-    recipe: Recipe
-    request: Request
+    splits: DataSplits
+    recipe: ClassifierRecipe
+    options: ClassifierOptions
     team: Team
     _shown: bool = True
 
-    def learn(self) -> Learnt:
+    def fit_with_validation(self) -> FineTuneResult:
         """Validates each epoch, checkpoints, and leaves the best epoch's weights in the classifier."""
-        out, whole = self.request.out, self.recipe.tune == Tune.all
+        out, whole = self.options.out, self.recipe.tune == Tune.all
         best = KeepBest(self._patience(), on_best=lambda: self.classifier.save(out) if whole else None)
-        watching = {
+        fit_options = {
             "metrics": {"accuracy": best.accuracy},
             "callbacks": [best],
             "out": out,
-            "resume": self.request.resume,
+            "resume": self.options.resume,
         }
-        result, test_logits = (self._tune_all if whole else self._tune_head)(watching)
-        return Learnt(result, best.best_epoch, best.logits, test_logits)
+        result, test_logits = (self._tune_all if whole else self._tune_head)(fit_options)
+        return FineTuneResult(result, best.best_epoch, best.logits, test_logits)
 
-    def learn_blind(self, on_step: Callable[[Run], None]) -> torch.Tensor:
-        """The test images' logits after the last epoch. Picking an epoch by them would flatter a fold."""
+    def fit_without_validation(self, on_step: Callable[[Run], None]) -> torch.Tensor:
+        """The test images' logits after the last epoch. Choosing the best epoch by them would bias a fold's score."""
         self._shown = False
         tune = self._tune_all if self.recipe.tune == Tune.all else self._tune_head
         logits = tune({"callbacks": [on_step]})[1]
         assert logits is not None
         return logits
 
-    def _tune_all(self, watching: dict[str, Any]) -> tuple[Result, torch.Tensor | None]:
-        train, val, test = self.catalog.train, self.catalog.val, self.catalog.test
-        store = ImageStore([*train.paths, *val.paths], self.classifier.card.image_size, self.request.cache_mb * 10**6)
-        training = Photographs(store, range(len(train)), train.targets, self.recipe.augment)
-        validation = Photographs(store, range(len(train), len(train) + len(val)), val.targets)
+    def _tune_all(self, fit_options: dict[str, Any]) -> tuple[Result, torch.Tensor | None]:
+        train, val, test = self.splits.train, self.splits.val, self.splits.test
+        store = ImageCache([*train.paths, *val.paths], self.classifier.config.image_size, self.options.cache_mb * 10**6)
+        training = PhotoDataset(store, range(len(train)), train.targets, self.recipe.augment)
+        validation = PhotoDataset(store, range(len(train), len(train) + len(val)), val.targets)
         new_head = optimization.head_parameters(self.classifier.network) if self.recipe.has_weights else []
-        result = self._fit(self.classifier, new_head, training, validation, watching)
+        result = self._fit(self.classifier, new_head, training, validation, fit_options)
         return result, self._infer(self.classifier, test.paths, "testing") if test else None
 
-    def _tune_head(self, watching: dict[str, Any]) -> tuple[Result, torch.Tensor | None]:
-        train, val, test = self.catalog.train, self.catalog.val, self.catalog.test
+    def _tune_head(self, fit_options: dict[str, Any]) -> tuple[Result, torch.Tensor | None]:
+        train, val, test = self.splits.train, self.splits.val, self.splits.test
         features = self.features([*train.paths, *val.paths, *test.paths])
         of_train, of_val, of_test = features.split([len(train), len(val), len(test)])
         training = TensorDataset(of_train, torch.tensor(train.targets))
         with generators_kept():
-            model = linear_probe.Head(of_train, len(self.catalog.classes.labels))
-        result = self._fit(model, [], training, TensorDataset(of_val, torch.tensor(val.targets)), watching)
+            model = linear_probe.LinearProbe(of_train, len(self.splits.classes.labels))
+        result = self._fit(model, [], training, TensorDataset(of_val, torch.tensor(val.targets)), fit_options)
         model.fold_into(self.classifier)
         return result, model.eval()(of_test).detach() if test else None
 
     def _fit(
-        self, model: nn.Module, new_head: list[nn.Parameter], training: Any, validation: Any, watching: dict[str, Any]
+        self,
+        model: nn.Module,
+        new_head: list[nn.Parameter],
+        training: Any,
+        validation: Any,
+        fit_options: dict[str, Any],
     ) -> Result:
-        recipe, catalog, request = self.recipe, self.catalog, self.request
+        recipe, splits, options = self.recipe, self.splits, self.options
         assert recipe.lr is not None
-        steps_per_epoch = -(-len(catalog.train) // recipe.batch_size)
-        epochs = recipe.epochs or max(_DEFAULT_EPOCHS[recipe.tune], -(-(request.max_steps or 0) // steps_per_epoch))
+        steps_per_epoch = -(-len(splits.train) // recipe.batch_size)
+        epochs = recipe.epochs or max(_DEFAULT_EPOCHS[recipe.tune], -(-(options.max_steps or 0) // steps_per_epoch))
         optimizer, scheduler = optimization.make_optimizer(model, new_head, recipe.lr, epochs * steps_per_epoch)
         return fit(
             model,
             training,
-            loss=optimization.make_loss(recipe, catalog.train.targets, len(catalog.classes.labels)),
+            loss=optimization.make_loss(recipe, splits.train.targets, len(splits.classes.labels)),
             optimizer=optimizer,
             scheduler=scheduler,
             epochs=epochs,
-            max_steps=request.max_steps,
+            max_steps=options.max_steps,
             batch_size=recipe.batch_size,
             slice_size=recipe.slice_size,
             seed=recipe.seed,
             validation=validation if len(validation) else None,
             team=self.team,
-            sync_every=request.sync_config.every,
-            compress=request.sync_config.compress,
-            transport=request.sync_config.transport,
+            sync_every=options.sync_config.every,
+            compress=options.sync_config.compress,
+            transport=options.sync_config.transport,
             progress=self._shown,
-            **watching,
+            **fit_options,
         )
 
     def _patience(self) -> int | None:
-        """A run of a length that the user chose is not cut short unasked: its rate falls, and its best comes last."""
-        if self.recipe.patience or self.recipe.epochs or self.request.max_steps:
+        """No early stopping by default if the user set the length: as the rate decays, the best epoch comes last."""
+        if self.recipe.patience or self.recipe.epochs or self.options.max_steps:
             return self.recipe.patience
         return _DEFAULT_EPOCHS[self.recipe.tune] // 2
 
     def features(self, paths: list[Path]) -> torch.Tensor:
         """Kept by sorted path, so that any division of the same images finds them in the cache."""
-        model, ordered = linear_probe.Features(self.classifier), sorted(set(paths))
+        model, ordered = linear_probe.FeatureExtractor(self.classifier), sorted(set(paths))
         compute = partial(self._infer, model, ordered, "computing features")
         features = linear_probe.cached_features(self.classifier, ordered, compute, Progress(self._shown))
         rows = {path: row for row, path in enumerate(ordered)}
         return features[[rows[path] for path in paths]]
 
     def _infer(self, model: nn.Module, paths: list[Path], title: str) -> torch.Tensor:
-        images = Photographs(ImageStore(paths, self.classifier.card.image_size, 0), range(len(paths)))
+        images = PhotoDataset(ImageCache(paths, self.classifier.config.image_size, 0), range(len(paths)))
         with Progress(self._shown) as progress:
             outputs: torch.Tensor = infer(model, images, self.recipe.slice_size, self.team, progress, title)
         return outputs

@@ -20,9 +20,9 @@ from oxteam.train.callbacks import Run
 from oxteam.train.checkpoint.run_folder import REPORT, RESULT, RESULT_VERSION
 from oxteam.vision import metrics, report
 from oxteam.vision.classifier import Classifier
-from oxteam.vision.data.splits import Catalog
-from oxteam.vision.finetune import Learner
-from oxteam.vision.run_setup import PREDICTIONS, Plan, fold_file
+from oxteam.vision.data.splits import DataSplits
+from oxteam.vision.finetune import FineTuner
+from oxteam.vision.run_setup import PREDICTIONS, ClassifierSetup, fold_file
 
 FOLD_VERSION = 1
 
@@ -43,19 +43,19 @@ def held_out_rows(targets: Sequence[int], groups: Sequence[str] | None, folds: i
     return rows
 
 
-class _Overtaken(Exception):
+class _FoldCancelled(Exception):
     """Another worker has finished this fold, or the run is ending."""
 
 
 class CrossValidation:
-    """A worker with nothing left to start begins a fold that a slower one has: either gives the same model."""
+    """Once every fold has started, an idle worker repeats one that is still running, and the first to finish counts."""
 
-    def __init__(self, plan: Plan, start: Classifier, team: Team) -> None:
-        assert plan.recipe.folds is not None
-        self._plan, self._start, self._team = plan, start, team
-        catalog, out = plan.catalog, plan.request.out
-        self._rows = held_out_rows(catalog.train.targets, catalog.groups, plan.recipe.folds, plan.recipe.seed)
-        self._takers: list[set[str]] = [set() for _ in self._rows]
+    def __init__(self, setup: ClassifierSetup, start: Classifier, team: Team) -> None:
+        assert setup.recipe.folds is not None
+        self._setup, self._start, self._team = setup, start, team
+        splits, out = setup.splits, setup.options.out
+        self._rows = held_out_rows(splits.train.targets, splits.groups, setup.recipe.folds, setup.recipe.seed)
+        self._workers_on: list[set[str]] = [set() for _ in self._rows]
         self._done: dict[int, tuple[torch.Tensor, str]] = {}
         for fold in range(len(self._rows)):
             if fold_file(out, fold).exists():
@@ -84,7 +84,7 @@ class CrossValidation:
         while (fold := self._take(worker)) is not None:
             try:
                 self._finish(fold, worker, self._train(fold, worker))
-            except _Overtaken:
+            except _FoldCancelled:
                 pass
             except NoWorkerLeft as loss:
                 say(f"{worker} is lost. Its fold goes to another.")
@@ -93,70 +93,74 @@ class CrossValidation:
                 self._ending.set()
                 raise
             finally:
-                self._takers[fold].discard(worker)
+                self._workers_on[fold].discard(worker)
         return None
 
     def _take(self, worker: str) -> int | None:
         with self._lock:
             fold = min(
-                set(range(len(self._rows))) - self._done.keys(), key=lambda f: (len(self._takers[f]), -f), default=None
+                set(range(len(self._rows))) - self._done.keys(),
+                key=lambda f: (len(self._workers_on[f]), -f),
+                default=None,
             )
             shares_cores = handle_of(self._team).local  # there, a second try would only slow the first
-            if fold is None or self._ending.is_set() or (shares_cores and self._takers[fold]):
+            if fold is None or self._ending.is_set() or (shares_cores and self._workers_on[fold]):
                 return None
-            self._takers[fold].add(worker)
+            self._workers_on[fold].add(worker)
             return fold
 
     def _train(self, fold: int, worker: str) -> torch.Tensor:
         def check(run: Run) -> None:
             if fold in self._done or self._ending.is_set():
-                raise _Overtaken
+                raise _FoldCancelled
 
-        plan, every, held_out = self._plan, self._plan.catalog.train, set(self._rows[fold])
+        setup, all_images, held_out = self._setup, self._setup.splits.train, set(self._rows[fold])
         say(f"fold {fold + 1} starts on {worker}")
-        rest = every.select([row for row in range(len(every)) if row not in held_out])
-        catalog = Catalog(plan.catalog.classes, rest, every.select([]), every.select(self._rows[fold]))
+        rest = all_images.select([row for row in range(len(all_images)) if row not in held_out])
+        splits = DataSplits(setup.splits.classes, rest, all_images.select([]), all_images.select(self._rows[fold]))
         with one_worker_of(self._team, worker) as alone:
-            return Learner(self._start.copy(), catalog, plan.recipe, plan.request, alone).learn_blind(check)
+            return FineTuner(self._start.copy(), splits, setup.recipe, setup.options, alone).fit_without_validation(
+                check
+            )
 
     def _finish(self, fold: int, worker: str, logits: torch.Tensor) -> None:
         with self._lock:
             if fold not in self._done:
                 header = {"version": FOLD_VERSION, "worker": worker}
-                storage.write_tensors(fold_file(self._plan.request.out, fold), {"logits": logits}, header)
+                storage.write_tensors(fold_file(self._setup.options.out, fold), {"logits": logits}, header)
                 self._done[fold] = logits, worker
                 say(f"fold {fold + 1} is done, on {worker}")
 
     def _write(self) -> dict[str, Any]:
-        every, names, out = self._plan.catalog.train, self._plan.catalog.classes.names, self._plan.request.out
-        logits = torch.empty(len(every), len(names))
+        all_images, names, out = self._setup.splits.train, self._setup.splits.classes.names, self._setup.options.out
+        logits = torch.empty(len(all_images), len(names))
         fold_of: dict[int, int] = {}
         figures: list[dict[str, Any]] = []
         for fold, rows in enumerate(self._rows):
             logits[rows], worker = self._done[fold]
             fold_of |= dict.fromkeys(rows, fold + 1)
-            scored = metrics.summarise(logits[rows], every.select(rows).targets, names)
+            scored = metrics.summarise(logits[rows], all_images.select(rows).targets, names)
             figures.append(
                 {"fold": fold + 1, "worker": worker} | {k: scored[k] for k in ("images", "accuracy", "macro_f1")}
             )
         summary = {
             "version": RESULT_VERSION,
-            "recipe": asdict(self._plan.recipe),
+            "recipe": asdict(self._setup.recipe),
             "classes": names,
-            "skipped": len(self._plan.catalog.skipped),
+            "skipped": len(self._setup.splits.skipped),
             "folds": figures,
             **{
                 key: {"mean": fmean(values := [fold[key] for fold in figures]), "std": stdev(values)}
                 for key in ("accuracy", "macro_f1")
             },
-            "out_of_fold": metrics.summarise(logits, every.targets, names),
+            "out_of_fold": metrics.summarise(logits, all_images.targets, names),
         }
         confidences, answers = (values.tolist() for values in logits.softmax(1).max(1))
         lines = (
-            (str(path), names[answers[at]], f"{confidences[at]:.4f}", names[every.targets[at]], str(fold_of[at]))
-            for at, path in enumerate(every.paths)
+            (str(path), names[answers[at]], f"{confidences[at]:.4f}", names[all_images.targets[at]], str(fold_of[at]))
+            for at, path in enumerate(all_images.paths)
         )
         storage.write_text(out / PREDICTIONS, csv_text([("file", "label", "confidence", "true_label", "fold"), *lines]))
         storage.write_json(out / RESULT, summary)
-        report.write_folds(out / REPORT, summary, logits, every)
+        report.write_folds(out / REPORT, summary, logits, all_images)
         return summary

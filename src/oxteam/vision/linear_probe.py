@@ -19,14 +19,14 @@ _CACHE_VERSION = 1
 _DROPOUT = 0.3
 
 
-class Features(nn.Module):
+class FeatureExtractor(nn.Module):
     """What a classifier's last layer is given."""
 
     def __init__(self, classifier: Classifier) -> None:
         super().__init__()
         layer = classifier.network.get_classifier()
         if not isinstance(layer, nn.Linear) and getattr(layer, "kernel_size", None) != (1, 1):
-            raise UserError(f"{classifier.card.architecture} does not end in one linear layer. Use --tune all.")
+            raise UserError(f"{classifier.config.architecture} does not end in one linear layer. Use --tune all.")
         self.classifier = classifier
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
@@ -37,7 +37,7 @@ class Features(nn.Module):
         return features.reshape(len(images), -1, features.shape[-1]).mean(1)  # a few networks pool after the layer
 
 
-class Head(nn.Module):
+class LinearProbe(nn.Module):
     """A linear layer on centred and scaled features, which converges in a few epochs whatever the network."""
 
     centre: torch.Tensor
@@ -70,7 +70,7 @@ def cached_features(
 ) -> torch.Tensor:
     file = storage.cache_folder() / "features" / f"{_key(classifier, paths)}.safetensors"
     with suppress(UserError, OSError):  # absent or damaged: computed again
-        features = storage.read_tensors(file, _CACHE_VERSION)[0]["features"]
+        features: torch.Tensor = storage.read_tensors(file, _CACHE_VERSION)[0]["features"]
         os.utime(file)
         progress.status("Using the features that an earlier run computed.")
         return features
@@ -85,8 +85,10 @@ def cached_features(
 
 
 def _key(classifier: Classifier, paths: Sequence[Path]) -> str:
-    card, head = classifier.card, {p.data_ptr() for p in classifier.network.get_classifier().parameters()}
-    digest = hashlib.sha256(repr((card.architecture, card.image_size, card.mean, card.std, card.mask)).encode())
+    config, head = classifier.config, {p.data_ptr() for p in classifier.network.get_classifier().parameters()}
+    digest = hashlib.sha256(
+        repr((config.architecture, config.image_size, config.mean, config.std, config.mask)).encode()
+    )
     for weight in classifier.network.state_dict().values():
         if weight.data_ptr() not in head:
             digest.update(weight.contiguous().numpy().tobytes())

@@ -8,7 +8,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from oxteam.train.core.batchnorm_sync import has_batch_norm
 from oxteam.train.lr_schedule import one_cycle
-from oxteam.vision.recipe import ClassWeights, Recipe, Tune
+from oxteam.vision.recipe import ClassifierRecipe, ClassWeights, Tune
 
 _LABEL_SMOOTHING = 0.1
 _WEIGHT_DECAY = 0.01
@@ -17,7 +17,7 @@ _LR_OF_HEAD_ALONE = 5e-3
 _LR_PER_WEIGHT_SIZE = 0.008
 
 
-def default_lr(recipe: Recipe, network: nn.Module) -> float:
+def default_lr(recipe: ClassifierRecipe, network: nn.Module) -> float:
     if recipe.tune == Tune.head:
         return _LR_OF_HEAD_ALONE
     if not recipe.has_weights:
@@ -27,7 +27,7 @@ def default_lr(recipe: Recipe, network: nn.Module) -> float:
     return float(f"{min(max(_LR_PER_WEIGHT_SIZE * float(typical), 2e-5), 4e-3):.1g}")
 
 
-def make_loss(recipe: Recipe, targets: list[int], classes: int) -> nn.Module:
+def make_loss(recipe: ClassifierRecipe, targets: list[int], classes: int) -> nn.Module:
     if recipe.class_weights == ClassWeights.none:
         return nn.CrossEntropyLoss(label_smoothing=_LABEL_SMOOTHING)
     # No smoothing here: torch weights the smoothed part too, which drags every image towards the rarest class.

@@ -16,14 +16,14 @@ from oxteam.train.planner.local_sizing import RunSize
 from oxteam.vision import optimization
 from oxteam.vision.classifier import Classifier
 from oxteam.vision.data.splits import Classes
-from oxteam.vision.recipe import Recipe
+from oxteam.vision.recipe import ClassifierRecipe
 
 _CLASSES = [str(number) for number in range(10)]
 
 
-def plan_training(recipe: Recipe, sync_config: SyncConfig, team: Team) -> dict[str, Any]:
+def plan_training(recipe: ClassifierRecipe, sync_config: SyncConfig, team: Team) -> dict[str, Any]:
     classifier = Classifier.build(recipe, Classes(_CLASSES, _CLASSES), load_weights=False)
-    size, samples = classifier.card.image_size, min(recipe.slice_size, recipe.batch_size)
+    size, samples = classifier.config.image_size, min(recipe.slice_size, recipe.batch_size)
     noise = torch.randint(256, (size, size, 3), dtype=torch.uint8)
     optimizer, _ = optimization.make_optimizer(classifier, [], 1e-3, 1)
     spec = TrainSpec(

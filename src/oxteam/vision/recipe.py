@@ -34,7 +34,7 @@ class ClassWeights(StrEnum):
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ClassifierRecipe:
     """Named as the flags of `oxteam train` are. What is None is chosen to suit the model."""
 
     model: str = "resnet18"
@@ -65,7 +65,7 @@ class Recipe:
 class SavedRun:
     """A run's oxteam.json."""
 
-    recipe: Recipe
+    recipe: ClassifierRecipe
     fingerprint: str  # of its data
     encoding: str | None  # of its label tables, if the user named one
 
@@ -76,4 +76,4 @@ class SavedRun:
     @classmethod
     def read(cls, run: Path) -> Self:
         saved = storage.read_json(run / RECIPE, RECIPE_VERSION)
-        return cls(Recipe(**saved["recipe"]), saved["data"], saved.get("encoding"))
+        return cls(ClassifierRecipe(**saved["recipe"]), saved["data"], saved.get("encoding"))

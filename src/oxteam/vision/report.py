@@ -13,8 +13,8 @@ from oxteam.report import plots
 from oxteam.report.page import data_uri, write_page
 from oxteam.report.progress import clock
 from oxteam.vision.data import images
-from oxteam.vision.data.splits import Catalog, Split
-from oxteam.vision.finetune import Learnt
+from oxteam.vision.data.splits import DataSplits, Split
+from oxteam.vision.finetune import FineTuneResult
 
 _MISTAKES = 18
 _THUMBNAIL_PIXELS = 192
@@ -22,18 +22,18 @@ _MOST_CLASSES_IN_MATRIX = 40
 _MOST_POINTS = 1000
 
 
-def write(path: Path, summary: Mapping[str, Any], catalog: Catalog, learnt: Learnt) -> None:
+def write(path: Path, summary: Mapping[str, Any], splits: DataSplits, tuned: FineTuneResult) -> None:
     """The detail is of the test images, or of the validation images where there are none."""
-    if learnt.test_logits is None:
-        kind, figures, split, logits = "validation", summary["val"], catalog.val, learnt.val_logits
+    if tuned.test_logits is None:
+        kind, figures, split, logits = "validation", summary["val"], splits.val, tuned.val_logits
     else:
-        kind, figures, split, logits = "test", summary["test"], catalog.test, learnt.test_logits
-    extras = {"duration": clock(summary["seconds"]), "curves": _curves(learnt.result.losses, summary["history"])}
+        kind, figures, split, logits = "test", summary["test"], splits.test, tuned.test_logits
+    extras = {"duration": clock(summary["seconds"]), "curves": _curves(tuned.result.losses, summary["history"])}
     _write(path, "report.html", summary, (kind, figures, logits, split), extras)
 
 
-def write_folds(path: Path, summary: Mapping[str, Any], logits: torch.Tensor, every: Split) -> None:
-    _write(path, "folds.html", summary, ("held-out", summary["out_of_fold"], logits, every), {})
+def write_folds(path: Path, summary: Mapping[str, Any], logits: torch.Tensor, all_images: Split) -> None:
+    _write(path, "folds.html", summary, ("held-out", summary["out_of_fold"], logits, all_images), {})
 
 
 def _write(

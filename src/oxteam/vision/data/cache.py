@@ -17,7 +17,7 @@ from oxteam.vision.data.images import Pixels
 _AHEAD_BYTES = 40_000_000
 
 
-class ImageStore:
+class ImageCache:
     """Resized images by number. The first to be read stay, up to `cache_bytes`.
 
     Every epoch reads every image in a new order, so evicting one to keep another would gain nothing.
@@ -36,10 +36,10 @@ class ImageStore:
         self._decoders = ThreadPoolExecutor(min(resources.cores() + 1, images.MOST_DECODERS), "oxteam-decode")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ImageStore, (self._files, self._size, self._cache_bytes)
+        return ImageCache, (self._files, self._size, self._cache_bytes)
 
     def prefetch(self, numbers: Iterable[int]) -> None:
-        """Start to decode these, and forget older guesses that were never read."""
+        """Start to decode these, and drop earlier prefetches that were never read."""
         wanted = [number for number in dict.fromkeys(numbers) if number not in self._slots][: self._most_ahead]
         with self._lock:
             for number in wanted:

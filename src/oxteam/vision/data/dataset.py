@@ -6,27 +6,27 @@ from typing import Any
 import numpy as np
 import torch
 
-from oxteam.vision.data.cache import ImageStore
+from oxteam.vision.data.cache import ImageCache
 from oxteam.vision.data.images import Pixels
 from oxteam.vision.recipe import Augment
 
 
 def augmented(pixels: Pixels, kind: Augment) -> Pixels:
-    """Draws from torch's generator, which the engine seeds for each slice."""
+    """Draws from torch's generator, which the engine seeds for each micro-batch."""
     if kind == Augment.none:
         return pixels
     draw = int(torch.randint(8, ()))
     if draw % 2:
         pixels = pixels[:, ::-1]
-    # Seen from above, a plant has no up.
+    # An overhead photograph has no upright direction, so it may be turned too.
     return np.rot90(pixels, draw // 2) if kind == Augment.overhead else pixels
 
 
-class Photographs(torch.utils.data.Dataset[Any]):
+class PhotoDataset(torch.utils.data.Dataset[Any]):
     """The store's images `numbers`, each with its target if there are `targets`."""
 
     def __init__(
-        self, store: ImageStore, numbers: range, targets: Sequence[int] | None = None, augment: Augment = Augment.none
+        self, store: ImageCache, numbers: range, targets: Sequence[int] | None = None, augment: Augment = Augment.none
     ) -> None:
         self._store, self._numbers, self._targets, self._augment = store, numbers, targets, augment
 

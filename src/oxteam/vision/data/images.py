@@ -30,7 +30,7 @@ Image.MAX_IMAGE_PIXELS = None  # Pillow's own limit would refuse a phone's 200 m
 warnings.filterwarnings("ignore", module=r"PIL\.")  # of damaged metadata, which does not stop a picture being read
 
 
-class Unreadable(UserError):
+class UnreadableImage(UserError):
     def __init__(self, path: str | Path, cause: str) -> None:
         super().__init__(path, cause)
         self.path, self.cause = path, cause
@@ -70,7 +70,7 @@ def _decoded(path: str | Path, content: bytes | None, least_side: int) -> Iterat
     except MemoryError:
         raise
     except Exception as error:  # decoders raise many kinds
-        raise Unreadable(path, _cause(error, path)) from error
+        raise UnreadableImage(path, _cause(error, path)) from error
 
 
 def _in_rgb(image: Image.Image) -> Image.Image:

@@ -17,7 +17,7 @@ _ROWS_TO_INSPECT = 2000
 
 
 @dataclass(frozen=True)
-class Sheet:
+class LabelSheet:
     header: Row | None
     rows: Sequence[Row]
     files: int
@@ -26,7 +26,7 @@ class Sheet:
     groups: int | None
 
 
-def read_label_sheet(table: Path, finder: ImageFinder, group_column: str | None, encoding: str | None) -> Sheet:
+def read_label_sheet(table: Path, finder: ImageFinder, group_column: str | None, encoding: str | None) -> LabelSheet:
     sheets = read_sheets(table, encoding)
     located = {name: place for name, rows in sheets.items() if (place := _locate_files(rows, finder))}
     if not located:
@@ -36,7 +36,7 @@ def read_label_sheet(table: Path, finder: ImageFinder, group_column: str | None,
     ((name, (files, first)),) = located.items()
     header, rows = sheets[name][first - 1] if first else None, sheets[name][first:]
     groups = None if group_column is None else _locate_groups(table, header, group_column)
-    return Sheet(header, rows, files, *_locate_labels(table, header, rows, {files, groups}), groups)
+    return LabelSheet(header, rows, files, *_locate_labels(table, header, rows, {files, groups}), groups)
 
 
 def _locate_files(rows: Sequence[Row], finder: ImageFinder) -> tuple[int, int] | None:

@@ -11,8 +11,8 @@ from typing import Self
 from oxteam.errors import UserError, count, some
 from oxteam.tables import Row
 from oxteam.vision.data.folders import ImageFinder, is_image_name
-from oxteam.vision.data.label_table import Sheet, read_label_sheet
-from oxteam.vision.data.problems import Fault, Kind
+from oxteam.vision.data.label_table import LabelSheet, read_label_sheet
+from oxteam.vision.data.problems import ImageProblem, ProblemKind
 
 _NO_LABEL = re.compile(r"|n/?a|nan|null|-?inf|\?|-+|#(n/a|.*[!?])", re.IGNORECASE)  # from R, pandas and spreadsheets
 _SUMMARY = re.compile(r"(grand |sub)?totals?\b.*|(sum|count)\b.*", re.IGNORECASE)
@@ -21,31 +21,31 @@ _WHOLE_NUMBER = re.compile(r"([+-]?\d{1,18})([.,]0+)?")
 
 
 @dataclass
-class Labelled:
+class LabelledImages:
     source: Path
     labels: dict[Path, str]
     names: dict[str, str] = field(default_factory=dict)  # for labels that are codes
     groups: dict[Path, str] = field(default_factory=dict)
-    faults: list[Fault] = field(default_factory=list)  # of rows, which are left out
+    faults: list[ImageProblem] = field(default_factory=list)  # of rows, which are left out
 
     def only(self, paths: Container[Path]) -> Self:
         return replace(self, labels={path: label for path, label in self.labels.items() if path in paths})
 
 
-def from_folders(folder: Path, paths: Sequence[Path]) -> Labelled:
+def from_folders(folder: Path, paths: Sequence[Path]) -> LabelledImages:
     depth = len(folder.parts)
     if loose := [path.name for path in paths if len(path.parts) == depth + 1]:
         raise UserError(
             f"{folder} holds {count(len(loose), 'image')} in no class folder ({some(loose, 3)}). "
             "Put each in a folder named after its class, or pass a table of labels with --labels."
         )
-    return Labelled(folder, {path: unicodedata.normalize("NFC", path.parts[depth]).strip() for path in paths})
+    return LabelledImages(folder, {path: unicodedata.normalize("NFC", path.parts[depth]).strip() for path in paths})
 
 
 def from_table(
     table: Path, finder: ImageFinder, group_column: str | None = None, encoding: str | None = None
-) -> Labelled:
-    sheet, found = read_label_sheet(table, finder, group_column, encoding), Labelled(table, {})
+) -> LabelledImages:
+    sheet, found = read_label_sheet(table, finder, group_column, encoding), LabelledImages(table, {})
     entries = list(_entries(sheet, finder))
     strays = _stray_words(Counter(label for _, _, label in entries))
     found.names = {} if sheet.names is None else _names([e for e in entries if e[2] not in strays], sheet.names)
@@ -54,28 +54,30 @@ def from_table(
     for row, matches, label in entries:
         group = "" if sheet.groups is None else row.cell(sheet.groups).casefold()
         if not matches:
-            kind, detail = Kind.no_image, f"not in {finder.folder}"
+            kind, detail = ProblemKind.no_image, f"not in {finder.folder}"
         elif len(matches) > 1:
-            kind, detail = Kind.ambiguous, f"could be {some(matches, 3)}; give its folder and extension"
+            kind, detail = ProblemKind.ambiguous, f"could be {some(matches, 3)}; give its folder and extension"
         elif _NO_LABEL.fullmatch(label):
-            kind, detail = Kind.no_label, "has no label"
+            kind, detail = ProblemKind.no_label, "has no label"
         elif label in strays:
-            kind, detail = Kind.no_label, f"is labelled {label!r}, where the other labels are numbers"
+            kind, detail = ProblemKind.no_label, f"is labelled {label!r}, where the other labels are numbers"
         elif group_column and not group:
-            kind, detail = Kind.no_label, f"has no {group_column}"
+            kind, detail = ProblemKind.no_label, f"has no {group_column}"
         elif named and sheet.names is not None and named.get(_tidy(row.cell(sheet.names)).casefold(), label) != label:
-            kind, detail = Kind.conflict, f"labelled {label}, but named {row.cell(sheet.names)}"
+            kind, detail = ProblemKind.conflict, f"labelled {label}, but named {row.cell(sheet.names)}"
         elif (earlier := found.labels.setdefault(matches[0], label)) != label:
-            kind, detail = Kind.conflict, f"labelled {label}, and further up {earlier}"
+            kind, detail = ProblemKind.conflict, f"labelled {label}, and further up {earlier}"
             disputed.add(matches[0])
         else:
             found.groups.setdefault(matches[0], group)
             continue
-        found.faults.append(Fault(kind, row.cell(sheet.files) or "no name", f"{detail} ({table}, line {row.line})"))
+        found.faults.append(
+            ImageProblem(kind, row.cell(sheet.files) or "no name", f"{detail} ({table}, line {row.line})")
+        )
     return found.only(found.labels.keys() - disputed)
 
 
-def _entries(sheet: Sheet, finder: ImageFinder) -> Iterator[tuple[Row, list[Path], str]]:
+def _entries(sheet: LabelSheet, finder: ImageFinder) -> Iterator[tuple[Row, list[Path], str]]:
     """The rows that are meant as data, each with the images that it may name, and its label."""
     spellings: dict[str, str] = {}  # Lantana and lantana are one class
     for row in sheet.rows:
@@ -90,7 +92,7 @@ def _entries(sheet: Sheet, finder: ImageFinder) -> Iterator[tuple[Row, list[Path
 
 
 def _stray_words(sizes: Counter[str]) -> set[str]:
-    """A word that stands once among many numbers is a slip, not a class."""
+    """A word that stands once among many numbers is a typing mistake, not a class."""
     words = {label for label in sizes if not _WHOLE_NUMBER.fullmatch(label) and not _NO_LABEL.fullmatch(label)}
     return {word for word in words if sizes[word] == 1} if len(sizes) > 2 * len(words) else set()
 

@@ -13,7 +13,7 @@ from oxteam.tables import csv_text
 _SHOWN_OF_A_KIND = 20
 
 
-class Kind(StrEnum):
+class ProblemKind(StrEnum):
     unreadable = "truncated or unreadable"
     no_image = "rows with no image"
     ambiguous = "rows that could mean several images"
@@ -23,13 +23,13 @@ class Kind(StrEnum):
 
 
 @dataclass(frozen=True)
-class Fault:
-    kind: Kind
+class ImageProblem:
+    kind: ProblemKind
     file: str
     detail: str
 
 
-def refuse(faults: Sequence[Fault]) -> None:
+def refuse(faults: Sequence[ImageProblem]) -> None:
     if faults:
         lines = [f"Found {count(len(faults), 'problem')}. Mend them, or pass --skip-bad to go on without those images."]
         lines += _listing(faults)
@@ -40,18 +40,18 @@ def refuse(faults: Sequence[Fault]) -> None:
         raise UserError("\n".join(lines))
 
 
-def skipping(faults: Sequence[Fault]) -> str:
+def skipping(faults: Sequence[ImageProblem]) -> str:
     return "\n".join([f"Skipping {count(len(faults), 'problem')}:", *_listing(faults)])
 
 
-def write(path: Path, faults: Sequence[Fault]) -> None:
+def write(path: Path, faults: Sequence[ImageProblem]) -> None:
     rows = ((fault.file, fault.kind.value, fault.detail) for fault in faults)
     storage.write_text(path, csv_text([("file", "problem", "detail"), *rows]))
 
 
-def _listing(faults: Sequence[Fault]) -> list[str]:
+def _listing(faults: Sequence[ImageProblem]) -> list[str]:
     lines = []
-    for kind in Kind:
+    for kind in ProblemKind:
         if alike := [fault for fault in faults if fault.kind is kind]:
             lines.append(f"  {kind} ({len(alike):,}):")
             lines += (f"    {fault.file}: {fault.detail}" for fault in alike[:_SHOWN_OF_A_KIND])

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from oxteam.errors import UserError, count, some
 from oxteam.vision.data.folders import ImageFinder, expand, list_images
-from oxteam.vision.data.labels import Labelled, from_folders, from_table, meaning_of
-from oxteam.vision.data.problems import Fault, Kind, refuse, skipping
+from oxteam.vision.data.labels import LabelledImages, from_folders, from_table, meaning_of
+from oxteam.vision.data.problems import ImageProblem, ProblemKind, refuse, skipping
 from oxteam.vision.data.verify import scan
 
 
@@ -37,25 +37,25 @@ class Sources:
 
 
 @dataclass
-class Collection:
-    parts: dict[Part, Labelled]
-    skipped: list[Fault] = field(default_factory=list)
+class LabelledData:
+    parts: dict[Part, LabelledImages]
+    skipped: list[ImageProblem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
-def for_training(sources: Sources, skip_bad: bool, group_column: str | None = None) -> Collection:
-    return _screened(_read(sources, group_column), skip_bad)
+def for_training(sources: Sources, skip_bad: bool, group_column: str | None = None) -> LabelledData:
+    return _verified(_read(sources, group_column), skip_bad)
 
 
-def for_scoring(sources: Sources, skip_bad: bool) -> Collection:
+def for_scoring(sources: Sources, skip_bad: bool) -> LabelledData:
     """One part: of a folder that is already divided, the one that training did not use."""
     found = _read(sources, None)
     part = next(part for part in reversed(Part) if part in found.parts)
     notes = [f"Scoring the {part} images of {sources.images}."] if len(found.parts) > 1 else []
-    return _screened(Collection({Part.test: found.parts[part]}, notes=notes), skip_bad)
+    return _verified(LabelledData({Part.test: found.parts[part]}, notes=notes), skip_bad)
 
 
-def for_predicting(paths: list[Path], skip_bad: bool) -> tuple[list[Path], list[Fault]]:
+def for_predicting(paths: list[Path], skip_bad: bool) -> tuple[list[Path], list[ImageProblem]]:
     files = expand(paths)
     digests, unreadable = scan(files)
     if not skip_bad:
@@ -65,12 +65,12 @@ def for_predicting(paths: list[Path], skip_bad: bool) -> tuple[list[Path], list[
     return [file for file in files if file in digests], unreadable
 
 
-def _read(sources: Sources, group_column: str | None) -> Collection:
+def _read(sources: Sources, group_column: str | None) -> LabelledData:
     root, paths = sources.images, list_images(sources.images)
     given = {Part.train: sources.labels, Part.val: sources.val, Part.test: sources.test}
     tables = {part: source for part, source in given.items() if source and not source.is_dir()}
     finder = ImageFinder(root, paths if tables else [])
-    found = Collection(
+    found = LabelledData(
         {part: from_table(table, finder, group_column, sources.encoding) for part, table in tables.items()}
     )
     for part, source in given.items():
@@ -117,19 +117,21 @@ def _divided(root: Path, paths: list[Path]) -> tuple[dict[Part, tuple[Path, list
     return folders, sorted(others)
 
 
-def _screened(found: Collection, skip_bad: bool) -> Collection:
+def _verified(found: LabelledData, skip_bad: bool) -> LabelledData:
     parts = {part: found.parts[part] for part in Part if part in found.parts}
     digests, unreadable = scan(path for labelled in parts.values() for path in labelled.labels)
     disputed, conflicts = _conflicts(parts, digests)
-    sound = {path for path, digest in digests.items() if digest not in disputed}
+    usable = {path for path, digest in digests.items() if digest not in disputed}
     problems = [*unreadable, *dict.fromkeys(fault for each in parts.values() for fault in each.faults), *conflicts]
-    parts = {part: labelled.only(sound) for part, labelled in parts.items()}
+    parts = {part: labelled.only(usable) for part, labelled in parts.items()}
 
     if Part.train in parts:
         leaks = _shared_with_training(parts, Part.test, digests)
         for path, twin in leaks.items():
-            problems.append(Fault(Kind.leak, str(path), "it stands in both" if twin == path else f"a copy of {twin}"))
-        parts[Part.train] = parts[Part.train].only(sound - leaks.keys())  # the test stays as it was given
+            problems.append(
+                ImageProblem(ProblemKind.leak, str(path), "it stands in both" if twin == path else f"a copy of {twin}")
+            )
+        parts[Part.train] = parts[Part.train].only(usable - leaks.keys())  # the test stays as it was given
         if shared := [path.name for path in _shared_with_training(parts, Part.val, digests)]:
             found.notes.append(
                 f"{count(len(shared), 'image')} ({some(shared, 3)}) stand in both the training and the validation set, "
@@ -140,10 +142,12 @@ def _screened(found: Collection, skip_bad: bool) -> Collection:
     for part, labelled in parts.items():
         if not labelled.labels:
             raise UserError(f"None of the {part} images is left. {skipping(problems)}")
-    return Collection(parts, problems, [*found.notes, *([skipping(problems)] if problems else [])])
+    return LabelledData(parts, problems, [*found.notes, *([skipping(problems)] if problems else [])])
 
 
-def _conflicts(parts: Mapping[Part, Labelled], digests: Mapping[Path, bytes]) -> tuple[set[bytes], list[Fault]]:
+def _conflicts(
+    parts: Mapping[Part, LabelledImages], digests: Mapping[Path, bytes]
+) -> tuple[set[bytes], list[ImageProblem]]:
     """Pictures that have several labels, under one name or as copies. Nobody can tell which is right."""
     names = {meaning_of(code): name for labelled in parts.values() for code, name in labelled.names.items()}
     spellings = {label for labelled in parts.values() for label in labelled.labels.values()}
@@ -156,13 +160,15 @@ def _conflicts(parts: Mapping[Part, Labelled], digests: Mapping[Path, bytes]) ->
                 other, its_label = first.setdefault(digest, (path, label))
                 if meanings[label] != meanings[its_label]:
                     twin = "elsewhere" if other == path else f"its copy {other}"
-                    found.append(Fault(Kind.conflict, str(path), f"labelled {label}, and {twin} {its_label}"))
+                    found.append(
+                        ImageProblem(ProblemKind.conflict, str(path), f"labelled {label}, and {twin} {its_label}")
+                    )
                     disputed.add(digest)
     return disputed, found
 
 
 def _shared_with_training(
-    parts: Mapping[Part, Labelled], part: Part, digests: Mapping[Path, bytes]
+    parts: Mapping[Part, LabelledImages], part: Part, digests: Mapping[Path, bytes]
 ) -> dict[Path, Path]:
     """Training images, each with the same picture in `part`."""
     theirs = {digests[path]: path for path in parts[part].labels} if part in parts else {}

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Self
 
 from oxteam.errors import UserError, some
-from oxteam.vision.data.labels import Labelled, meaning_of
-from oxteam.vision.data.problems import Fault
+from oxteam.vision.data.labels import LabelledImages, meaning_of
+from oxteam.vision.data.problems import ImageProblem
 from oxteam.vision.data.sources import Part, Sources, for_training
 
 VALIDATION_SHARE = 0.15
@@ -37,7 +37,7 @@ class Classes:
     names: list[str]
 
     @classmethod
-    def of(cls, found: Labelled) -> Self:
+    def of(cls, found: LabelledImages) -> Self:
         present = sorted(set(found.labels.values()), key=_natural_order)
         if len(present) < 2:
             raise UserError(
@@ -50,7 +50,7 @@ class Classes:
             )
         return cls(present, [found.names.get(label, label) for label in present])
 
-    def encode(self, found: Labelled) -> Split:
+    def encode(self, found: LabelledImages) -> Split:
         index: dict[str, int] = {}
         for spelling in (meaning_of, str):  # an exact match wins
             for known in (self.names, self.labels):
@@ -65,13 +65,13 @@ class Classes:
 
 
 @dataclass(frozen=True)
-class Catalog:
+class DataSplits:
     classes: Classes
     train: Split
     val: Split
     test: Split
     groups: list[str] | None = None  # of the training images
-    skipped: list[Fault] = field(default_factory=list)
+    skipped: list[ImageProblem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     def fingerprint(self) -> str:
@@ -82,15 +82,17 @@ class Catalog:
         return digest.hexdigest()
 
 
-def read_catalog(sources: Sources, seed: int, skip_bad: bool = False) -> Catalog:
+def read_splits(sources: Sources, seed: int, skip_bad: bool = False) -> DataSplits:
     found = for_training(sources, skip_bad)
     classes = Classes.of(found.parts[Part.train])
-    splits = {part: classes.encode(labelled) for part, labelled in found.parts.items()}
-    train, val = (splits[Part.train], splits[Part.val]) if Part.val in splits else stratify(splits[Part.train], seed)
-    return Catalog(classes, train, val, splits.get(Part.test, Split([], [])), None, found.skipped, found.notes)
+    encoded = {part: classes.encode(labelled) for part, labelled in found.parts.items()}
+    train, val = (
+        (encoded[Part.train], encoded[Part.val]) if Part.val in encoded else stratify(encoded[Part.train], seed)
+    )
+    return DataSplits(classes, train, val, encoded.get(Part.test, Split([], [])), None, found.skipped, found.notes)
 
 
-def read_unsplit(sources: Sources, group_column: str | None, skip_bad: bool) -> Catalog:
+def read_unsplit(sources: Sources, group_column: str | None, skip_bad: bool) -> DataSplits:
     """All images but a folder of tests as training images, for cross-validation to divide."""
     found = for_training(sources, skip_bad, group_column)
     training = found.parts[Part.train]
@@ -98,11 +100,11 @@ def read_unsplit(sources: Sources, group_column: str | None, skip_bad: bool) -> 
     train, val = (
         classes.encode(found.parts[part]) if part in found.parts else nothing for part in (Part.train, Part.val)
     )
-    every = Split(train.paths + val.paths, train.targets + val.targets)
+    all_images = Split(train.paths + val.paths, train.targets + val.targets)
     if Part.test in found.parts:
         found.notes.append("The test folder is kept out of the folds.")
-    groups = [training.groups[path] for path in every.paths] if group_column else None
-    return Catalog(classes, every, nothing, nothing, groups, found.skipped, found.notes)
+    groups = [training.groups[path] for path in all_images.paths] if group_column else None
+    return DataSplits(classes, all_images, nothing, nothing, groups, found.skipped, found.notes)
 
 
 def stratify(split: Split, seed: int) -> tuple[Split, Split]:

@@ -12,17 +12,17 @@ from pathlib import Path
 from oxteam import storage
 from oxteam.report.progress import Progress
 from oxteam.vision.data import images
-from oxteam.vision.data.problems import Fault, Kind
+from oxteam.vision.data.problems import ImageProblem, ProblemKind
 
 _CHUNK = 32  # images a task
-_MEMORY_BYTES = 200_000_000  # about two million images
+_CACHE_BYTES = 200_000_000  # about two million images
 
 
-def scan(paths: Iterable[Path]) -> tuple[dict[Path, bytes], list[Fault]]:
+def scan(paths: Iterable[Path]) -> tuple[dict[Path, bytes], list[ImageProblem]]:
     """The hash of each image that can be read, and a fault for each that cannot."""
     keys = {path: _key(path) for path in paths}
-    remembered = _recall(keys.values())
-    waiting = [path for path, key in keys.items() if key not in remembered]
+    cached = _read_cache(keys.values())
+    waiting = [path for path, key in keys.items() if key not in cached]
     chunks = [waiting[at : at + _CHUNK] for at in range(0, len(waiting), _CHUNK)]
     threads = ThreadPoolExecutor(min(os.cpu_count() or 1, images.MOST_DECODERS))
     try:
@@ -31,23 +31,23 @@ def scan(paths: Iterable[Path]) -> tuple[dict[Path, bytes], list[Fault]]:
             found = dict(zip(waiting, itertools.chain.from_iterable(done), strict=True))
     finally:
         threads.shutdown(cancel_futures=True)
-    _remember(new := {keys[path]: digest for path, digest in found.items() if isinstance(digest, bytes)})
-    remembered |= new
-    digests = {path: remembered[key] for path, key in keys.items() if key in remembered}
-    return digests, [fault for fault in found.values() if isinstance(fault, Fault)]
+    _write_cache(new := {keys[path]: digest for path, digest in found.items() if isinstance(digest, bytes)})
+    cached |= new
+    digests = {path: cached[key] for path, key in keys.items() if key in cached}
+    return digests, [fault for fault in found.values() if isinstance(fault, ImageProblem)]
 
 
-def _examine(paths: Sequence[Path]) -> list[bytes | Fault]:
-    found: list[bytes | Fault] = []
+def _examine(paths: Sequence[Path]) -> list[bytes | ImageProblem]:
+    found: list[bytes | ImageProblem] = []
     for path in paths:
         try:
             if path.exists() and not path.is_file():  # opening a pipe would wait for ever
-                raise images.Unreadable(path, "it is not a file")
+                raise images.UnreadableImage(path, "it is not a file")
             images.check(path)
             with path.open("rb") as file:
                 found.append(hashlib.file_digest(file, "sha256").digest())
-        except (images.Unreadable, OSError) as error:
-            found.append(Fault(Kind.unreadable, str(path), getattr(error, "cause", str(error))))
+        except (images.UnreadableImage, OSError) as error:
+            found.append(ImageProblem(ProblemKind.unreadable, str(path), getattr(error, "cause", str(error))))
     return found
 
 
@@ -61,24 +61,27 @@ def _key(path: Path) -> bytes:
     return hashlib.sha256(ascii(stamp).encode()).digest()[:16]
 
 
-def _memory() -> sqlite3.Connection:
+def _open_cache() -> sqlite3.Connection:
     file = storage.cache_folder() / "scanned-1.sqlite"
     file.parent.mkdir(parents=True, exist_ok=True)
     with suppress(OSError):
-        if file.stat().st_size > _MEMORY_BYTES:
+        if file.stat().st_size > _CACHE_BYTES:
             file.unlink()
     database = sqlite3.connect(file, timeout=1)
     database.execute("CREATE TABLE IF NOT EXISTS sound (key BLOB PRIMARY KEY, digest BLOB) WITHOUT ROWID")
     return database
 
 
-def _recall(keys: Iterable[bytes]) -> dict[bytes, bytes]:
-    with suppress(OSError, sqlite3.Error), closing(_memory()) as database:  # only ever a short cut
+def _read_cache(keys: Iterable[bytes]) -> dict[bytes, bytes]:
+    with (
+        suppress(OSError, sqlite3.Error),
+        closing(_open_cache()) as database,
+    ):  # without the cache, images are just checked again
         database.execute("BEGIN")
         return dict(row for key in keys for row in database.execute("SELECT * FROM sound WHERE key = ?", (key,)))
     return {}
 
 
-def _remember(digests: dict[bytes, bytes]) -> None:
-    with suppress(OSError, sqlite3.Error), closing(_memory()) as database, database:
+def _write_cache(digests: dict[bytes, bytes]) -> None:
+    with suppress(OSError, sqlite3.Error), closing(_open_cache()) as database, database:
         database.executemany("INSERT OR REPLACE INTO sound VALUES (?, ?)", digests.items())

@@ -164,7 +164,7 @@ def first_reached(curve, target):
 
 def _party(invite, run, choices, slowness):
     from oxteam import federate, storage
-    from oxteam.federate.party.member import Member
+    from oxteam.federate.party.participant import Member
 
     step, trace = Member._step, []
 

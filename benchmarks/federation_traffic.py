@@ -17,7 +17,7 @@ from sklearn.metrics import roc_auc_score
 
 from oxteam import federate
 from oxteam.federate.coordinator.rounds import Rounds
-from oxteam.federate.party.member import Member
+from oxteam.federate.party.participant import Member
 
 SEEDS, LINEAR_ROUNDS = range(3), 80
 LEVELS = {"topk": (0.003, 0.01, 0.02, 0.03, 0.05, 0.1, 0.2, 0.3), "significance": (0.3, 0.6, 1, 1.5, 3)}

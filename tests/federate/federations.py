@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from oxteam import federate, storage
-from oxteam.federate.party.member import Member
+from oxteam.federate.party.participant import Member
 
 HERE = {"listen": "127.0.0.1:0", "progress": False}
 

@@ -30,7 +30,7 @@ from oxteam.federate import Party
 from oxteam.federate.coordinator.rounds import Rounds
 from oxteam.federate.learn.linear import Linear
 from oxteam.federate.net import client, server, wire
-from oxteam.federate.party.member import Member
+from oxteam.federate.party.participant import Member
 from oxteam.federate.party.psi import Matcher
 
 TABLE = people(300)

@@ -30,9 +30,9 @@ from oxteam import UserError, federate, tls
 from oxteam.federate import Party, privacy, secure_aggregation
 from oxteam.federate.job import Job
 from oxteam.federate.keys import KeyPair
-from oxteam.federate.learn.dense import Dense
+from oxteam.federate.learn.mlp import Dense
 from oxteam.federate.net import server, wire
-from oxteam.federate.party.member import Member
+from oxteam.federate.party.participant import Member
 from oxteam.federate.tasks import Task
 
 

@@ -8,22 +8,22 @@ from typing import TYPE_CHECKING, Any
 from oxteam.errors import UserError, missing_extra
 
 if TYPE_CHECKING:
-    from oxteam.federate.coordinator.serving import Coordinator, serve
+    from oxteam.federate.coordinator.serve import Coordinator, serve
     from oxteam.federate.local import predict, run
-    from oxteam.federate.party.choices import OwnModel, Party
-    from oxteam.federate.party.joining import dry_run, join
+    from oxteam.federate.party.join import dry_run, join
+    from oxteam.federate.party.options import OwnModel, Party
 
 __all__ = ["Coordinator", "OwnModel", "Party", "dry_run", "join", "predict", "run", "serve"]
 
 _HOMES = {
-    "Coordinator": "coordinator.serving",
-    "OwnModel": "party.choices",
-    "Party": "party.choices",
-    "dry_run": "party.joining",
-    "join": "party.joining",
+    "Coordinator": "coordinator.serve",
+    "OwnModel": "party.options",
+    "Party": "party.options",
+    "dry_run": "party.join",
+    "join": "party.join",
     "predict": "local",
     "run": "local",
-    "serve": "coordinator.serving",
+    "serve": "coordinator.serve",
 }
 
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # or it prints each failed handshake, which we report in words

@@ -16,10 +16,10 @@ from oxteam import storage
 from oxteam.errors import UserError
 from oxteam.federate.coordinator.plan import Plan
 from oxteam.federate.coordinator.scoring import load_plan, parties_needed
-from oxteam.federate.coordinator.serving import Coordinator, Place, serve
+from oxteam.federate.coordinator.serve import Coordinator, Place, serve
 from oxteam.federate.job import FORMAT_VERSION, party_name
-from oxteam.federate.party.choices import Party, as_party
 from oxteam.federate.party.folder import RESULT
+from oxteam.federate.party.options import Party, as_party
 
 Data = Mapping[str, Any] | Sequence[Any]
 PARTIES = "parties"  # the folder of their folders
@@ -146,7 +146,7 @@ def _play(coordinator: Coordinator, parties: dict[str, Any], choices: dict[str, 
             if name in processes:
                 _follow(processes[name], coordinator.invites[name])
             else:
-                from oxteam.federate.party.joining import join
+                from oxteam.federate.party.join import join
 
                 join(coordinator.invites[name], parties[name], approve=True, timeout=0, progress=False, **choices[name])
         except Exception as error:

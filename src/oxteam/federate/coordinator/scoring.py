@@ -11,7 +11,7 @@ from oxteam import storage
 from oxteam.errors import UserError, some
 from oxteam.federate import layout
 from oxteam.federate.coordinator import matching
-from oxteam.federate.coordinator.describing import describe_matches
+from oxteam.federate.coordinator.layout_text import describe_matches
 from oxteam.federate.coordinator.plan import Plan
 from oxteam.federate.coordinator.training import PLAN, RESULT
 from oxteam.federate.job import FORMAT_VERSION, Job

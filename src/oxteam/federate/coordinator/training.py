@@ -12,10 +12,10 @@ from oxteam.errors import UserError
 from oxteam.federate.coordinator.evaluation import conclude
 from oxteam.federate.coordinator.global_params import Commons
 from oxteam.federate.coordinator.matching import read_offers
-from oxteam.federate.coordinator.own_models import set_up_modules
+from oxteam.federate.coordinator.module_setup import set_up_modules
 from oxteam.federate.coordinator.plan import Plan
 from oxteam.federate.coordinator.rounds import Rounds
-from oxteam.federate.coordinator.setup import Setup
+from oxteam.federate.coordinator.table_setup import Setup
 from oxteam.federate.job import FORMAT_VERSION, Job
 from oxteam.federate.net.server import Hub, Link, Lost
 from oxteam.federate.net.wire import Message

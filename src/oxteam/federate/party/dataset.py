@@ -14,7 +14,7 @@ from oxteam.errors import UserError, count, some
 from oxteam.federate.job import Job
 from oxteam.federate.layout import EMPTY, NUMBERS, TEXT
 from oxteam.federate.net.wire import Array
-from oxteam.federate.party.choices import Party, Refusal
+from oxteam.federate.party.options import Party, Refusal
 from oxteam.federate.tasks import MAX_CLASSES, Task
 from oxteam.tables.column import Column
 from oxteam.tables.rows import LIBSVM_LABEL, column_key

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from oxteam.errors import some
 from oxteam.federate.job import Job
 from oxteam.federate.layout import Offer
-from oxteam.federate.party.site import Terms
+from oxteam.federate.party.table_party import Terms
 
 _OUTPUTS = "An output is computed from the row's columns, and with few columns it can reveal them."
 _HINTS = "Now and then, a coarse curvature of the loss along the shared weights: to the coordinator."

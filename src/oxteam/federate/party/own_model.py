@@ -11,9 +11,9 @@ from oxteam.federate.layout import Offer
 from oxteam.federate.learn.problem import Loss
 from oxteam.federate.net.delta_streams import Streams
 from oxteam.federate.net.wire import Arrays, Malformed, Message
-from oxteam.federate.party.choices import OwnModel
+from oxteam.federate.party.options import OwnModel
 from oxteam.federate.party.psi import Matcher
-from oxteam.federate.party.site import Handlers, Terms
+from oxteam.federate.party.table_party import Handlers, Terms
 
 
 class OwnTrainer:
@@ -46,7 +46,7 @@ class OwnTrainer:
         """There is only one."""
 
     def take_plan(self, plan: Message) -> None:
-        from oxteam.federate.learn.own import OwnLearner  # which imports torch
+        from oxteam.federate.learn.own_model import OwnLearner  # which imports torch
 
         places = plan.array("common", np.int32, (plan.get("common", int),)) if self._ids else None
         self.learner = OwnLearner(self._own, self._job, None if places is None else self._matcher.order[places])

@@ -14,10 +14,10 @@ from oxteam.federate.job import FORMAT_VERSION
 from oxteam.federate.layout import Block, Offer
 from oxteam.federate.learn.problem import Course
 from oxteam.federate.net.wire import Array, Malformed, Message
-from oxteam.federate.party.choices import Party
-from oxteam.federate.party.features import Recipe
 from oxteam.federate.party.folder import MODEL
-from oxteam.federate.party.site import Handlers, Site, Terms
+from oxteam.federate.party.options import Party
+from oxteam.federate.party.preprocessing import Recipe
+from oxteam.federate.party.table_party import Handlers, Site, Terms
 from oxteam.federate.routes import HELD_OUT, STATUSES
 from oxteam.federate.tasks import Task
 from oxteam.tables import csv_text

@@ -12,11 +12,11 @@ from oxteam.federate.learn.linear import Linear
 from oxteam.federate.learn.problem import Course, Exact, Loss
 from oxteam.federate.net.delta_streams import Streams, residual_bend
 from oxteam.federate.net.wire import Array, Arrays, Malformed, Message, pack_bits
-from oxteam.federate.party.choices import Party, Refusal, require_sound
-from oxteam.federate.party.features import Survey
 from oxteam.federate.party.folder import Folder
 from oxteam.federate.party.label_owner import Referee, surrogate
-from oxteam.federate.party.site import Handlers, Site, Terms, Work
+from oxteam.federate.party.options import Party, Refusal, require_sound
+from oxteam.federate.party.preprocessing import Survey
+from oxteam.federate.party.table_party import Handlers, Site, Terms, Work
 from oxteam.federate.routes import HELD_OUT, TRAIN
 from oxteam.federate.tasks import Task
 

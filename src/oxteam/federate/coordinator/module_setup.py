@@ -8,9 +8,9 @@ import numpy as np
 
 from oxteam.errors import UserError, count, some
 from oxteam.federate.coordinator import matching
-from oxteam.federate.coordinator.briefing import Briefing
-from oxteam.federate.coordinator.describing import describe_matches, describe_method
+from oxteam.federate.coordinator.layout_text import describe_matches, describe_method
 from oxteam.federate.coordinator.plan import Plan
+from oxteam.federate.coordinator.setup_messages import Briefing
 from oxteam.federate.job import Job
 from oxteam.federate.layout import MODULE, Block, Offer, choose_method
 from oxteam.federate.net.server import Hub

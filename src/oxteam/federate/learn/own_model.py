@@ -15,7 +15,7 @@ from oxteam.federate.learn.modules import Flat
 from oxteam.federate.learn.network import Averaged
 from oxteam.federate.learn.problem import Loss
 from oxteam.federate.net.wire import Array, Arrays
-from oxteam.federate.party.choices import OwnModel
+from oxteam.federate.party.options import OwnModel
 
 
 class OwnLearner(Averaged):

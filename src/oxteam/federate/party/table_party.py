@@ -12,13 +12,13 @@ from oxteam.errors import UserError
 from oxteam.federate.job import Job
 from oxteam.federate.keys import KeyPair, derive
 from oxteam.federate.layout import Block, Offer
-from oxteam.federate.learn.dense import HIDDEN, Dense
 from oxteam.federate.learn.linear import Linear
+from oxteam.federate.learn.mlp import HIDDEN, Dense
 from oxteam.federate.learn.network import Network
 from oxteam.federate.learn.problem import Course, Examples, Matrix
 from oxteam.federate.net.wire import Array, Message
-from oxteam.federate.party.choices import Party
 from oxteam.federate.party.dataset import Holding
+from oxteam.federate.party.options import Party
 from oxteam.federate.party.psi import Matcher
 from oxteam.federate.privacy import Budget
 from oxteam.federate.routes import route_name

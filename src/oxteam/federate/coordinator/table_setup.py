@@ -10,9 +10,9 @@ from oxteam.errors import UserError, some
 from oxteam.federate import layout, privacy
 from oxteam.federate.coordinator import matching
 from oxteam.federate.coordinator.aggregation import add_up
-from oxteam.federate.coordinator.briefing import Briefing
-from oxteam.federate.coordinator.describing import describe
+from oxteam.federate.coordinator.layout_text import describe
 from oxteam.federate.coordinator.plan import Channel, Piece, Plan
+from oxteam.federate.coordinator.setup_messages import Briefing
 from oxteam.federate.job import Job
 from oxteam.federate.layout import Offer, by_consensus, piece_name
 from oxteam.federate.net.server import Hub, blaming

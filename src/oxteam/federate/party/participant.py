@@ -16,9 +16,9 @@ from oxteam.federate.layout import Offer
 from oxteam.federate.learn.problem import Learner, Loss
 from oxteam.federate.net.delta_streams import Streams, pack_hint
 from oxteam.federate.net.wire import Arrays, Malformed, Message
-from oxteam.federate.party.choices import require_sound
 from oxteam.federate.party.folder import MODEL, REPORT, RESULT, Folder
-from oxteam.federate.party.site import Handlers, Terms
+from oxteam.federate.party.options import require_sound
+from oxteam.federate.party.table_party import Handlers, Terms
 
 _SAVE_EVERY = 2.0  # seconds
 _HINT_STEPS = (1, 64)  # curvature changes slowly

@@ -13,13 +13,13 @@ from oxteam.federate.job import PROTOCOL, Job
 from oxteam.federate.net import address, printable, teller
 from oxteam.federate.net.client import Line, Unreachable, read_invite
 from oxteam.federate.net.wire import Malformed, Message
-from oxteam.federate.party.choices import Party, Refusal, as_party
 from oxteam.federate.party.disclosure import disclose
 from oxteam.federate.party.folder import LOG, PREDICTIONS, Folder
-from oxteam.federate.party.member import Member
+from oxteam.federate.party.options import Party, Refusal, as_party
 from oxteam.federate.party.own_model import OwnTrainer
+from oxteam.federate.party.participant import Member
 from oxteam.federate.party.scoring import Scorer
-from oxteam.federate.party.site import Site, Terms
+from oxteam.federate.party.table_party import Site, Terms
 from oxteam.federate.party.training import TableTrainer
 
 Place = str | os.PathLike[str]

@@ -164,19 +164,19 @@ def first_reached(curve, target):
 
 def _party(invite, run, choices, slowness):
     from oxteam import federate, storage
-    from oxteam.federate.party.participant import Member
+    from oxteam.federate.party.participant import Participant
 
-    step, trace = Member._step, []
+    step, trace = Participant._step, []
 
-    def traced_step(member, request):
+    def traced_step(participant, request):
         began, worked = time.time(), time.thread_time()
-        reply = step(member, request)
+        reply = step(participant, request)
         time.sleep((int(slowness) - 1) * (time.thread_time() - worked))
-        learner = member._trainer.learner
+        learner = participant._trainer.learner
         trace.append((began if learner.sizes() or not trace else time.time(), learner.state()))
         return reply
 
-    Member._step = traced_step
+    Participant._step = traced_step
     federate.join(
         invite, federate.Party(label_epsilon="off", **json.loads(choices)), approve=True, run=run, progress=False
     )

@@ -16,8 +16,8 @@ from federation_lab import Meter, a9a, adult, census_shards, outputs_of, scratch
 from sklearn.metrics import roc_auc_score
 
 from oxteam import federate
-from oxteam.federate.coordinator.rounds import Rounds
-from oxteam.federate.party.participant import Member
+from oxteam.federate.coordinator.rounds import RoundLoop
+from oxteam.federate.party.participant import Participant
 
 SEEDS, LINEAR_ROUNDS = range(3), 80
 LEVELS = {"topk": (0.003, 0.01, 0.02, 0.03, 0.05, 0.1, 0.2, 0.3), "significance": (0.3, 0.6, 1, 1.5, 3)}
@@ -59,19 +59,23 @@ SPLITS = {
 
 def curve(out, parties, quality, **settings):
     """(bytes, quality) after each round of a whole run."""
-    points, states, step, play = [], {}, Member._step, Rounds.play
+    points, states, step, run_round = [], {}, Participant._step, RoundLoop.run_round
 
-    def watched_step(member, request):
-        reply = step(member, request)
-        states[member._terms.name] = member._trainer.learner.state()
+    def watched_step(participant, request):
+        reply = step(participant, request)
+        states[participant._terms.name] = participant._trainer.learner.state()
         return reply
 
-    def watched_play(loop, turn):
-        objective = play(loop, turn)
+    def watched_round(loop, round_number):
+        objective = run_round(loop, round_number)
         points.append((meter.until(), quality(states)))
         return objective
 
-    with Meter() as meter, patch.object(Member, "_step", watched_step), patch.object(Rounds, "play", watched_play):
+    with (
+        Meter() as meter,
+        patch.object(Participant, "_step", watched_step),
+        patch.object(RoundLoop, "run_round", watched_round),
+    ):
         settings |= {"listen": meter.back, "advertise": meter.front, "holdout": 0, "staleness": 0, "progress": False}
         with ThreadPoolExecutor(4) as pool, federate.serve(list(parties), out=out, timeout=60, **settings) as server:
             for name, choices in parties.items():

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from oxteam import federate, storage
-from oxteam.federate.party.participant import Member
+from oxteam.federate.party.participant import Participant
 
 HERE = {"listen": "127.0.0.1:0", "progress": False}
 
@@ -113,16 +113,16 @@ def serving(out, parties, **settings):
 
 def at_step(monkeypatch, name, number, action):
     """Call `action(reply)` once, in place of sending that party's reply to that step. It may return another."""
-    step, seen = Member._step, []
+    step, seen = Participant._step, []
 
-    def interfering(member, request):
-        reply = step(member, request)
-        if member._terms.name == name:
+    def interfering(participant, request):
+        reply = step(participant, request)
+        if participant._terms.name == name:
             seen.append(request)
             return action(reply) if len(seen) == number else reply
         return reply
 
-    monkeypatch.setattr(Member, "_step", interfering)
+    monkeypatch.setattr(Participant, "_step", interfering)
 
 
 class PowerCut(Exception):

@@ -12,22 +12,22 @@ from torch.utils.data import TensorDataset
 
 from oxteam import UserError, federate
 from oxteam.codecs import delta, loss_aware
-from oxteam.federate.job import Job
-from oxteam.federate.net.delta_streams import Streams
+from oxteam.federate.job import FederationJob
+from oxteam.federate.net.delta_streams import DeltaStreams
 from oxteam.federate.net.wire import Malformed, Message
 
 
-def chosen_by(rule, values, level, bend=1.0, start=0.0):
-    sender = delta.Sender(len(values), delta.new_rule(rule, level), "none")
-    sender.copy += np.float32(start)
-    before = sender.copy.copy()
-    sender.encode(np.array(values), np.array(bend))
-    return list(np.flatnonzero(sender.copy != before))
+def chosen_by(rule, values, level, curvature=1.0, start=0.0):
+    encoder = delta.DeltaEncoder(len(values), delta.new_rule(rule, level), "none")
+    encoder.copy += np.float32(start)
+    before = encoder.copy.copy()
+    encoder.encode(np.array(values), np.array(curvature))
+    return list(np.flatnonzero(encoder.copy != before))
 
 
-def turns_sent(thrift, course):
-    sender = delta.Sender(len(course[0]), loss_aware.LossAware(1, thrift), "none")
-    return [turn for turn, values in enumerate(course) if sender.encode(values) is not None]
+def turns_sent(policy, sequence):
+    encoder = delta.DeltaEncoder(len(sequence[0]), loss_aware.LossAwareRule(1, policy), "none")
+    return [round_number for round_number, values in enumerate(sequence) if encoder.encode(values) is not None]
 
 
 def test_the_baselines_pick_by_size():
@@ -37,16 +37,16 @@ def test_the_baselines_pick_by_size():
 
 
 def test_loss_aware_sends_small_steep_moves_and_withholds_large_flat_ones():
-    values, bend = np.repeat([0.02, 9], [100, 1900]), np.repeat([100, 1e-6], [100, 1900])
-    assert chosen_by("loss-aware", values, 1, bend) == list(range(100))
+    values, curvature = np.repeat([0.02, 9], [100, 1900]), np.repeat([100, 1e-6], [100, 1900])
+    assert chosen_by("loss-aware", values, 1, curvature) == list(range(100))
 
 
 def test_a_few_restless_rows_do_not_keep_the_others_waiting():
     random, steady = np.random.default_rng(0), np.linspace(1, 1.1, 1000, dtype=np.float32)
-    sender = delta.Sender(1010, loss_aware.LossAware(1, replace(loss_aware.ROWS, holds=False)), "none")
+    encoder = delta.DeltaEncoder(1010, loss_aware.LossAwareRule(1, replace(loss_aware.ROWS, delays=False)), "none")
     for _ in range(12):
-        sender.encode(np.concatenate([steady, random.normal(0, 100, 10)]))
-    assert (sender.copy[:1000] == steady).all()
+        encoder.encode(np.concatenate([steady, random.normal(0, 100, 10)]))
+    assert (encoder.copy[:1000] == steady).all()
 
 
 def test_rows_wait_until_their_drift_passes_a_shrinking_budget_or_for_the_most_holds():
@@ -55,7 +55,7 @@ def test_rows_wait_until_their_drift_passes_a_shrinking_budget_or_for_the_most_h
     assert turns_sent(loss_aware.ROWS, [ones, 2 * ones, 3 * ones]) == [0, 2]
     # Then a cost of 0.49 against 3, 1.5, 0.75 and 0.375.
     assert turns_sent(loss_aware.ROWS, [ones] + [1.7 * ones] * 8) == [0, 4]
-    assert turns_sent(loss_aware.ROWS, [ones] + [1.001 * ones] * 8) == [0, loss_aware.MOST_HOLDS + 1]
+    assert turns_sent(loss_aware.ROWS, [ones] + [1.001 * ones] * 8) == [0, loss_aware.MAX_DELAYS + 1]
     assert turns_sent(loss_aware.RELAYED_ROWS, [ones, 1.001 * ones, 1.002 * ones]) == [0, 1, 2]
     assert turns_sent(loss_aware.WEIGHTS, [ones, 1.001 * ones, 1.002 * ones]) == [0, 1, 2]
 
@@ -63,31 +63,31 @@ def test_rows_wait_until_their_drift_passes_a_shrinking_budget_or_for_the_most_h
 @given(st.sampled_from(list(delta.LEVELS)), st.sampled_from(["none", "bf16", "int4"]), st.integers(1, 300))
 def test_both_ends_agree_and_the_remainder_is_carried(rule, codec, length):
     random = np.random.default_rng(length)
-    values, bend = random.normal(size=length).astype(np.float32), 10 ** random.uniform(-9, 0, length)
-    sender, copy = delta.Sender(length, delta.new_rule(rule), codec), np.zeros(length, np.float32)
-    for _ in range(loss_aware.MOST_SKIPS + 1):
-        if (packet := sender.encode(values, bend)) is not None:
+    values, curvature = random.normal(size=length).astype(np.float32), 10 ** random.uniform(-9, 0, length)
+    encoder, copy = delta.DeltaEncoder(length, delta.new_rule(rule), codec), np.zeros(length, np.float32)
+    for _ in range(loss_aware.MAX_SKIPS + 1):
+        if (packet := encoder.encode(values, curvature)) is not None:
             copy = delta.decode(copy, packet, codec)
-        assert (copy == sender.copy).all()
+        assert (copy == encoder.copy).all()
     np.testing.assert_allclose(copy, values, rtol=0.2, atol=0.15)
 
 
 def test_an_entry_that_never_matters_is_sent_after_the_most_skips():
-    sender = delta.Sender(200, delta.new_rule("loss-aware"), "none")
-    for turn in range(loss_aware.MOST_SKIPS + 1):
-        assert sender.copy[-1] == 0
-        sender.encode(np.append(np.full(199, turn + 1), 5.0), np.append(np.ones(199), 0))
-    assert sender.copy[-1] == 5
+    encoder = delta.DeltaEncoder(200, delta.new_rule("loss-aware"), "none")
+    for round_number in range(loss_aware.MAX_SKIPS + 1):
+        assert encoder.copy[-1] == 0
+        encoder.encode(np.append(np.full(199, round_number + 1), 5.0), np.append(np.ones(199), 0))
+    assert encoder.copy[-1] == 5
 
 
 def test_a_packet_that_is_cut_short_too_large_or_nan_is_malformed():
-    job = Job(("a",), compress="topk")
+    job = FederationJob(("a",), compress="topk")
     packet, larger, bad = (
-        Streams(job).pack("w", one, whole=True)["w"] for one in (np.ones(50), np.ones(900), np.full(50, np.nan))
+        DeltaStreams(job).pack("w", one, whole=True)["w"] for one in (np.ones(50), np.ones(900), np.full(50, np.nan))
     )
     for damaged in (packet[:2], packet[:-3], larger, bad):
         with pytest.raises(Malformed):
-            Streams(job).unpack(Message("step", {}, {"w": damaged}), "w", (50,))
+            DeltaStreams(job).unpack(Message("step", {}, {"w": damaged}), "w", (50,))
 
 
 @pytest.mark.parametrize(("split", "algorithm"), [(by_features, "admm"), (by_features, "sgd"), (by_samples, "admm")])

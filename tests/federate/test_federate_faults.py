@@ -27,11 +27,11 @@ from hypothesis import strategies as st
 
 from oxteam import UserError, federate
 from oxteam.federate import Party
-from oxteam.federate.coordinator.rounds import Rounds
-from oxteam.federate.learn.linear import Linear
+from oxteam.federate.coordinator.rounds import RoundLoop
+from oxteam.federate.learn.linear import LinearLearner
 from oxteam.federate.net import client, server, wire
-from oxteam.federate.party.participant import Member
-from oxteam.federate.party.psi import Matcher
+from oxteam.federate.party.participant import Participant
+from oxteam.federate.party.psi import PsiParty
 
 TABLE = people(300)
 BANK, SHOP = cut(TABLE, "x0 x1 x2 y"), cut(TABLE, "x3 x4 x5")
@@ -123,15 +123,16 @@ def test_a_bad_update_names_its_party_and_the_last_good_model_is_kept(tmp_path, 
 
 
 def test_a_party_keeps_its_own_nan_out_of_a_secure_sum_and_out_of_its_model(tmp_path, monkeypatch):
-    improve = Linear.improve
+    local_step = LinearLearner.local_step
 
-    def diverging(learner, losses, turn, rounds):
-        bad = turn == 2 and len(losses[0].targets) == 50
+    def diverging(learner, losses, round_number, rounds):
+        bad = round_number == 2 and len(losses[0].targets) == 50
         return {
-            piece: values * (np.nan if bad else 1) for piece, values in improve(learner, losses, turn, rounds).items()
+            param: values * (np.nan if bad else 1)
+            for param, values in local_step(learner, losses, round_number, rounds).items()
         }
 
-    monkeypatch.setattr(Linear, "improve", diverging)
+    monkeypatch.setattr(LinearLearner, "local_step", diverging)
     data = {
         "a": cut(TABLE, "x0 y", slice(50)),
         "b": cut(TABLE, "x0 y", slice(50, 150)),
@@ -154,12 +155,16 @@ def test_any_damage_to_a_message_is_malformed_or_harmless(noise, at):
 
 @pytest.mark.parametrize(("split", "algorithm"), [(by_features, "admm"), (by_features, "sgd"), (by_samples, "admm")])
 def test_each_party_and_the_coordinator_can_die_and_resume(tmp_path, monkeypatch, capsys, split, algorithm):
-    data, play = split(TABLE), Rounds.play
+    data, run_round = split(TABLE), RoundLoop.run_round
     first, second = list(data)[:2]
     monkeypatch.setattr(server, "_FIRST_NOTICE", 0)
     at_step(monkeypatch, first, 3, cut_power)
     at_step(monkeypatch, second, 5, cut_power)
-    monkeypatch.setattr(Rounds, "play", lambda rounds, turn: cut_power(0) if turn == 7 else play(rounds, turn))
+    monkeypatch.setattr(
+        RoundLoop,
+        "run_round",
+        lambda rounds, round_number: cut_power(0) if round_number == 7 else run_round(rounds, round_number),
+    )
     with serving(tmp_path, data, algorithm=algorithm, holdout=0, staleness=0, progress=True) as coordinator:
         parties = {name: coordinator.join(name, table, timeout=30) for name, table in data.items()}
         assert isinstance(parties[first].exception(), PowerCut)
@@ -173,7 +178,7 @@ def test_each_party_and_the_coordinator_can_die_and_resume(tmp_path, monkeypatch
         assert isinstance(parties[second].exception(), PowerCut)
         parties[second] = coordinator.join(second, data[second], timeout=30)
         assert isinstance(coordinator.outcome.exception(), PowerCut)
-        monkeypatch.setattr(Rounds, "play", play)
+        monkeypatch.setattr(RoundLoop, "run_round", run_round)
         with pytest.raises(UserError, match="holds a run already"):
             federate.serve(list(data), out=tmp_path)
         with pytest.raises(UserError, match="began with seed 0, not 1"):
@@ -186,12 +191,12 @@ def test_each_party_and_the_coordinator_can_die_and_resume(tmp_path, monkeypatch
 
 
 def test_a_party_that_dies_while_ids_are_matched_can_join_again(tmp_path, monkeypatch):
-    answer, lives = Matcher.answer, iter([False])
+    answer, lives = PsiParty.answer, iter([False])
 
-    def failing(matcher, request):
-        return cut_power(0) if "bank" in request.arrays and not next(lives, True) else answer(matcher, request)
+    def failing(psi, request):
+        return cut_power(0) if "bank" in request.arrays and not next(lives, True) else answer(psi, request)
 
-    monkeypatch.setattr(Matcher, "answer", failing)
+    monkeypatch.setattr(PsiParty, "answer", failing)
     with serving(tmp_path, ["bank", "shop"], rounds=2) as coordinator:
         coordinator.join("bank", BANK)
         assert isinstance(coordinator.join("shop", SHOP).exception(), PowerCut)
@@ -200,18 +205,18 @@ def test_a_party_that_dies_while_ids_are_matched_can_join_again(tmp_path, monkey
 
 @pytest.mark.parametrize(("split", "staleness"), [(by_samples, 0), (by_samples, 3), (by_features, 3)])
 def test_others_run_ahead_of_a_stalled_party_by_the_staleness_and_no_more(tmp_path, monkeypatch, split, staleness):
-    data, steps, release, step = split(TABLE), [], threading.Event(), Member._step
+    data, steps, release, step = split(TABLE), [], threading.Event(), Participant._step
     fast, slow = list(data)[:2]
 
-    def counting(member, request):
-        steps.append(member._terms.name)
-        assert member._terms.name != slow or release.wait(30)
-        return step(member, request)
+    def counting(participant, request):
+        steps.append(participant._terms.name)
+        assert participant._terms.name != slow or release.wait(30)
+        return step(participant, request)
 
-    monkeypatch.setattr(Member, "_step", counting)
+    monkeypatch.setattr(Participant, "_step", counting)
     monkeypatch.setattr(server, "_FIRST_NOTICE", 0)
     with serving(tmp_path, data, algorithm="sgd", staleness=staleness, rounds=2) as coordinator:
-        coordinator._hub.say = (said := []).append
+        coordinator._server.say = (said := []).append
         for name, table in data.items():
             coordinator.join(name, table)
         wait_until(lambda: slow in steps and f"Waiting for {slow} (at work)." in said[-1:])

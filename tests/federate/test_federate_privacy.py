@@ -28,12 +28,12 @@ from federations import (
 
 from oxteam import UserError, federate, tls
 from oxteam.federate import Party, privacy, secure_aggregation
-from oxteam.federate.job import Job
+from oxteam.federate.job import FederationJob
 from oxteam.federate.keys import KeyPair
-from oxteam.federate.learn.mlp import Dense
+from oxteam.federate.learn.mlp import NumpyMlp
 from oxteam.federate.net import server, wire
-from oxteam.federate.party.participant import Member
-from oxteam.federate.tasks import Task
+from oxteam.federate.party.participant import Participant
+from oxteam.federate.tasks import LabelTask
 
 
 @pytest.fixture
@@ -144,11 +144,13 @@ def test_residuals_give_away_only_the_randomised_labels(tmp_path, epsilon, recov
 
 def test_protected_labels_are_unbiased_and_as_noisy_as_epsilon_says():
     targets = np.tile([0.0, 1, 0, 0], (100_000, 1))
-    shown = privacy.protect_labels(Task("t", tuple("abcd")), targets, 1.5, bytes(32))
+    shown = privacy.protect_labels(LabelTask("t", tuple("abcd")), targets, 1.5, bytes(32))
     np.testing.assert_allclose(shown.mean(axis=0), targets[0], atol=0.015)
     chosen = np.bincount(shown.argmax(axis=1))
     assert np.log(chosen[1] / chosen[0]) == pytest.approx(1.5, abs=0.03)
-    noise = privacy.protect_labels(Task("t"), np.full((100_000, 1), 7.0), 0.5, bytes(32)) - 1  # clipped to the range
+    noise = (
+        privacy.protect_labels(LabelTask("t"), np.full((100_000, 1), 7.0), 0.5, bytes(32)) - 1
+    )  # clipped to the range
     assert np.abs(noise).mean() == pytest.approx(2 / 0.5, rel=0.02)
 
 
@@ -172,26 +174,28 @@ def test_secure_aggregation_survives_a_dropout(tmp_path, monkeypatch, phase):
     if phase == "step":  # its pair masks are in the others' terms, and its own term never comes
         at_step(monkeypatch, "clinic3", 3, cut_power)
     else:
-        reveal = secure_aggregation.Masker.reveal
+        reveal = secure_aggregation.SecureSumParty.reveal
 
-        def failing(masker, answered):
+        def failing(secure_sum, answered):
             return (
                 cut_power(None)
-                if masker._name == "clinic3"
-                and "block1/0" in masker._holders
-                and len(masker._held) == 4
+                if secure_sum._name == "clinic3"
+                and "block1/0" in secure_sum._holders
+                and len(secure_sum._held) == 4
                 and next(turns) == 3
-                else reveal(masker, answered)
+                else reveal(secure_sum, answered)
             )
 
         turns = iter(range(9))
-        monkeypatch.setattr(secure_aggregation.Masker, "reveal", failing)
+        monkeypatch.setattr(secure_aggregation.SecureSumParty, "reveal", failing)
     monkeypatch.setattr("oxteam.federate.coordinator.training._GRACE", 0)
     sums, merge = [], secure_aggregation.from_words
     monkeypatch.setattr(secure_aggregation, "from_words", lambda *given: sums.append(merge(*given)) or sums[-1])
-    terms, mask = [], Member._masked
+    terms, mask = [], Participant._masked
     monkeypatch.setattr(
-        Member, "_masked", lambda member, *given: terms.append((member._terms.name, given[1])) or mask(member, *given)
+        Participant,
+        "_masked",
+        lambda participant, *given: terms.append((participant._terms.name, given[1])) or mask(participant, *given),
     )
     with serving(tmp_path, data, secure_aggregation=True, quorum=3, rounds=5) as coordinator:
         parties = [coordinator.join(name, table) for name, table in data.items()]
@@ -206,15 +210,17 @@ def test_secure_aggregation_survives_a_dropout(tmp_path, monkeypatch, phase):
 def test_a_party_gives_up_one_kind_of_share_once_and_only_among_enough():
     channels = {name: KeyPair(name.encode()) for name in "abc"}
     publics = {name: pair.public for name, pair in channels.items()}
-    maskers = {name: secure_aggregation.Masker(name, channels[name], publics, list("abc")) for name in "abc"}
-    deals = {name: masker.deal().fields for name, masker in maskers.items()}
+    secure_sums = {
+        name: secure_aggregation.SecureSumParty(name, channels[name], publics, list("abc")) for name in "abc"
+    }
+    deals = {name: secure_sum.deal().fields for name, secure_sum in secure_sums.items()}
     dealt = {name: (deal["key"], deal["shares"]["a"]) for name, deal in deals.items()}
-    maskers["a"].mask({"w": np.zeros(3, np.uint64)}, {"w": list("abc")}, dealt)
+    secure_sums["a"].mask({"w": np.zeros(3, np.uint64)}, {"w": list("abc")}, dealt)
     with pytest.raises(wire.Malformed, match="too few"):
-        maskers["a"].reveal(["a"])
-    maskers["a"].reveal(["a", "b"])
+        secure_sums["a"].reveal(["a"])
+    secure_sums["a"].reveal(["a", "b"])
     with pytest.raises(wire.Malformed):
-        maskers["a"].reveal(["a", "b", "c"])
+        secure_sums["a"].reveal(["a", "b", "c"])
 
 
 def test_differential_privacy_learns_within_its_budget_and_sends_no_plain_statistic(tmp_path):
@@ -235,13 +241,13 @@ def test_differential_privacy_learns_within_its_budget_and_sends_no_plain_statis
 def test_the_budget_agrees_with_an_independent_accountant_and_runs_out():
     from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent, pld
 
-    job, spent = Job(("a",), epsilon=2.0, clip=0.5), []
-    budget = privacy.Budget(job, 3, 1, 1, spent.append)
-    assert [budget.spend_round() for _ in range(3)] == [privacy.STEPS_A_ROUND, privacy.STEPS_A_ROUND, 0]
+    job, spent = FederationJob(("a",), epsilon=2.0, clip=0.5), []
+    budget = privacy.PrivacyBudget(job, 3, 1, 1, spent.append)
+    assert [budget.spend_round() for _ in range(3)] == [privacy.STEPS_PER_ROUND, privacy.STEPS_PER_ROUND, 0]
     assert spent == [2, 3]
     tight = pld.PLDAccountant(value_discretization_interval=2e-3).compose(GaussianDpEvent(privacy.histogram_noise(job)))
     tight.compose(
-        PoissonSampledDpEvent(privacy.SAMPLING, GaussianDpEvent(budget.multiplier)), 3 * privacy.STEPS_A_ROUND
+        PoissonSampledDpEvent(privacy.SAMPLING, GaussianDpEvent(budget.multiplier)), 3 * privacy.STEPS_PER_ROUND
     )
     assert 1.5 < tight.get_epsilon(job.delta) <= budget.epsilon() <= 2
     budget.add_noise(noise := np.zeros(20_000), 100)
@@ -251,7 +257,7 @@ def test_the_budget_agrees_with_an_independent_accountant_and_runs_out():
 
 def test_the_mlp_s_gradient_and_each_row_s_norm_match_torch():
     random = np.random.default_rng(0)
-    model, x, slopes = Dense(5, 4, 2, 0), random.normal(size=(3, 5)), random.normal(size=(3, 2))
+    model, x, slopes = NumpyMlp(5, 4, 2, 0), random.normal(size=(3, 5)), random.normal(size=(3, 2))
     model.weights[:] = random.normal(size=len(model.weights))
     linear, hidden, output = layers = [
         torch.tensor(one, dtype=float, requires_grad=True) for one in model.state(model.weights).values()
@@ -322,7 +328,7 @@ def test_an_invite_works_only_with_its_secret_and_its_coordinator(tmp_path):
 )
 def test_a_party_refuses_what_the_approved_job_does_not_cover(tmp_path, request_, message):
     with serving(tmp_path, "ab", split="samples") as coordinator:
-        coordinator._hub.admit = lambda link: link.tell(request_) or True
+        coordinator._server.admit = lambda link: link.send(request_) or True
         with pytest.raises(UserError, match=message):
             coordinator.join("a", people()).result()
         with pytest.raises(UserError, match="a cannot go on"):

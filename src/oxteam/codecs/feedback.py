@@ -10,17 +10,17 @@ class ErrorFeedback:
 
     def __init__(self, codec: Codec, length: int) -> None:
         self.codec = codec
-        self._owed = np.zeros(length, dtype=np.float32)
-        self._owed_next = np.zeros(length, dtype=np.float32)
+        self._error = np.zeros(length, dtype=np.float32)
+        self._next_error = np.zeros(length, dtype=np.float32)
 
     def encode(self, values: Floats, span: slice) -> tuple[Encoded, Floats]:
         """The bytes to send, and what they decode to."""
-        wanted = np.add(values, self._owed[span], out=self._owed_next[span], casting="same_kind")
-        encoded = self.codec.encode(wanted)
-        decoded = self.codec.decode(encoded, len(wanted))
-        wanted -= decoded
+        corrected = np.add(values, self._error[span], out=self._next_error[span], casting="same_kind")
+        encoded = self.codec.encode(corrected)
+        decoded = self.codec.decode(encoded, len(corrected))
+        corrected -= decoded
         return encoded, decoded
 
     def commit(self) -> None:
-        """What was encoded has been used. Until then, a span can be encoded again with no debt counted twice."""
-        self._owed, self._owed_next = self._owed_next, self._owed
+        """Keep the errors of what was encoded. Until this call, a span can be encoded again, as after a failed step."""
+        self._error, self._next_error = self._next_error, self._error

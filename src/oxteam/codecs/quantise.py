@@ -60,7 +60,7 @@ def _pack(values: Floats, scales: Floats, pairs: Encoded) -> None:
     for block in range(len(values)):
         row, largest = values[block], np.uint32(0)
         bits = row.view(np.uint32)
-        for at in range(_BLOCK):  # as integers: that vectorises, and lets a NaN win
+        for at in range(_BLOCK):  # compared as integers: that vectorises, and a NaN is then the largest
             largest = max(largest, np.uint32(bits[at] & 0x7FFFFFFF))
         scales[block] = np.uint32(largest).view(np.float32) / np.float32(_LEVELS)
         inverse = np.float32(1) / scales[block] if scales[block] > 1e-36 else np.float32(0)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Coordinator", "OwnModel", "Party", "dry_run", "join", "predict", "run", "serve"]
 
-_HOMES = {
+_MODULES = {
     "Coordinator": "coordinator.serve",
     "OwnModel": "party.options",
     "Party": "party.options",
@@ -30,11 +30,11 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # or it prints each failed hand
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'oxteam.federate' has no attribute {name!r}")
     if not all(map(find_spec, ("grpc", "pyarrow", "Crypto", "dp_accounting"))):
         raise UserError(f"Federated training {missing_extra('federate')}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -13,6 +13,7 @@ from oxteam.tables.rows import LIBSVM_LABEL, column_key
 PROTOCOL = 1
 FORMAT_VERSION = 1  # of every file that a federation stores
 MAX_PARTIES = 200
+StrPath = str | os.PathLike[str]
 _NAME = re.compile(r"\w[\w.-]{0,63}")
 _CHOICES = {
     "ids": ("auto", "text", "numbers"),
@@ -25,12 +26,12 @@ _CHOICES = {
 }
 
 
-def party_name(file: str | os.PathLike[str]) -> str:
+def party_name(file: StrPath) -> str:
     return re.sub(r"^\W|[^\w.-]", "_", Path(file).stem)[:64]
 
 
 @dataclass(frozen=True)
-class Job:
+class FederationJob:
     """docs/federation.md explains each setting, under the name of its flag."""
 
     parties: tuple[str, ...]

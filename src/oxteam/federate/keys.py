@@ -53,7 +53,7 @@ class KeyPair:
         return _rows(self._times(hashlib.sha256(f"{salt}{one}".encode()).digest() for one in ids), POINT_BYTES)
 
     def blind_again(self, points: Array) -> Array:
-        """The order of two keys does not matter, so an id that both parties hold ends as the same tag."""
+        """The second half. The two keys commute, so an id that both parties hold gives the same tag at both."""
         products = self._times(map(bytes, points))
         return _rows((hashlib.sha256(product).digest()[:TAG_BYTES] for product in products), TAG_BYTES)
 

@@ -7,28 +7,28 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from oxteam.errors import UserError, some
-from oxteam.federate.job import Job
+from oxteam.federate.job import FederationJob
 from oxteam.federate.net.wire import Malformed, Message
-from oxteam.federate.tasks import MAX_CLASSES, Task
+from oxteam.federate.tasks import MAX_CLASSES, LabelTask
 from oxteam.tables.rows import MAX_ROWS
 
 NUMBERS, TEXT, EMPTY = "numbers", "text", "empty"
 MODULE = "module"  # the one block of parties that bring modules of their own
 MAX_FEATURES = 10_000_001
-MAX_CATEGORIES = 2000  # of one column at one party; rarer ones are all zeros
+MAX_CATEGORIES = 2000  # of one column at one party; rarer categories are encoded as all zeros
 
 
 @dataclass(frozen=True)
-class Offer:
+class PartyInfo:
     """All that a party says of itself when it joins."""
 
     rows: int
-    key: str  # public, for what other parties seal to it
-    fingerprint: str  # keyed: tells only whether the party has come back with the same data and choices
+    key: str  # its public key, with which other parties encrypt to it
+    fingerprint: str  # a keyed hash: shows only whether a party that reconnects has the same data and options
     model: str
     columns: dict[str, str] = field(default_factory=dict)  # name to NUMBERS, TEXT or EMPTY
     span: list[int] = field(default_factory=list)  # of sparse features: the first index, and one past the last
-    exact_span: bool = False  # it was chosen, and not read off the indices that happen to occur
+    exact_span: bool = False  # the span was given with --columns, not taken from the indices that occur
     labels: dict[str, list[str] | None] = field(default_factory=dict)  # to its classes, or None if they are numbers
     label_epsilon: float | str | None = None
     has_ids: bool = False
@@ -38,7 +38,7 @@ class Offer:
 
     @classmethod
     def parse(cls, hello: Message) -> Self:
-        offer = cls(**hello.fields)
+        info = cls(**hello.fields)
         for name, kind in {
             "rows": int,
             "samples": int,
@@ -48,26 +48,26 @@ class Offer:
             "fingerprint": str,
         }.items():
             hello.get(name, kind)
-        classes = [classes for classes in offer.labels.values() if classes is not None]
+        classes = [classes for classes in info.labels.values() if classes is not None]
         if not (
-            0 < offer.rows <= MAX_ROWS
-            and offer.samples >= 0
-            and len(bytes.fromhex(offer.key)) == 32
-            and offer.model in ("linear", "mlp", "module")
-            and set(offer.columns.values()) <= {NUMBERS, TEXT, EMPTY}
+            0 < info.rows <= MAX_ROWS
+            and info.samples >= 0
+            and len(bytes.fromhex(info.key)) == 32
+            and info.model in ("linear", "mlp", "module")
+            and set(info.columns.values()) <= {NUMBERS, TEXT, EMPTY}
             and all(isinstance(names, list) and all(isinstance(name, str) for name in names) for names in classes)
             and (
-                offer.span == []
-                or (range(MAX_FEATURES).index(offer.span[0]) < range(MAX_FEATURES + 1).index(*offer.span[1:]))
+                info.span == []
+                or (range(MAX_FEATURES).index(info.span[0]) < range(MAX_FEATURES + 1).index(*info.span[1:]))
             )
-            and (offer.label_epsilon in (None, "off") or float(offer.label_epsilon or 0) > 0)
+            and (info.label_epsilon in (None, "off") or float(info.label_epsilon or 0) > 0)
         ):
             raise Malformed("its description of its table is out of bounds")
-        return offer
+        return info
 
 
 @dataclass(frozen=True)
-class Block:
+class ColumnBlock:
     """Columns that the same parties hold. It has one sub-model, which several holders share."""
 
     name: str
@@ -79,41 +79,41 @@ class Block:
         return some([*self.columns, *(f"{first}-{past - 1}" for first, past in self.spans)], 6)
 
 
-def find_blocks(offers: Mapping[str, Offer]) -> list[Block]:
+def find_blocks(infos: Mapping[str, PartyInfo]) -> list[ColumnBlock]:
     holders: dict[str, list[str]] = defaultdict(list)
-    for name, offer in offers.items():
-        for column in offer.columns:
+    for name, info in infos.items():
+        for column in info.columns:
             holders[column].append(name)
     groups: dict[tuple[str, ...], tuple[dict[str, str], list[list[int]]]] = defaultdict(lambda: ({}, []))
     for column in sorted(holders):
-        kinds = {offers[name].columns[column]: name for name in holders[column]}
+        kinds = {infos[name].columns[column]: name for name in holders[column]}
         if NUMBERS in kinds and TEXT in kinds:
             raise UserError(
                 f"The column {column!r} holds numbers at {kinds[NUMBERS]} but text at {kinds[TEXT]}. "
                 "Mend it, rename one of them, or name it in --categorical."
             )
         groups[tuple(holders[column])][0][column] = TEXT if TEXT in kinds else NUMBERS
-    spans = _widened_spans(offers)
+    spans = _widened_spans(infos)
     for first, past in itertools.pairwise(sorted({edge for span in spans.values() for edge in span})):
         if inside := tuple(name for name, span in spans.items() if span[0] <= first < span[1]):
             groups[inside][1].append([first, past])
     if not groups:
         raise UserError("No party has a column to learn from, besides ids and labels.")
-    places = {name: at for at, name in enumerate(offers)}
+    places = {name: at for at, name in enumerate(infos)}
     ordered = sorted(groups, key=lambda names: [places[name] for name in names])
     for names in ordered:
-        if other := next((name for name in names if offers[name].model != offers[names[0]].model), None):
+        if other := next((name for name in names if infos[name].model != infos[names[0]].model), None):
             raise UserError(
                 f"{names[0]} and {other} share columns, and so a sub-model, but {names[0]} chose "
-                f"{offers[names[0]].model} and {other} chose {offers[other].model}. Give them the same --model."
+                f"{infos[names[0]].model} and {other} chose {infos[other].model}. Give them the same --model."
             )
-    return [Block(f"block{at}", list(names), *groups[names]) for at, names in enumerate(ordered, 1)]
+    return [ColumnBlock(f"block{at}", list(names), *groups[names]) for at, names in enumerate(ordered, 1)]
 
 
-def _widened_spans(offers: Mapping[str, Offer]) -> dict[str, list[int]]:
+def _widened_spans(infos: Mapping[str, PartyInfo]) -> dict[str, list[int]]:
     """Sparse files whose indices overlap have the same features, though a rare one may not occur in each."""
-    spans = {name: offer.span for name, offer in offers.items() if offer.span}
-    loose = [name for name in spans if not offers[name].exact_span]
+    spans = {name: info.span for name, info in infos.items() if info.span}
+    loose = [name for name in spans if not infos[name].exact_span]
     for _ in loose:
         for one, other in itertools.combinations(loose, 2):
             (first, past), (other_first, other_past) = spans[one], spans[other]
@@ -122,18 +122,18 @@ def _widened_spans(offers: Mapping[str, Offer]) -> dict[str, list[int]]:
     return spans
 
 
-def find_tasks(job: Job, offers: Mapping[str, Offer]) -> list[Task]:
+def find_tasks(job: FederationJob, infos: Mapping[str, PartyInfo]) -> list[LabelTask]:
     tasks = []
     for task in job.tasks:
-        held = {name: offer.labels[task] for name, offer in offers.items() if task in offer.labels}
+        held = {name: info.labels[task] for name, info in infos.items() if task in info.labels}
         if not held:
-            columns = "; ".join(f"{name} has {some(list(offer.columns), 8)}" for name, offer in offers.items())
+            columns = "; ".join(f"{name} has {some(list(info.columns), 8)}" for name, info in infos.items())
             raise UserError(f"No party has labels in a column {task!r}: {columns}. Check --label-column.")
         spellings = {one.casefold(): one for classes in reversed(held.values()) for one in classes or ()}
         if measured := [name for name, classes in held.items() if classes is None]:
             if worded := [name for name, classes in held.items() if not all(map(_is_number, classes or ()))]:
                 raise UserError(f"The label {task!r} is a number at {measured[0]} but text at {worded[0]}. Mend one.")
-            tasks.append(Task(task))
+            tasks.append(LabelTask(task))
             continue
         if not 2 <= len(spellings) <= MAX_CLASSES:
             raise UserError(
@@ -149,7 +149,7 @@ def find_tasks(job: Job, offers: Mapping[str, Offer]) -> list[Task]:
                     "--task classes if they do differ."
                 )
         numeric = all(map(_is_number, spellings))
-        tasks.append(Task(task, tuple(sorted(spellings.values(), key=float if numeric else str.casefold))))
+        tasks.append(LabelTask(task, tuple(sorted(spellings.values(), key=float if numeric else str.casefold))))
     return tasks
 
 
@@ -161,41 +161,43 @@ def _is_number(text: str) -> bool:
     return True
 
 
-def find_pairs(job: Job, offers: Mapping[str, Offer], blocks: list[Block], owners: list[str]) -> list[tuple[str, str]]:
+def find_pairs(
+    job: FederationJob, infos: Mapping[str, PartyInfo], blocks: list[ColumnBlock], owners: list[str]
+) -> list[tuple[str, str]]:
     """The parties whose rows must be matched: an owner of labels, and one with columns that the owner lacks."""
     pairs = []
-    for one, other in itertools.combinations(offers, 2):
+    for one, other in itertools.combinations(infos, 2):
         sides = {(one in block.holders, other in block.holders) for block in blocks}
         if not ((one in owners and (False, True) in sides) or (other in owners and (True, False) in sides)):
             continue
         alike = one in owners and other in owners and (True, True) in sides
-        if alike and (job.split == "samples" or job.epsilon or not (offers[one].has_ids and offers[other].has_ids)):
+        if alike and (job.split == "samples" or job.epsilon or not (infos[one].has_ids and infos[other].has_ids)):
             continue
         if job.split == "samples" or job.epsilon:
             setting = "--epsilon protects" if job.epsilon else "--split samples allows"
             raise UserError(f"{one} and {other} hold different columns, but {setting} only a split by samples.")
-        _check_ids(job, one, other, offers)
+        _check_ids(job, one, other, infos)
         pairs.append((one, other))
     return pairs
 
 
-def _check_ids(job: Job, one: str, other: str, offers: Mapping[str, Offer]) -> None:
+def _check_ids(job: FederationJob, one: str, other: str, infos: Mapping[str, PartyInfo]) -> None:
     for first, second in ((one, other), (other, one)):
-        if offers[first].has_ids and not offers[second].has_ids:
+        if infos[first].has_ids and not infos[second].has_ids:
             raise UserError(f"{first} has ids and {second} has none, so their rows cannot be matched. Add the column.")
-        if job.ids == "auto" and 0 < offers[second].bare_ids < offers[first].padded_ids:
+        if job.ids == "auto" and 0 < infos[second].bare_ids < infos[first].padded_ids:
             raise UserError(
                 f"The ids of {first} have leading zeros and those of {second} have none, as when a spreadsheet drops "
                 "them. Give --ids numbers to match 007 with 7, or --ids text to keep them apart."
             )
-    if not offers[one].has_ids and offers[one].rows != offers[other].rows:
+    if not infos[one].has_ids and infos[one].rows != infos[other].rows:
         raise UserError(
-            f"With no ids, rows are matched by position, but {one} has {offers[one].rows:,} and {other} "
-            f"{offers[other].rows:,}. Give --id-column."
+            f"With no ids, rows are matched by position, but {one} has {infos[one].rows:,} and {other} "
+            f"{infos[other].rows:,}. Give --id-column."
         )
 
 
-def check_sharing(job: Job, shared: list[Block]) -> None:
+def check_sharing(job: FederationJob, shared: list[ColumnBlock]) -> None:
     if job.secure_aggregation and not shared:
         raise UserError("No parties share a column, so --secure-aggregation has nothing to protect. Leave it out.")
     for block in shared:
@@ -207,12 +209,12 @@ def check_sharing(job: Job, shared: list[Block]) -> None:
 
 
 def by_consensus(algorithm: str) -> bool:
-    """Whether linear parties send their view of a shared piece, dual included, and not the move that they made."""
+    """Whether linear parties send their estimate of a shared parameter plus its dual, instead of their update."""
     return algorithm != "fedavg"
 
 
-def piece_name(block: str, task: int, linear: bool) -> str:
-    """Tasks have nothing in common in a linear sub-model. In a network they share the hidden layers."""
+def param_name(block: str, task: int, linear: bool) -> str:
+    """A linear sub-model has a parameter for each task. A network has one for all, as they share its hidden layers."""
     return f"{block}/{task}" if linear else block
 
 
@@ -224,16 +226,18 @@ class Method:
     convex: bool
 
 
-def choose_method(job: Job, offers: Mapping[str, Offer], blocks: list[Block], linked: bool) -> Method:
-    """`linked`: some row is spread over parties."""
-    networks = sorted({name for block in blocks for name in block.holders if offers[name].model != "linear"})
+def choose_method(
+    job: FederationJob, infos: Mapping[str, PartyInfo], blocks: list[ColumnBlock], linked: bool
+) -> Method:
+    """`linked`: several parties compute outputs for the same row."""
+    networks = sorted({name for block in blocks for name in block.holders if infos[name].model != "linear"})
     convex = not networks and not job.epsilon
     algorithm = job.algorithm
     if algorithm == "auto":
         algorithm = "admm" if convex else "prox" if job.l1 else "sgd" if linked or job.staleness else "fedavg"
     if algorithm == "admm" and networks:
         raise UserError(f"ADMM fits linear sub-models, and that of {networks[0]} is not one. Use --algorithm sgd.")
-    if algorithm == "fedavg" and all(len(block.holders) == 1 for block in blocks) and len(offers) > 1:
+    if algorithm == "fedavg" and all(len(block.holders) == 1 for block in blocks) and len(infos) > 1:
         raise UserError("No two parties share a column, so FedAvg has nothing to average. Use --algorithm sgd or admm.")
     in_step = algorithm == "fedavg" or (algorithm == "admm" and linked)
     if in_step and job.staleness:

@@ -10,19 +10,20 @@ import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 from typing import Any
 
 from oxteam import storage
 from oxteam.errors import UserError
-from oxteam.federate.coordinator.plan import Plan
+from oxteam.federate.coordinator.plan import FederationPlan
 from oxteam.federate.coordinator.scoring import load_plan, parties_needed
-from oxteam.federate.coordinator.serve import Coordinator, Place, serve
-from oxteam.federate.job import FORMAT_VERSION, party_name
+from oxteam.federate.coordinator.serve import Coordinator, serve
+from oxteam.federate.job import FORMAT_VERSION, StrPath, party_name
 from oxteam.federate.party.folder import RESULT
 from oxteam.federate.party.options import Party, as_party
 
 Data = Mapping[str, Any] | Sequence[Any]
-PARTIES = "parties"  # the folder of their folders
+PARTIES = "parties"  # holds a folder for each party
 _LOOPBACK = "127.0.0.1:0"
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
@@ -30,7 +31,7 @@ _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS
 def run(
     data: Data,
     *,
-    out: Place,
+    out: StrPath,
     resume: bool = False,
     label_epsilon: float | str | None = None,
     log: bool = False,
@@ -47,10 +48,10 @@ def run(
     folders = {name: Path(out, PARTIES, name) for name in parties}
     with serve(list(parties), out=out, resume=resume, listen=_LOOPBACK, progress=progress, **settings) as coordinator:
         finished = resume and all((folder / RESULT).exists() for folder in folders.values())
-        result = _play(
+        result = _run_parties(
             coordinator, {} if finished else parties, {name: {"run": folders[name], "log": log} for name in parties}
         )
-    # Each party's own figures are here too, and are true even where what it told the others was an estimate.
+    # A party that protects its labels reports only estimates to the coordinator, so take its own figures.
     own = [
         storage.read_json(folders[name] / RESULT, FORMAT_VERSION) for name in parties if name not in result["absent"]
     ]
@@ -58,12 +59,12 @@ def run(
 
 
 def predict(
-    run: Place, data: Data, *, out: Place, to: str | None = None, log: bool = False, progress: bool = True
+    run: StrPath, data: Data, *, out: StrPath, to: str | None = None, log: bool = False, progress: bool = True
 ) -> dict[str, Any]:
     """Score the rows of the label owners among `data`, or those of `to`, into the CSV file `out`."""
     plan = load_plan(Path(run))
-    parties = _as_trained(_named(data), plan, Path(run))
-    receivers = [to] if to else [name for name in parties if name in plan.shown["owners"]] or [next(iter(parties))]
+    parties = _match_to_trained_parties(_named(data), plan, Path(run))
+    receivers = [to] if to else [name for name in parties if name in plan.summary["owners"]] or [next(iter(parties))]
     if to and to not in parties:
         raise UserError(f"--to names {to}, which has no file here.")
     if any(
@@ -76,8 +77,8 @@ def predict(
         tempfile.TemporaryDirectory() as scratch,
         serve(list(parties), predict=run, to=receivers, listen=_LOOPBACK, progress=progress) as coordinator,
     ):
-        choices = {name: {"run": Path(run, PARTIES, name), "out": Path(scratch, name), "log": log} for name in parties}
-        result = _play(coordinator, parties, choices)
+        options = {name: {"run": Path(run, PARTIES, name), "out": Path(scratch, name), "log": log} for name in parties}
+        result = _run_parties(coordinator, parties, options)
         texts = [Path(scratch, name).read_bytes().decode() for name in receivers]
     storage.write_text(Path(out), texts[0] if len(texts) == 1 else _merged(texts, bool(result["matches"])))
     return result
@@ -94,17 +95,19 @@ def _named(data: Data) -> dict[str, Any]:
     return {name: as_party(one) for name, one in data.items()}
 
 
-def _as_trained(parties: dict[str, Party], plan: Plan, run: Path) -> dict[str, Party]:
+def _match_to_trained_parties(parties: dict[str, Party], plan: FederationPlan, run: Path) -> dict[str, Party]:
     """A table with a name that no party had goes to the party whose columns it has."""
-    found = {name: party for name, party in parties.items() if name in plan.briefings}
+    found = {name: party for name, party in parties.items() if name in plan.setup_messages}
     for name, party in parties.items():
-        if name in plan.briefings:
+        if name in plan.setup_messages:
             continue
         from oxteam.federate.party.dataset import open_table
 
         table = open_table(party.data)
         held = {
-            one: [block for block in plan.blocks if one in block.holders] for one in plan.briefings if one not in found
+            one: [block for block in plan.blocks if one in block.holders]
+            for one in plan.setup_messages
+            if one not in found
         }
         fits = [
             one
@@ -116,7 +119,7 @@ def _as_trained(parties: dict[str, Party], plan: Plan, run: Path) -> dict[str, P
             )
         ]
         if not fits or any(held[one] != held[fits[0]] for one in fits):
-            names = ", ".join(plan.briefings)
+            names = ", ".join(plan.setup_messages)
             raise UserError(
                 f"Cannot tell whose table {name} is. Give it as NAME=FILE; the parties of {run} are {names}."
             )
@@ -134,43 +137,42 @@ def _merged(texts: list[str], same_people: bool) -> str:
     return merged.getvalue()
 
 
-def _play(coordinator: Coordinator, parties: dict[str, Any], choices: dict[str, dict[str, Any]]) -> dict[str, Any]:
+def _run_parties(
+    coordinator: Coordinator, parties: dict[str, Any], options: dict[str, dict[str, Any]]
+) -> dict[str, Any]:
     """Each party is a process, unless its data or its model is an object of this one."""
     failures: dict[str, Exception] = {}
     processes: dict[str, subprocess.Popen[str]] = {}
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     environment = dict.fromkeys(_THREAD_VARIABLES, str(max(1, cores // max(len(parties), 1)))) | dict(os.environ)
 
-    def attend(name: str) -> None:
+    def run_party(name: str) -> None:
         try:
             if name in processes:
-                _follow(processes[name], coordinator.invites[name])
+                _supervise(processes[name], coordinator.invites[name])
             else:
                 from oxteam.federate.party.join import join
 
-                join(coordinator.invites[name], parties[name], approve=True, timeout=0, progress=False, **choices[name])
+                join(coordinator.invites[name], parties[name], approve=True, timeout=0, progress=False, **options[name])
         except Exception as error:
             failures[name] = error
-            coordinator._hub.interrupt(UserError(f"{name} stopped."))
+            coordinator._server.interrupt(UserError(f"{name} stopped."))
 
-    threads = [threading.Thread(target=attend, args=(name,), daemon=True) for name in parties]
+    threads = [threading.Thread(target=run_party, args=(name,), daemon=True) for name in parties]
     try:
         for name, party in parties.items():
             if isinstance(getattr(party, "data", None), str | os.PathLike) and isinstance(party.model, str | None):
-                pipes: dict[str, Any] = {
-                    "stdin": subprocess.PIPE,
-                    "stdout": subprocess.DEVNULL,
-                    "stderr": subprocess.PIPE,
-                }
-                command = _command(party, choices[name])
-                processes[name] = subprocess.Popen(command, env=environment, text=True, errors="replace", **pipes)
+                command = _command(party, options[name])
+                processes[name] = subprocess.Popen(
+                    command, env=environment, text=True, errors="replace", stdin=PIPE, stdout=DEVNULL, stderr=PIPE
+                )
         for thread in threads:
             thread.start()
         try:
             return coordinator.wait()
         except UserError as error:
-            _end(processes, threads)
-            for name, failure in failures.items():  # a party knows more than it tells the coordinator
+            _stop_parties(processes, threads)
+            for name, failure in failures.items():  # a party's own error says more than it tells the coordinator
                 if not isinstance(failure, UserError):
                     raise failure from None
                 if str(error).startswith((f"{name} stopped", f"{name} cannot go on")):
@@ -178,33 +180,34 @@ def _play(coordinator: Coordinator, parties: dict[str, Any], choices: dict[str, 
             raise
     finally:
         coordinator.close()
-        _end(processes, threads)
+        _stop_parties(processes, threads)
 
 
-def _command(party: Party, choices: dict[str, Any]) -> list[str]:
+def _command(party: Party, options: dict[str, Any]) -> list[str]:
     flags = {
-        "run": choices["run"],
-        "out": choices.get("out"),
+        "run": options["run"],
+        "out": options.get("out"),
         "model": party.model,
         "label-epsilon": party.label_epsilon,
     }
     flags |= {"columns": ",".join(party.columns), "personal": ",".join(party.personal)}
-    words = [f"--{flag}={value}" for flag, value in flags.items() if value]
-    words += ["--log"] * choices["log"] + ["--no-labels"] * (not party.labels)
-    return [sys.executable, "-m", "oxteam", "federate", "join", "--attached", *words, "--", "-", os.fspath(party.data)]
+    arguments = [f"--{flag}={value}" for flag, value in flags.items() if value]
+    arguments += ["--log"] * options["log"] + ["--no-labels"] * (not party.labels)
+    arguments += ["--", "-", os.fspath(party.data)]
+    return [sys.executable, "-m", "oxteam", "federate", "join", "--attached", *arguments]
 
 
-def _follow(process: "subprocess.Popen[str]", invite: str) -> None:
-    """The invite goes by the pipe, where other users cannot list it. The party ends when that pipe closes."""
+def _supervise(process: "subprocess.Popen[str]", invite: str) -> None:
+    """Send the invite by pipe, as other users can see a command line. The party ends when that pipe closes."""
     assert process.stdin
     assert process.stderr
     print(invite, file=process.stdin, flush=True)
-    said = process.stderr.read().strip()
+    stderr = process.stderr.read().strip()
     if process.wait():
-        raise UserError(said.rpartition("oxteam: ")[2] or f"Its process ended with the code {process.returncode}.")
+        raise UserError(stderr.rpartition("oxteam: ")[2] or f"Its process ended with the code {process.returncode}.")
 
 
-def _end(processes: dict[str, "subprocess.Popen[str]"], threads: list[threading.Thread]) -> None:
+def _stop_parties(processes: dict[str, "subprocess.Popen[str]"], threads: list[threading.Thread]) -> None:
     for process in processes.values():
         try:
             process.wait(3)

@@ -7,20 +7,20 @@ from typing import Any
 import numpy as np
 
 from oxteam.errors import UserError
-from oxteam.federate.job import Job
+from oxteam.federate.job import FederationJob
 from oxteam.federate.keys import derive, random_words
 from oxteam.federate.net.wire import Array
-from oxteam.federate.tasks import Task
+from oxteam.federate.tasks import LabelTask
 
-SAMPLING, STEPS_A_ROUND = 0.05, 20
+SAMPLING, STEPS_PER_ROUND = 0.05, 20
 # A column's scale is read from a noisy histogram on a grid that does not depend on the data.
 _MAGNITUDES = 2.0 ** np.arange(-20, 50, 0.5)
 _CENTRES = np.concatenate([-_MAGNITUDES[::-1], [0], _MAGNITUDES])
 HISTOGRAM_BINS = len(_CENTRES)
 
 
-def protect_labels(task: Task, targets: Array, epsilon: float, key: bytes) -> Array:
-    """Unbiased stand-ins for `targets`, by randomised response or Laplace noise. The same key gives the same."""
+def protect_labels(task: LabelTask, targets: Array, epsilon: float, key: bytes) -> Array:
+    """Unbiased noisy versions of `targets`, by randomised response or Laplace noise. The same key gives the same."""
     first, second = ((random_words(derive(key, use), len(targets)) >> 11) / 2.0**53 for use in ("first", "second"))
     if not task.classes:  # --label-range is scaled to -1 to 1
         noise = np.log1p(-first) - np.log1p(-second)
@@ -36,13 +36,13 @@ def keep_share(classes: int, epsilon: float) -> float:
     return -math.expm1(-epsilon) / (1 + (classes - 1) * math.exp(-epsilon))
 
 
-def label_noise(task: Task, epsilon: float) -> float:
+def label_noise(task: LabelTask, epsilon: float) -> float:
     """Roughly how many times the variance of a residual grows."""
     return 1 / keep_share(len(task.classes), epsilon) ** 2 if task.classes else 1 + 32 / epsilon**2
 
 
-def histogram_noise(job: Job) -> float:
-    """As a multiple of the histograms' sensitivity. They get about a quarter of epsilon."""
+def histogram_noise(job: FederationJob) -> float:
+    """The histograms' noise, as a multiple of their sensitivity. It spends about a quarter of epsilon."""
     assert job.epsilon
     return 4 * math.sqrt(2 * math.log(1.25 / job.delta)) / min(job.epsilon, 8)
 
@@ -61,10 +61,10 @@ def histogram_moments(counts: Array, deviation: float) -> tuple[float, float]:
     return mean, float(np.sqrt(clear @ np.square(_CENTRES - mean) / clear.sum())) or max(abs(mean), 1.0)
 
 
-class Budget:
-    """The noise that spends `job.epsilon` over `rounds`, and the count that stops a party from taking more."""
+class PrivacyBudget:
+    """DP-SGD with the noise that spends `job.epsilon` in `rounds` rounds. It allows no more rounds than that."""
 
-    def __init__(self, job: Job, rounds: int, tasks: int, spent: int, record: Callable[[int], None]) -> None:
+    def __init__(self, job: FederationJob, rounds: int, tasks: int, spent: int, record: Callable[[int], None]) -> None:
         import dp_accounting  # which takes a second
 
         self._job, self._rounds, self._tasks, self._record = job, rounds, tasks, record
@@ -91,7 +91,7 @@ class Budget:
             return 0
         self.spent += 1
         self._record(self.spent)
-        return STEPS_A_ROUND
+        return STEPS_PER_ROUND
 
     def sample(self, rows: int) -> Array:
         return np.flatnonzero(self._random.random(rows) < SAMPLING)
@@ -111,5 +111,5 @@ class Budget:
         accountant.compose(dp.GaussianDpEvent(histogram_noise(self._job)))
         if rounds:
             step = dp.PoissonSampledDpEvent(SAMPLING, dp.GaussianDpEvent(multiplier))
-            accountant.compose(step, rounds * STEPS_A_ROUND * self._tasks)
+            accountant.compose(step, rounds * STEPS_PER_ROUND * self._tasks)
         return float(accountant.get_epsilon(self._job.delta))

@@ -1,7 +1,7 @@
 """Which party computes which block for each labelled row. Pure functions of the matches.
 
-Rows are places in a party's own secret order. Values for a set of rows always travel in that order, so that a set is a
-bitmap and needs no indices.
+A route is one label owner's training rows, or held-out rows, for one task. Rows are indexed in a party's own secret
+order. Values for a set of rows always travel in that order, so a bitmap describes the set.
 """
 
 from collections.abc import Mapping
@@ -9,30 +9,30 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from oxteam.federate.layout import Block
+from oxteam.federate.layout import ColumnBlock
 from oxteam.federate.net.wire import Array
 
-Matches = Mapping[tuple[str, str], Array]  # (one, other) to each of one's rows' place at the other, or -1
+Matches = Mapping[tuple[str, str], Array]  # by (a, b): for each of a's rows, its index at b, or -1
 TRAIN, HELD_OUT = "train", "held-out"
 STATUSES = ("unmatched", "partial", "complete")  # of a scored row: it has none, some or all of the blocks
 
 
 @dataclass(frozen=True)
-class Help:
-    """What one party adds to an owner's rows."""
+class PassiveRows:
+    """What a passive party, one without these rows' labels, computes for their owner."""
 
     serves: Array  # (its blocks, its rows), true where it computes that block
-    slots: Array  # for each row that it serves, the place among the owner's helped rows
+    slots: Array  # for each row that it serves, the index among the owner's linked rows
 
 
 @dataclass(frozen=True)
 class Route:
     owner: str
     rows: Array  # of the owner's, true where it is used
-    helped: Array  # likewise, true where another party adds to it
-    sources: Array  # (all blocks, the owner's rows): the place among the block's holders of who computes it, or -1
-    helpers: dict[str, Help]
-    most_terms: int  # that are added up for any one row
+    linked_rows: Array  # likewise, true where a passive party adds outputs to it
+    sources: Array  # (all blocks, the owner's rows): the index in `block.holders` of the party that computes it, or -1
+    passive_parties: dict[str, PassiveRows]
+    max_summands: int  # the most parties whose outputs are added for one row
 
 
 def route_name(part: str, task: int, owner: str) -> str:
@@ -58,7 +58,7 @@ def claim_once(labelled: Mapping[str, Array], matches: Matches) -> dict[str, Arr
     return claimed
 
 
-def find_route(owner: str, wanted: Array, blocks: list[Block], matches: Matches, complete: bool) -> Route:
+def find_route(owner: str, wanted: Array, blocks: list[ColumnBlock], matches: Matches, complete: bool) -> Route:
     """The owner computes its own blocks. Any other goes to the first holder that has the row."""
     sources = np.full((len(blocks), len(wanted)), -1)
     for source, block in zip(sources, blocks, strict=True):
@@ -76,10 +76,10 @@ def find_route(owner: str, wanted: Array, blocks: list[Block], matches: Matches,
         if (mask := np.array(own) & rows).any():
             served[holder] = mask
     terms = sum((mask.any(axis=0) for mask in served.values()), np.zeros(len(rows), int))
-    helped = terms > served.pop(owner, np.zeros((1, len(rows)), bool)).any(axis=0)
-    slots, helpers = np.cumsum(helped) - 1, {}
+    linked_rows = terms > served.pop(owner, np.zeros((1, len(rows)), bool)).any(axis=0)
+    slots, passive_parties = np.cumsum(linked_rows) - 1, {}
     for holder, mask in served.items():
         places = matches[holder, owner]
         serves = mask[:, places] & (places >= 0)
-        helpers[holder] = Help(serves, slots[places[serves.any(axis=0)]])
-    return Route(owner, rows, helped, np.where(rows, sources, -1), helpers, int(terms.max(initial=1)))
+        passive_parties[holder] = PassiveRows(serves, slots[places[serves.any(axis=0)]])
+    return Route(owner, rows, linked_rows, np.where(rows, sources, -1), passive_parties, int(terms.max(initial=1)))

@@ -1,7 +1,8 @@
 """Secure aggregation (Bonawitz et al., CCS 2017): the coordinator learns a sum and none of its terms.
 
-Each party adds a mask of its own, and one for each other party that cancels in the sum. The seeds are shared out first,
-so that a majority can give up the own mask of a party that answered, or the pair masks of one that did not. Never both.
+Each party adds a mask of its own, and for each other party a pairwise mask that cancels in the sum. It first
+secret-shares the seeds of both. A majority then reveals the own seed of each party that answered, and the pairwise seed
+of each that dropped out, but never both seeds of one party.
 """
 
 import os
@@ -37,13 +38,13 @@ def from_words(words: Array, units: Sequence[float]) -> Array:
     return np.asarray(units) @ words.view(np.int64).reshape(len(units), -1)
 
 
-class Masker:
+class SecureSumParty:
     """A party's part in one sum."""
 
-    def __init__(self, name: str, channel: KeyPair, publics: Mapping[str, str], members: Sequence[str]) -> None:
+    def __init__(self, name: str, key_pair: KeyPair, publics: Mapping[str, str], members: Sequence[str]) -> None:
         if len(set(members)) < 3:
             raise Malformed("a secure sum needs three parties")
-        self._name, self._channel, self._publics, self._members = name, channel, publics, members
+        self._name, self._key_pair, self._publics, self._members = name, key_pair, publics, members
         self._own_seed, self._pair_seed = os.urandom(SEED_BYTES), os.urandom(SEED_BYTES)
         self._pair = KeyPair(self._pair_seed)
         self._held: dict[str, bytes] = {}
@@ -55,7 +56,7 @@ class Masker:
             for seed in (self._own_seed, self._pair_seed)
         )
         shares = {
-            member: self._channel.seal(self._publics[member], own[at][1] + pair[at][1])
+            member: self._key_pair.seal(self._publics[member], own[at][1] + pair[at][1])
             for at, member in enumerate(self._members)
         }
         return Message("deal", {"key": self._pair.public, "shares": shares})
@@ -65,7 +66,7 @@ class Masker:
         if self._held or any(len(dealt.keys() & holders[name]) < 3 for name in words):
             raise Malformed("it would use a mask twice, or among fewer than three parties")
         self._holders = {name: holders[name] for name in words}
-        self._held = {name: self._channel.unseal(self._publics[name], sealed) for name, (_, sealed) in dealt.items()}
+        self._held = {name: self._key_pair.unseal(self._publics[name], sealed) for name, (_, sealed) in dealt.items()}
         agreed = {name: self._pair.agree(key) for name, (key, _) in dealt.items() if name != self._name}
         masked = {}
         for name, values in words.items():

@@ -1,4 +1,4 @@
-"""What is predicted from a label column: its link function, its loss, and the figures that judge it."""
+"""What is predicted from a label column: its link function, its loss, and its metrics."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -11,7 +11,7 @@ MAX_CLASSES = 100
 
 
 @dataclass(frozen=True)
-class Task:
+class LabelTask:
     """Outputs and targets are (rows, width). Targets may lie outside 0 to 1, as protected labels do."""
 
     name: str
@@ -28,7 +28,7 @@ class Task:
         return len(self.classes) if len(self.classes) > 2 else 1
 
     def mean(self, outputs: Array) -> Array:
-        """The link's inverse. Less the targets, it is the loss's gradient: the residual."""
+        """The inverse link. `mean(outputs) - targets` is the loss's gradient, called the residual."""
         if not self.classes:
             return outputs
         if self.width == 1:
@@ -53,27 +53,27 @@ class Task:
         return mean * (1 - mean) if self.classes else np.ones_like(outputs)
 
     def curvature_bound(self, residuals: Array) -> Array:
-        """Enough curvature for a safe step, from what a party without labels knows."""
+        """A curvature large enough for a safe step, from the residuals alone: a passive party has no labels."""
         if not self.classes:
             return np.ones_like(residuals)
         return np.clip(np.abs(residuals) * (1 if self.width == 1 else 1.5), 0.002, 0.25 if self.width == 1 else 0.5)
 
-    def nearest(self, start: Array, point: Array, targets: Array, rho: float) -> Array:
+    def proximal_step(self, start: Array, point: Array, targets: Array, rho: float) -> Array:
         """The outputs that minimise loss + rho/2 |outputs - point|^2, by Newton's method from `start`."""
         if not self.classes:
             return (targets + rho * point) / (1 + rho)
         outputs = start
         for _ in range(50):
             mean = self.mean(outputs)
-            slope = mean - targets + rho * (outputs - point)
+            gradient = mean - targets + rho * (outputs - point)
             if self.width == 1:
-                step = slope / (mean * (1 - mean) + rho)
+                step = gradient / (mean * (1 - mean) + rho)
             else:  # the Hessian is a diagonal less an outer product
-                step, lean = slope / (mean + rho), mean / (mean + rho)
-                step += lean * (mean * step).sum(1, keepdims=True) / (1 - (mean * lean).sum(1, keepdims=True))
+                step, ratio = gradient / (mean + rho), mean / (mean + rho)
+                step += ratio * (mean * step).sum(1, keepdims=True) / (1 - (mean * ratio).sum(1, keepdims=True))
             longest = np.abs(step).max(axis=1, keepdims=True)
             outputs = outputs - step / np.maximum(1, longest / 1.5)
-            if longest.max(initial=0) < 0.02:  # the error is now about its square
+            if longest.max(initial=0) < 0.02:  # Newton's method squares the error, so this suffices
                 break
         return outputs
 

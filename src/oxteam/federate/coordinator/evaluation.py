@@ -1,47 +1,47 @@
-"""After the last round: the final model for everyone, and each label owner's verdict on it."""
+"""After the last round: send everyone the final model, and collect each label owner's figures."""
 
 from typing import Any
 
 import numpy as np
 
-from oxteam.federate.coordinator.plan import Plan
+from oxteam.federate.coordinator.plan import FederationPlan
 from oxteam.federate.net import printable
-from oxteam.federate.net.server import Hub, Lost, blaming
+from oxteam.federate.net.server import FederationServer, PartyLeft, validating
 from oxteam.federate.net.wire import Arrays, Message
 
 
-def conclude(hub: Hub, plan: Plan, shared: Arrays) -> dict[str, Any]:
-    """With the parties that are here. Raises Lost if one of them leaves."""
+def evaluate_final_model(server: FederationServer, plan: FederationPlan, shared: Arrays) -> dict[str, Any]:
+    """With the parties that are here. Raises PartyLeft if one of them leaves."""
     requests = {
-        name: Message("settle", {}, {piece: shared[piece] for piece, one in plan.pieces.items() if name in one.shares})
-        for name in plan.briefings
-        if name in hub.links
+        name: Message("settle", {}, {param: shared[param] for param, one in plan.params.items() if name in one.shares})
+        for name in plan.setup_messages
+        if name in server.connections
     }
-    links = dict(hub.links)
-    settled = hub.gather_all(requests, 4 * sum(one.shape[0] * one.shape[1] for one in plan.channels.values()))
-    sums: dict[str, Arrays] = {name: {} for name in settled}
-    for route, channel in plan.channels.items():
-        if not {channel.owner, *channel.helpers} <= settled.keys():
-            raise Lost
-        total = sums[channel.owner][route] = np.zeros(channel.shape, np.float32)
-        for helper in channel.helpers:
-            slots = plan.slots[f"{route}/{helper}"]
-            with blaming(helper):
-                total[slots] += settled[helper].array(route, np.float32, (len(slots), channel.shape[1]))
-    if any(hub.links.get(name) is not links[name] for name in settled):
-        raise Lost
-    assessed = hub.gather_all({name: Message("assess", {}, own) for name, own in sums.items()})
+    connections = dict(server.connections)
+    outputs = server.gather_all(requests, 4 * sum(one.shape[0] * one.shape[1] for one in plan.exchanges.values()))
+    sums: dict[str, Arrays] = {name: {} for name in outputs}
+    for route, exchange in plan.exchanges.items():
+        if not {exchange.owner, *exchange.passive_parties} <= outputs.keys():
+            raise PartyLeft
+        total = sums[exchange.owner][route] = np.zeros(exchange.shape, np.float32)
+        for passive in exchange.passive_parties:
+            slots = plan.slots[f"{route}/{passive}"]
+            with validating(passive):
+                total[slots] += outputs[passive].array(route, np.float32, (len(slots), exchange.shape[1]))
+    if any(server.connections.get(name) is not connections[name] for name in outputs):
+        raise PartyLeft
+    evaluated = server.gather_all({name: Message("assess", {}, own) for name, own in sums.items()})
     figures, objective = [], 0.0
-    for name, reply in assessed.items():
-        with blaming(name):
+    for name, reply in evaluated.items():
+        with validating(name):
             figures += [_entry(name, entry) for entry in reply.get("figures", list)]
-            objective += float(reply.fields.get("loss", 0)) + float(settled[name].fields.get("penalty", 0))
-    whole = len(assessed) == len(plan.briefings) and all("loss" in reply.fields for reply in assessed.values())
+            objective += float(reply.fields.get("loss", 0)) + float(outputs[name].fields.get("penalty", 0))
+    whole = len(evaluated) == len(plan.setup_messages) and all("loss" in reply.fields for reply in evaluated.values())
     return {
         "objective": objective if whole and plan.method.convex else None,
         "figures": figures,
-        "absent": [name for name in plan.briefings if name not in assessed],
-        "stand_ins": _stand_ins(plan, settled) if plan.linked else {},
+        "absent": [name for name in plan.setup_messages if name not in evaluated],
+        "stand_ins": _mean_outputs(plan, outputs) if plan.linked else {},
     }
 
 
@@ -51,13 +51,16 @@ def _entry(name: str, entry: dict[str, Any]) -> dict[str, Any]:
     return about | sides | {"estimated": bool(entry.get("estimated"))}
 
 
-def _stand_ins(plan: Plan, settled: dict[str, Message]) -> dict[str, list[float]]:
-    """A block that no training row lacked has not learnt what its absence means. Its mean output stands in for it."""
+def _mean_outputs(plan: FederationPlan, outputs: dict[str, Message]) -> dict[str, list[float]]:
+    """The mean output of each block that every training row had.
+
+    The model has not learnt to do without such a block, so scoring uses this mean for a row that lacks it.
+    """
     found = {}
     for key, shares in plan.served.items():
         total = np.zeros(plan.tasks[int(key.partition("/")[2])].width)
         for name in shares.keys() & plan.linked:
-            with blaming(name):
-                total += shares[name] * np.array(settled[name].get("means", dict)[key], float)
+            with validating(name):
+                total += shares[name] * np.array(outputs[name].get("means", dict)[key], float)
         found[key] = total.tolist()
     return found

@@ -1,8 +1,8 @@
 """Training: one loop for every algorithm, synchronous or not.
 
-A round ends when each party has finished a step. Within it a party may begin `staleness` further steps, so nobody works
-from news that is more than that many steps behind. Where rows are spread over parties, a party's step waits until the
-owners of their labels have judged its latest outputs.
+A round ends when each party has finished a step. A fast party may meanwhile begin `staleness` further steps. In a split
+by features, a party's step also waits until the label owners have computed residuals from its latest outputs (the
+request "judge").
 """
 
 from collections import Counter
@@ -15,224 +15,228 @@ import numpy as np
 from oxteam.errors import UserError, some
 from oxteam.federate import secure_aggregation
 from oxteam.federate.coordinator.aggregation import SecureSum
-from oxteam.federate.coordinator.global_params import Commons
-from oxteam.federate.coordinator.plan import Plan
-from oxteam.federate.job import Job
-from oxteam.federate.net.delta_streams import Streams, residual_bend, unpack_hint
-from oxteam.federate.net.server import Hub, Link, Lost, blaming
+from oxteam.federate.coordinator.global_params import GlobalParams
+from oxteam.federate.coordinator.plan import FederationPlan
+from oxteam.federate.job import FederationJob
+from oxteam.federate.net.delta_streams import DeltaStreams, residual_curvature, unpack_hint
+from oxteam.federate.net.server import Connection, FederationServer, PartyLeft, validating
 from oxteam.federate.net.wire import LARGEST_VALUE, Array, Arrays, Message
 from oxteam.federate.routes import TRAIN
 
 
 @dataclass
-class Seat:
-    """What is known of one connection."""
+class Session:
+    """The loop's state for one connection of one party."""
 
-    link: Link
-    streams: Streams
-    published: bool  # its outputs are known here
-    last_saw: Counter[str]  # everyone's steps when it last began one
-    new: set[str] = field(default_factory=lambda: {"judge", "step"})  # the requests that it has not had yet
+    connection: Connection
+    streams: DeltaStreams
+    published: bool  # the coordinator has its outputs
+    steps_at_start: Counter[str]  # every party's count of steps when this one last began a step
+    first_requests: set[str] = field(default_factory=lambda: {"judge", "step"})  # the kinds that it has not had yet
     busy: bool = False
-    begun: int = 0  # steps in this round
-    judging: dict[str, int] | None = None  # the versions of the outputs that it is judging
-    judged: dict[str, int] = field(default_factory=dict)
+    steps_begun: int = 0  # in this round
+    # By party: the version of its outputs that this label owner is computing residuals for, and last did.
+    pending_versions: dict[str, int] | None = None
+    evaluated_versions: dict[str, int] = field(default_factory=dict)
 
 
-class Rounds:
-    def __init__(self, hub: Hub, job: Job, plan: Plan, commons: Commons) -> None:
-        self._hub, self._job, self._plan, self._commons = hub, job, plan, commons
-        self._channels = {route: one for route, one in plan.channels.items() if one.part == TRAIN}
-        self._judges_of = {
-            name: {one.owner for one in self._channels.values() if name in one.helpers} | ({name} & {*plan.judges})
+class RoundLoop:
+    def __init__(
+        self, server: FederationServer, job: FederationJob, plan: FederationPlan, global_params: GlobalParams
+    ) -> None:
+        self._server, self._job, self._plan, self._global_params = server, job, plan, global_params
+        self._exchanges = {route: one for route, one in plan.exchanges.items() if one.part == TRAIN}
+        self._owners_of = {
+            name: {one.owner for one in self._exchanges.values() if name in one.passive_parties}
+            | ({name} & {*plan.label_owners})
             for name in job.parties
         }
-        self._holders = {name: list(piece.shares) for name, piece in plan.pieces.items()}
+        self._holders = {name: list(param.shares) for name, param in plan.params.items()}
         self._sharing = {name for holders in self._holders.values() for name in holders}
-        self._room = 8 * sum(piece.size for piece in plan.pieces.values())
-        self._room += 4 * sum(one.shape[0] * one.shape[1] for one in self._channels.values())
-        self._seats: dict[str, Seat] = {}
-        self._outputs: dict[tuple[str, str], Any] = {}  # by route and helper
-        self._signals: Arrays = {}
-        self._bends: Arrays = {}  # by piece: its curvature, from the parties' hints
+        self._max_bytes = 8 * sum(param.size for param in plan.params.values())
+        self._max_bytes += 4 * sum(one.shape[0] * one.shape[1] for one in self._exchanges.values())
+        self._sessions: dict[str, Session] = {}
+        self._outputs: dict[tuple[str, str], Any] = {}  # by route and passive party
+        self._residuals: Arrays = {}
+        self._curvatures: Arrays = {}  # by parameter: its curvature, from the parties' hints
         self._versions: Counter[str] = Counter()
-        self._terms: dict[tuple[str, str], float] = {}  # of the objective
+        self._objective_terms: dict[tuple[str, str], float] = {}  # by party and term
         self._stepped: set[str] = set()
         self._secure: SecureSum | None = None
         self.steps: Counter[str] = Counter()
 
     def missing(self) -> list[str]:
         """The absent parties that the run cannot go on without."""
-        absent = [name for name in self._job.parties if name not in self._hub.links]
-        present = self._hub.links.keys()
+        absent = [name for name in self._job.parties if name not in self._server.connections]
+        present = self._server.connections.keys()
         few = self._job.secure_aggregation and any(len(present & own) < 3 for own in self._holders.values())
         if few or len(present) < (self._job.quorum or len(self._job.parties)):
             return absent
         return [name for name in absent if name in self._plan.linked]
 
-    def play(self, turn: int) -> float | None:
+    def run_round(self, round_number: int) -> float | None:
         """One round. Returns the objective as last reported."""
         while True:
-            with suppress(Lost):  # too few were left to take the masks off: the round is void
-                self._play(turn)
-                return sum(self._terms.values()) if self._terms else None
+            with suppress(PartyLeft):  # too few parties were left to unmask the sum: repeat the round
+                self._run_round(round_number)
+                return sum(self._objective_terms.values()) if self._objective_terms else None
 
     def drain(self) -> None:
         """Take in the steps that are still under way."""
-        while busy := [name for name in self._hub.links if self._is_busy(name)]:
-            self._take(self._hub.next(busy))
+        while busy := self._busy():
+            self._handle_reply(self._server.next(busy))
 
-    def _play(self, turn: int) -> None:
+    def _run_round(self, round_number: int) -> None:
         self._stepped, self._secure = set(), None
-        for seat in self._seats.values():
-            seat.begun = int(seat.busy)
+        for session in self._sessions.values():
+            session.steps_begun = int(session.busy)
         if self._job.secure_aggregation:
             while missing := self.missing():
-                self._hub.next(missing)
-            sizes = {name: piece.size for name, piece in self._plan.pieces.items()}
-            self._secure = SecureSum(self._hub, self._holders, sizes, secure_aggregation.PARAMETER_UNITS)
-        while owing := self._owing():
+                self._server.next(missing)
+            sizes = {name: param.size for name, param in self._plan.params.items()}
+            self._secure = SecureSum(self._server, self._holders, sizes, secure_aggregation.PARAMETER_UNITS)
+        while unfinished := self._unfinished():
             blocked = [name for name in self.missing() if not self._secure or name in self._plan.linked]
             if not blocked:
-                self._dispatch(turn)
-            self._take(self._hub.next(blocked or [name for name in self._hub.links if self._is_busy(name)] or owing))
+                self._dispatch(round_number)
+            self._handle_reply(self._server.next(blocked or self._busy() or unfinished))
         if not self._plan.method.staleness:
             self.drain()
         if self._secure:
             sums, parties = self._secure.finish()
             if not all(np.abs(total).max() <= LARGEST_VALUE for total in sums.values()):
                 raise UserError(f"The secure sum of {some(parties, 10)} is absurd, and it hides whose fault that is.")
-            self._commons.merge_sums(sums, parties)
+            self._global_params.merge_sums(sums, parties)
         elif not self._plan.method.staleness:
-            self._commons.merge(whole_round=True)
+            self._global_params.merge(whole_round=True)
 
-    def _owing(self) -> list[str]:
+    def _unfinished(self) -> list[str]:
         """Who must still step in this round."""
-        names = [*self._hub.links, *self.missing()]
+        names = [*self._server.connections, *self.missing()]
         if self._secure:
             names = [name for name in names if name not in self._sharing or self._secure.takes_part(name)]
         return [name for name in names if name not in self._stepped]
 
-    def _seat(self, name: str) -> Seat:
-        link = self._hub.links[name]
-        if name not in self._seats or self._seats[name].link is not link:
-            streams = Streams(self._job, relays=True)
-            self._seats[name] = Seat(link, streams, name not in self._plan.linked, self.steps.copy())
-        return self._seats[name]
+    def _session(self, name: str) -> Session:
+        connection = self._server.connections[name]
+        if name not in self._sessions or self._sessions[name].connection is not connection:
+            streams = DeltaStreams(self._job, relays=True)
+            self._sessions[name] = Session(connection, streams, name not in self._plan.linked, self.steps.copy())
+        return self._sessions[name]
 
-    def _is_busy(self, name: str) -> bool:
-        return self._seat(name).busy or self._seat(name).judging is not None
+    def _busy(self) -> list[str]:
+        sessions = map(self._session, self._server.connections)
+        return [one.connection.name for one in sessions if one.busy or one.pending_versions is not None]
 
-    def _dispatch(self, turn: int) -> None:
-        seats = {name: self._seat(name) for name in self._hub.links}
-        if unknown := [seat for seat in seats.values() if not seat.published]:
-            for seat in (seat for seat in unknown if not seat.busy):
-                seat.busy = True
-                seat.link.ask(Message("publish"), self._room)
+    def _has_new_outputs(self, name: str, owner: str) -> bool:
+        return self._sessions[owner].evaluated_versions.get(name) != self._versions[name]
+
+    def _dispatch(self, round_number: int) -> None:
+        sessions = {name: self._session(name) for name in self._server.connections}
+        if unknown := [session for session in sessions.values() if not session.published]:
+            for session in (session for session in unknown if not session.busy):
+                session.busy = True
+                session.connection.ask(Message("publish"), self._max_bytes)
             return
         staleness = self._plan.method.staleness
         free = [
             name
-            for name in (seats if staleness else self._owing())
-            if not seats[name].busy and seats[name].begun <= staleness
+            for name in (sessions if staleness else self._unfinished())
+            if not sessions[name].busy and sessions[name].steps_begun <= staleness
         ]
-        awaits = {
-            name: [one for one in self._judges_of[name] if seats[one].judged.get(name) != self._versions[name]]
-            for name in free
-        }
-        for judge in {judge for judges in awaits.values() for judge in judges}:
-            if seats[judge].judging is None:
-                self._ask_to_judge(seats[judge])
+        awaits = {name: [one for one in self._owners_of[name] if self._has_new_outputs(name, one)] for name in free}
+        for owner in {owner for owners in awaits.values() for owner in owners}:
+            if sessions[owner].pending_versions is None:
+                self._ask_for_residuals(sessions[owner])
         for name in free:
             if not awaits[name]:
-                self._ask_to_step(seats[name], turn)
+                self._ask_to_step(sessions[name], round_number)
 
-    def _ask_to_judge(self, seat: Seat) -> None:
-        arrays: Arrays = {}
-        for route, channel in self._channels.items():
-            if channel.owner == seat.link.name:
-                total = np.zeros(channel.shape, np.float32)
-                for helper in channel.helpers:
-                    total[self._plan.slots[f"{route}/{helper}"]] += self._outputs[route, helper]
-                arrays |= seat.streams.pack(route, total, self._bend(route, seat), whole="judge" in seat.new)
-        # The residuals travel only if another party's outputs are new to this judge: it needs none for its own step.
-        helpers = [
-            name for name, judges in self._judges_of.items() if seat.link.name in judges and name != seat.link.name
-        ]
-        wanted = any(seat.judged.get(name) != self._versions[name] for name in helpers)
-        seat.judging = {name: self._versions[name] for name in self._job.parties}
-        seat.link.ask(Message("judge", {"share": wanted, "whole": "judge" in seat.new}, arrays), self._room)
-        seat.new.discard("judge")
+    def _ask_for_residuals(self, session: Session) -> None:
+        owner, arrays, whole = session.connection.name, Arrays(), "judge" in session.first_requests
+        for route, exchange in self._exchanges.items():
+            if exchange.owner == owner:
+                total = np.zeros(exchange.shape, np.float32)
+                for passive in exchange.passive_parties:
+                    total[self._plan.slots[f"{route}/{passive}"]] += self._outputs[route, passive]
+                arrays |= session.streams.pack(route, total, self._row_curvature(route, session), whole)
+        # The owner sends its residuals only if a passive party has new outputs. For its own step it keeps them.
+        passive_parties = [name for name, owners in self._owners_of.items() if owner in owners and name != owner]
+        wanted = any(self._has_new_outputs(name, owner) for name in passive_parties)
+        session.pending_versions = {name: self._versions[name] for name in self._job.parties}
+        session.connection.ask(Message("judge", {"share": wanted, "whole": whole}, arrays), self._max_bytes)
+        session.first_requests.discard("judge")
 
-    def _bend(self, route: str, seat: Seat, rows: Array = slice(None)) -> Array:
-        """The loss's curvature on a route's rows, which their residuals tell."""
-        if not seat.streams.weighs or route not in self._signals:
+    def _row_curvature(self, route: str, session: Session, rows: Array = slice(None)) -> Array:
+        """The loss's curvature on a route's rows, as bounded by their residuals."""
+        if not session.streams.uses_curvature or route not in self._residuals:
             return 1.0
-        return self._plan.tasks[int(route.split("/")[1])].curvature_bound(self._signals[route][rows])
+        return self._plan.tasks[int(route.split("/")[1])].curvature_bound(self._residuals[route][rows])
 
-    def _ask_to_step(self, seat: Seat, turn: int) -> None:
-        name, arrays, whole = seat.link.name, Arrays(), "step" in seat.new
-        seat.new.discard("step")
-        for piece, holders in self._holders.items():
+    def _ask_to_step(self, session: Session, round_number: int) -> None:
+        name, arrays, whole = session.connection.name, Arrays(), "step" in session.first_requests
+        session.first_requests.discard("step")
+        for param, holders in self._holders.items():
             if name in holders:
-                arrays |= seat.streams.pack(
-                    piece, self._commons.values[piece], bend=self._bends.get(piece, 1.0), whole=whole
+                arrays |= session.streams.pack(
+                    param, self._global_params.values[param], curvature=self._curvatures.get(param, 1.0), whole=whole
                 )
-        for route, channel in self._channels.items():
-            if name in channel.helpers:
+        for route, exchange in self._exchanges.items():
+            if name in exchange.passive_parties:
                 slots = self._plan.slots[f"{route}/{name}"]
-                bend = residual_bend(self._bend(route, seat, slots))
-                arrays |= seat.streams.pack(route, self._signals[route][slots], bend, whole)
-        # A party that has stepped twice since this one last began has done what it can, and no longer competes with it.
-        rivals = sum(self.steps[one] - seat.last_saw[one] < 2 for one in self._plan.linked if one != name)
-        seat.busy, seat.begun, seat.last_saw = True, seat.begun + 1, self.steps.copy()
-        linked = (
-            {"rivals": rivals if self._plan.method.staleness else len(self._plan.linked)} if self._plan.linked else {}
-        )
+                curvature = residual_curvature(self._row_curvature(route, session, slots))
+                arrays |= session.streams.pack(route, self._residuals[route][slots], curvature, whole)
+        # Count the parties whose steps overlap this one (see `make_surrogate`). One that has stepped twice since this
+        # one last began has adapted to its outputs, and is not counted.
+        concurrent = sum(self.steps[one] - session.steps_at_start[one] < 2 for one in self._plan.linked if one != name)
+        session.busy, session.steps_begun, session.steps_at_start = True, session.steps_begun + 1, self.steps.copy()
+        fields: dict[str, Any] = {"round": round_number}
+        if self._plan.linked:
+            fields["rivals"] = concurrent if self._plan.method.staleness else len(self._plan.linked)
         secure = self._secure.fields(name) if self._secure and name in self._sharing else {}
-        seat.link.ask(Message("step", {"round": turn} | linked | secure, arrays), self._room)
+        session.connection.ask(Message("step", fields | secure, arrays), self._max_bytes)
 
-    def _take(self, event: tuple[Link, Message] | None) -> None:
+    def _handle_reply(self, event: tuple[Connection, Message] | None) -> None:
         if event is None:
             return
         name, reply = event[0].name, event[1]
-        seat = self._seat(name)
-        with blaming(name):
+        session = self._session(name)
+        with validating(name):
             terms = {(name, term): float(reply.fields[term]) for term in ["loss", "penalty"] if term in reply.fields}
             if reply.kind == "judge":
-                for route, channel in self._channels.items():
-                    if channel.owner == name:
-                        self._signals[route] = seat.streams.unpack(reply, route, tuple(channel.shape))
-                seat.judged, seat.judging = seat.judging or {}, None
+                for route, exchange in self._exchanges.items():
+                    if exchange.owner == name:
+                        self._residuals[route] = session.streams.unpack(reply, route, tuple(exchange.shape))
+                session.evaluated_versions, session.pending_versions = session.pending_versions or {}, None
             else:
-                self._take_outputs(seat, reply)
+                self._store_outputs(session, reply)
             if reply.kind == "step":
-                self._take_contributions(seat, reply)
-        self._terms.update(terms)
+                self._store_contributions(session, reply)
+        self._objective_terms.update(terms)
 
-    def _take_outputs(self, seat: Seat, reply: Message) -> None:
-        name = seat.link.name
-        for route, channel in self._channels.items():
-            if name in channel.helpers:
-                shape = (len(self._plan.slots[f"{route}/{name}"]), channel.shape[1])
-                self._outputs[route, name] = seat.streams.unpack(reply, route, shape)
+    def _store_outputs(self, session: Session, reply: Message) -> None:
+        name = session.connection.name
+        for route, exchange in self._exchanges.items():
+            if name in exchange.passive_parties:
+                shape = (len(self._plan.slots[f"{route}/{name}"]), exchange.shape[1])
+                self._outputs[route, name] = session.streams.unpack(reply, route, shape)
         self._versions[name] += 1
-        seat.busy, seat.published = False, True
+        session.busy, session.published = False, True
 
-    def _take_contributions(self, seat: Seat, reply: Message) -> None:
-        name, found = seat.link.name, {}
+    def _store_contributions(self, session: Session, reply: Message) -> None:
+        name, found = session.connection.name, {}
         if self._secure and name in self._sharing:
             self._secure.add(name, reply)
-        for label, piece in () if self._secure else self._plan.pieces.items():
-            if name in piece.shares:
-                before = seat.streams.last(label, (piece.size,))
-                after = seat.streams.unpack(reply, label, (piece.size,))
-                found[label] = after if piece.consensus else after - before
-                if (hint := unpack_hint(reply, label, piece.size)) is not None:
-                    self._bends[label] = (hint + self._bends.get(label, hint)) / 2
-        for label, values in found.items():  # only now, as all of them have passed their checks
-            self._commons.contribute(label, name, values)
+        for param, shared in () if self._secure else self._plan.params.items():
+            if name in shared.shares:
+                before = session.streams.last(param, (shared.size,))
+                after = session.streams.unpack(reply, param, (shared.size,))
+                found[param] = after if shared.consensus else after - before
+                if (hint := unpack_hint(reply, param, shared.size)) is not None:
+                    self._curvatures[param] = (hint + self._curvatures.get(param, hint)) / 2
+        for param, values in found.items():  # only now, as all of them have passed their checks
+            self._global_params.contribute(param, name, values)
         if self._plan.method.staleness:
-            self._commons.merge(whole_round=False)
+            self._global_params.merge(whole_round=False)
         self._stepped.add(name)
         self.steps[name] += 1

@@ -11,22 +11,21 @@ from typing import Any, Self
 
 from oxteam import storage, tls
 from oxteam.errors import UserError
-from oxteam.federate.coordinator.scoring import Scoring, load_plan, parties_needed
-from oxteam.federate.coordinator.training import CHECKPOINT, PLAN, RESULT, Training
-from oxteam.federate.job import FORMAT_VERSION, PROTOCOL, Job
+from oxteam.federate.coordinator.scoring import ScoringRun, load_plan, parties_needed
+from oxteam.federate.coordinator.training import CHECKPOINT, PLAN, RESULT, TrainingRun
+from oxteam.federate.job import FORMAT_VERSION, PROTOCOL, FederationJob, StrPath
 from oxteam.federate.net import teller
-from oxteam.federate.net.server import Hub
+from oxteam.federate.net.server import FederationServer
 
 DEFAULT_PORT = 7400
 IDENTITY = "federation.json"
-Place = str | os.PathLike[str]
 
 
 class Coordinator:
     """It listens from the moment it is made. `invites` has each party's; `wait` does the work."""
 
-    def __init__(self, hub: Hub, work: Training | Scoring, invites: dict[str, str]) -> None:
-        self._hub, self._work, self.invites = hub, work, invites
+    def __init__(self, server: FederationServer, work: TrainingRun | ScoringRun, invites: dict[str, str]) -> None:
+        self._server, self._work, self.invites = server, work, invites
         self._open = True
 
     def wait(self) -> dict[str, Any]:
@@ -46,7 +45,7 @@ class Coordinator:
     def _close(self, reason: str | None) -> None:
         if self._open:
             self._open = False
-            self._hub.close(reason)
+            self._server.close(reason)
 
     def __enter__(self) -> Self:
         return self
@@ -60,9 +59,9 @@ class Coordinator:
 def serve(
     parties: Sequence[str] = (),
     *,
-    out: Place | None = None,
+    out: StrPath | None = None,
     resume: bool = False,
-    predict: Place | None = None,
+    predict: StrPath | None = None,
     listen: str | None = None,
     advertise: str | None = None,
     timeout: float | None = None,
@@ -81,18 +80,16 @@ def serve(
     host, port = _host_and_port(listen or identity.get("listen") or _likeliest_address(), DEFAULT_PORT)
     if host in ("0.0.0.0", "::") and not (advertise or identity.get("advertise")):
         raise UserError(f"Parties cannot dial {host}. Give --advertise, with the name or address that they reach.")
-    hub = Hub(identity["secrets"], say, timeout)
-    work = Training(hub, job, folder) if predict is None else Scoring(hub, job, folder)
+    server = FederationServer(identity["secrets"], say, timeout)
+    work = TrainingRun(server, job, folder) if predict is None else ScoringRun(server, job, folder)
     authority = tls.Authority(**identity["authority"])
-    port = hub.listen(
+    port = server.listen(
         host, port, authority, {"protocol": PROTOCOL, "federation": identity["federation"], "job": asdict(job)}
     )
     try:
         advertise = advertise or identity.get("advertise")
-        pin, dialled = (
-            tls.pin_of(ssl.PEM_cert_to_DER_cert(authority.certificate)),
-            _host_and_port(advertise or f"[{host}]", port),
-        )
+        pin = tls.pin_of(ssl.PEM_cert_to_DER_cert(authority.certificate))
+        dialled = _host_and_port(advertise or f"[{host}]", port)
         invites = {
             name: tls.Invite(*dialled, pin, bytes.fromhex(one)).token() for name, one in identity["secrets"].items()
         }
@@ -100,12 +97,12 @@ def serve(
             where = {"listen": f"[{host}]:{port}", "advertise": advertise, "job": asdict(job)}
             storage.write_json(folder / IDENTITY, identity | where, private=True)
     except BaseException:
-        hub.close(None)
+        server.close(None)
         raise
-    return Coordinator(hub, work, invites)
+    return Coordinator(server, work, invites)
 
 
-def _new_identity(federation: str, job: Job) -> dict[str, Any]:
+def _new_identity(federation: str, job: FederationJob) -> dict[str, Any]:
     secrets = {name: os.urandom(tls.SECRET_BYTES).hex() for name in job.parties}
     return {
         "version": FORMAT_VERSION,
@@ -117,29 +114,29 @@ def _new_identity(federation: str, job: Job) -> dict[str, Any]:
 
 def _training_job(
     out: Path, parties: Sequence[str], settings: dict[str, Any], resume: bool
-) -> tuple[Job, dict[str, Any]]:
+) -> tuple[FederationJob, dict[str, Any]]:
     if resume and (out / IDENTITY).exists():
         identity = storage.read_json(out / IDENTITY, FORMAT_VERSION)
         given = {name: value for name, value in (settings | {"parties": parties or None}).items() if value is not None}
-        kept, job = asdict(Job.of(**identity["job"])), Job.of(**identity["job"] | given)
+        stored, job = asdict(FederationJob.of(**identity["job"])), FederationJob.of(**identity["job"] | given)
         for name, value in asdict(job).items():
-            if value != kept[name] and (out / PLAN).exists():
+            if value != stored[name] and (out / PLAN).exists():
                 raise UserError(
-                    f"{out} began with {name.replace('_', '-')} {kept[name]}, not {value}. Resume with the same."
+                    f"{out} began with {name.replace('_', '-')} {stored[name]}, not {value}. Resume with the same."
                 )
-        if job.parties == kept["parties"]:
+        if job.parties == stored["parties"]:
             return job, identity
     elif any((out / name).exists() for name in (PLAN, CHECKPOINT, RESULT)):
         raise UserError(f"{out} holds a run already. Give --resume to go on with it, or another --out.")
-    job = Job.of(parties=parties, **settings)
+    job = FederationJob.of(parties=parties, **settings)
     return job, _new_identity(os.urandom(8).hex(), job)
 
 
-def _scoring_job(run: Path, parties: Sequence[str], settings: dict[str, Any]) -> tuple[Job, dict[str, Any]]:
+def _scoring_job(run: Path, parties: Sequence[str], settings: dict[str, Any]) -> tuple[FederationJob, dict[str, Any]]:
     plan, trained = load_plan(run), storage.read_json(run / IDENTITY, FORMAT_VERSION)
     if others := [name for name, value in settings.items() if name != "to" and value is not None]:
         raise UserError(f"Scoring takes its settings from {run}. Leave out --{others[0].replace('_', '-')}.")
-    job = Job.of(**trained["job"] | {"to": settings["to"]})
+    job = FederationJob.of(**trained["job"] | {"to": settings["to"]})
     if strangers := set(parties) - set(job.parties):
         raise UserError(f"{min(strangers)} took no part in {run}, whose parties are {', '.join(job.parties)}.")
     present = (

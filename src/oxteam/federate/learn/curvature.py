@@ -29,10 +29,12 @@ def gram(inputs: Matrix, weights: Array) -> Array:
     return total
 
 
-def steepest(times: Callable[[Array], Array], diagonal: Array, start: Array | None) -> tuple[Array, Array]:
+def largest_eigenvalue(
+    hessian_product: Callable[[Array], Array], diagonal: Array, start: Array | None
+) -> tuple[Array, Array]:
     """For each output, the largest eigenvalue of the Hessian over its `diagonal`, and a vector to start from next."""
     root = np.sqrt(diagonal)
     vector = 1 + np.random.default_rng(0).standard_normal(diagonal.shape) if start is None else start
     for _ in range(12 if start is None else 2):
-        vector = times(vector / np.maximum(np.linalg.norm(vector, axis=0), 1e-30) / root) / root
+        vector = hessian_product(vector / np.maximum(np.linalg.norm(vector, axis=0), 1e-30) / root) / root
     return np.maximum(1, 1.05 * np.linalg.norm(vector, axis=0)), vector

@@ -12,7 +12,7 @@ _HIDDEN_DECAY = 10  # times the linear part's, so that the hidden layer learns o
 _MOST_WEIGHTS = 50_000_000
 
 
-class Dense:
+class NumpyMlp:
     """A linear term plus one hidden layer of ReLUs, which may have no units. Its outputs begin at zero."""
 
     rate = 0.01
@@ -33,16 +33,18 @@ class Dense:
         self._inputs, self._active = inputs, np.maximum(inputs @ self._hidden, 0)
         return inputs @ self._linear + self._active @ self._output
 
-    def backward(self, slopes: Array) -> Array:
+    def backward(self, output_grads: Array) -> Array:
         linear, hidden, output = self._layers(self._gradient)
         transposed = self._inputs.T
-        linear[:], hidden[:], output[:] = transposed @ slopes, transposed @ self._inner(slopes), self._active.T @ slopes
+        linear[:], hidden[:] = transposed @ output_grads, transposed @ self._inner(output_grads)
+        output[:] = self._active.T @ output_grads
         return self._gradient
 
-    def squared_norms(self, slopes: Array) -> Array:
-        """Of each row's own gradient, which for a dense layer is an outer product."""
+    def squared_norms(self, output_grads: Array) -> Array:
+        """The squared norm of each row's own gradient, which for a dense layer is an outer product."""
         inputs, outer, inner, active = (
-            squares(values).sum(axis=1) for values in (self._inputs, slopes, self._inner(slopes), self._active)
+            squares(values).sum(axis=1)
+            for values in (self._inputs, output_grads, self._inner(output_grads), self._active)
         )
         return inputs * (outer + inner) + active * outer
 
@@ -53,8 +55,8 @@ class Dense:
         for name, layer in self.state(self.weights).items():
             layer[:] = state[name]
 
-    def _inner(self, slopes: Array) -> Array:
-        return np.dot(slopes, self._output.T) * (self._active > 0)
+    def _inner(self, output_grads: Array) -> Array:
+        return np.dot(output_grads, self._output.T) * (self._active > 0)
 
     def _layers(self, flat: Array) -> list[Array]:
         ends = np.cumsum([0, *(rows * columns for rows, columns in self._shapes.values())])

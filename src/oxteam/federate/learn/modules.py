@@ -37,7 +37,7 @@ def build(factory: str | Callable[..., Any], inputs: int, outputs: int, seed: in
     return module
 
 
-class Flat:
+class FlatModule:
     """The module's trainable parameters become views of `weights`, the shared ones first."""
 
     rate = 0.003
@@ -77,7 +77,7 @@ class Flat:
         return {name: part.reshape(one.shape) for (name, one), part in zip(self.parameters.items(), parts, strict=True)}
 
 
-class OnTable(Flat):
+class TableModule(FlatModule):
     """A module from prepared columns, (rows, inputs), to (rows, outputs)."""
 
     def __init__(self, module: torch.nn.Module, outputs: int, personal: Sequence[str]) -> None:
@@ -93,7 +93,7 @@ class OnTable(Flat):
             raise UserError(f"The module returned the shape {shape}, where {(len(dense), self._outputs)} is needed.")
         return np.asarray(self._result.detach().numpy()).reshape(len(dense), self._outputs)
 
-    def backward(self, slopes: Array) -> Array:
+    def backward(self, output_grads: Array) -> Array:
         self.gradient[:] = 0
-        self._result.backward(torch.from_numpy(slopes).reshape(self._result.shape))
+        self._result.backward(torch.from_numpy(output_grads).reshape(self._result.shape))
         return self.gradient

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from oxteam.federate.net.wire import Array, Arrays
-from oxteam.federate.tasks import Task
+from oxteam.federate.tasks import LabelTask
 
 Matrix = Any  # a NumPy array or a SciPy CSR array, whose last column is all ones
 Rows = Array | slice
@@ -23,16 +23,16 @@ class Examples:
     rows: Array  # in the party's file
 
     def batches(self, size: int, seed: int) -> list[Array]:
-        """By the seed and the file's order alone, not by the secret order that the rows are in."""
+        """Determined by the seed and the file's order, and not by the secret order of the rows, so that runs repeat."""
         draws = np.random.default_rng(seed).random(self.rows.max() + 1)
         return np.array_split(np.argsort(draws[self.rows], kind="stable"), -(-len(self.rows) // size))
 
 
 @dataclass(frozen=True)
-class Exact:
+class ExactLoss:
     """The loss itself, for a party that has the labels and all the blocks of its rows."""
 
-    task: Task
+    task: LabelTask
     targets: Array
 
     def value(self, outputs: Array) -> float:
@@ -46,25 +46,25 @@ class Exact:
 
 
 @dataclass(frozen=True)
-class Surrogate:
-    """A parabola that stands in for the loss, around the outputs that the owner of the labels last saw."""
+class QuadraticSurrogate:
+    """For a party without the labels: a quadratic approximation of the loss around its last outputs, `anchor`."""
 
     anchor: Array
-    slope: Array
-    bend: Array
+    output_grad: Array
+    hessian: Array
 
     def value(self, outputs: Array) -> float:
-        move = outputs - self.anchor
-        return float((move * (self.slope + self.bend * move / 2)).sum())
+        update = outputs - self.anchor
+        return float((update * (self.output_grad + self.hessian * update / 2)).sum())
 
     def gradient(self, outputs: Array, rows: Rows = ALL) -> Array:
-        return self.slope[rows] + self.bend[rows] * (outputs - self.anchor[rows])
+        return self.output_grad[rows] + self.hessian[rows] * (outputs - self.anchor[rows])
 
     def curvature(self, outputs: Array) -> Array:
-        return self.bend
+        return self.hessian
 
 
-Loss = Exact | Surrogate
+Loss = ExactLoss | QuadraticSurrogate
 
 
 @dataclass(frozen=True)
@@ -83,49 +83,49 @@ class Penalty:
         return self.ridge * weights - self.pull
 
 
-def shrink(values: Array, by: Array) -> Array:
+def soft_threshold(values: Array, by: Array) -> Array:
     """The proximal step of L1, which gives exact zeros."""
     return values - np.minimum(np.maximum(values, -by), by)
 
 
 @dataclass(frozen=True)
-class Course:
+class FitConfig:
     """How to fit. Lists are by task."""
 
-    tasks: list[Task]
+    tasks: list[LabelTask]
     totals: list[int]  # training rows, over all parties
     l1: list[float]
     l2: list[float]
     algorithm: str
-    shares: dict[str, float]  # for each piece that is shared, this party's share of the rows that train it
+    shares: dict[str, float]  # for each parameter that is shared, this party's share of the rows that train it
     proximal: float
     lr: float | None
     seed: int
 
 
-class Learner(Protocol):
-    """A party's part of the model. Shared pieces are flat, and are given as offsets from where they began."""
+class LocalLearner(Protocol):
+    """A party's part of the model. Shared parameters are flat, and are given as offsets from their initial values."""
 
     def sizes(self) -> dict[str, int]:
-        """Of the shared pieces."""
+        """Of the shared parameters."""
 
-    def origins(self) -> Arrays:
-        """Where the shared pieces began, unless that is zero."""
+    def initial_values(self) -> Arrays:
+        """Of the shared parameters, unless they are zero."""
 
     def begin(self, given: Arrays) -> None:
         """Take what the parties agreed on before the first round."""
 
-    def adopt(self, shared: Arrays) -> None: ...
+    def set_shared(self, shared: Arrays) -> None: ...
 
-    def improve(self, losses: Mapping[int, Loss], turn: int, rounds: int) -> Arrays:
-        """One step of local work in round `turn`. Returns a contribution to each shared piece."""
+    def local_step(self, losses: Mapping[int, Loss], round_number: int, rounds: int) -> Arrays:
+        """One step of local training. Returns this party's contribution to each shared parameter."""
 
-    def bends(self) -> Arrays:
+    def curvatures(self) -> Arrays:
         """The loss's curvature along each shared weight, up to a factor."""
 
     def penalty(self) -> float: ...
 
     def state(self) -> Arrays:
-        """With the shared pieces as last adopted."""
+        """With the shared parameters as `set_shared` last set them."""
 
     def load(self, state: Arrays) -> None: ...

@@ -22,7 +22,7 @@ def address(host: str, port: int) -> str:
 
 
 def printable(text: str) -> str:
-    """Another's words, made safe for a terminal."""
+    """Text from a peer, made safe for a terminal."""
     return "".join(letter if letter.isprintable() or letter == "\n" else "?" for letter in text)
 
 

@@ -19,7 +19,7 @@ from oxteam.federate.net import CHANNEL_OPTIONS, SECRET_HEADER, SERVICE, address
 from oxteam.federate.net.wire import MAX_MESSAGE, SMALL, Malformed, Message, frames, messages
 
 
-class Unreachable(Exception):
+class CoordinatorUnreachable(Exception):
     """The coordinator does not answer, or has gone. It may come back."""
 
 
@@ -30,7 +30,7 @@ def read_invite(given: str) -> tls.Invite:
     raise UserError("That is not a whole invite, nor a file with one. Copy all of what the coordinator printed.")
 
 
-class Line:
+class FederationClient:
     def __init__(self, invite: tls.Invite) -> None:
         certificate = _pinned_certificate(invite)
         name = x509.load_der_x509_certificate(certificate).subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
@@ -43,15 +43,15 @@ class Line:
             ("grpc.service_config_disable_resolution", 1),
         ]
         self._channel = grpc.secure_channel(address(invite.host, invite.port), keys, options)
-        self._pass = [(SECRET_HEADER, invite.secret.hex())]
+        self._metadata = [(SECRET_HEADER, invite.secret.hex())]
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
 
     def terms(self) -> Message:
-        call = self._channel.unary_stream(f"/{SERVICE}/Terms")(b"", metadata=self._pass, timeout=30)
+        call = self._channel.unary_stream(f"/{SERVICE}/Terms")(b"", metadata=self._metadata, timeout=30)
         return next(_incoming(call, SMALL))
 
     def requests(self) -> Iterator[Message]:
-        call = self._channel.stream_stream(f"/{SERVICE}/Work")(iter(self._outbox.get, None), metadata=self._pass)
+        call = self._channel.stream_stream(f"/{SERVICE}/Work")(iter(self._outbox.get, None), metadata=self._metadata)
         return _incoming(call, MAX_MESSAGE)
 
     def send(self, message: Message, log: Path | None = None) -> None:
@@ -61,10 +61,10 @@ class Line:
         for frame in frames(message):
             self._outbox.put(frame)
 
-    def hang_up(self, requests: Iterator[Message]) -> None:
-        """The requests end once the coordinator has read all that was sent."""
+    def finish_sending(self, requests: Iterator[Message]) -> None:
+        """Close the outgoing stream, and wait until the coordinator has read it all and closed its own."""
         self._outbox.put(None)
-        with suppress(Unreachable, Malformed):
+        with suppress(CoordinatorUnreachable, Malformed):
             list(requests)
 
     def close(self) -> None:
@@ -78,8 +78,8 @@ def _incoming(call: Any, limit: int) -> Iterator[Message]:
     except grpc.RpcError as error:
         if error.code() == grpc.StatusCode.UNAUTHENTICATED:
             raise UserError("The coordinator does not know this invite. Ask it for a new one.") from error
-        raise Unreachable(error.code().name.lower()) from error
-    raise Unreachable("it hung up")
+        raise CoordinatorUnreachable(error.code().name.lower()) from error
+    raise CoordinatorUnreachable("it hung up")
 
 
 def _pinned_certificate(invite: tls.Invite) -> bytes:
@@ -93,7 +93,7 @@ def _pinned_certificate(invite: tls.Invite) -> bytes:
             "Nothing was sent. Ask for a new invite."
         ) from error
     except OSError as error:
-        raise Unreachable(error.strerror or str(error)) from error
+        raise CoordinatorUnreachable(error.strerror or str(error)) from error
 
 
 def _log_line(message: Message) -> str:

@@ -1,28 +1,28 @@
-"""Arrays that are sent again and again. Both ends of a connection keep the same copy of each, which begins at zero."""
+"""Arrays that are sent repeatedly. Both ends of a connection keep the same copy of each, which begins at zero."""
 
 import numpy as np
 
-from oxteam.federate.job import Job
+from oxteam.federate.job import FederationJob
 from oxteam.federate.net.wire import Array, Arrays, Malformed, Message
 
-_STEP_CURVATURE = 0.04  # about what a party's step adds to a row's own, so that no row counts as wholly flat
+_STEP_CURVATURE = 0.04  # roughly what a party's step adds to a row's curvature; keeps the inverse finite
 _HINT_SPAN = 64  # weights that share one byte of curvature
 
 
-class Streams:
-    def __init__(self, job: Job, relays: bool = False) -> None:
+class DeltaStreams:
+    def __init__(self, job: FederationJob, relays: bool = False) -> None:
         """`relays`: this is the coordinator's end."""
         self._job, self._plain, self._relays = job, job.compress == job.codec == "none", relays
-        self.weighs = job.compress == "loss-aware"  # whether `pack` has a use for curvature
+        self.uses_curvature = job.compress == "loss-aware"  # whether `pack` has a use for curvature
         self._sent: Arrays = {}
         self._received: Arrays = {}
-        self._senders: Arrays = {}
+        self._encoders: Arrays = {}
 
-    def pack(self, name: str, values: Array, bend: Array = 1.0, whole: bool = False) -> Arrays:
-        """What to put in a message. Nothing, if the other end has all that matters.
+    def pack(self, name: str, values: Array, curvature: Array = 1.0, whole: bool = False) -> Arrays:
+        """The arrays to put in a message: none if the other end's copy is close enough.
 
-        Weights travel flat, and rows' values as a matrix. `bend` is the loss's curvature along each value.
-        `whole` holds nothing back, for an end that has just come.
+        Weights are flat, and rows' values are a matrix. `curvature` is the loss's, along each value. `whole` sends
+        every entry, for an end that has just connected.
         """
         if self._plain:
             values = values.astype(np.float32)
@@ -32,14 +32,14 @@ class Streams:
             return {name: values}
         from oxteam.codecs import delta, loss_aware
 
-        if name not in self._senders:
-            thrift = (
+        if name not in self._encoders:
+            policy = (
                 loss_aware.WEIGHTS if values.ndim == 1 else loss_aware.RELAYED_ROWS if self._relays else loss_aware.ROWS
             )
-            rule = delta.new_rule(self._job.compress, self._job.compress_level, thrift)
-            self._senders[name] = delta.Sender(values.size, rule, self._job.codec)
-        packet = self._senders[name].encode(values.ravel(), np.ravel(bend), whole)
-        self._sent[name] = self._senders[name].copy.reshape(values.shape)
+            rule = delta.new_rule(self._job.compress, self._job.compress_level, policy)
+            self._encoders[name] = delta.DeltaEncoder(values.size, rule, self._job.codec)
+        packet = self._encoders[name].encode(values.ravel(), np.ravel(curvature), whole)
+        self._sent[name] = self._encoders[name].copy.reshape(values.shape)
         return {} if packet is None else {name: packet}
 
     def unpack(self, message: Message, name: str, shape: tuple[int, ...]) -> Array:
@@ -65,19 +65,19 @@ class Streams:
             raise Malformed(f"its {name} cannot be decoded: {error}") from error
 
 
-def residual_bend(curvature: Array) -> Array:
-    """An error e in a residual moves the others' outputs by e / curvature, and so costs e^2 / 2 curvature."""
+def residual_curvature(curvature: Array) -> Array:
+    """An error e in a residual shifts the passive parties' outputs by e / curvature, and costs e^2 / (2 curvature)."""
     return 1 / (curvature + _STEP_CURVATURE)
 
 
-def pack_hint(piece: str, bend: Array) -> Arrays:
-    """A piece's curvature, coarsely and up to a factor, for the coordinator, which has no data to find it from."""
-    means = np.add.reduceat(bend, np.arange(0, len(bend), _HINT_SPAN), dtype=np.float64) + 1e-30
-    return {f"hint/{piece}": np.minimum(np.log2(means.max() / means), 30).astype(np.uint8)}
+def pack_hint(param: str, curvature: Array) -> Arrays:
+    """A coarse summary of a parameter's curvature, for the coordinator, which has no data to compute it from."""
+    means = np.add.reduceat(curvature, np.arange(0, len(curvature), _HINT_SPAN), dtype=np.float64) + 1e-30
+    return {f"hint/{param}": np.minimum(np.log2(means.max() / means), 30).astype(np.uint8)}
 
 
-def unpack_hint(message: Message, piece: str, size: int) -> Array | None:
-    if f"hint/{piece}" not in message.arrays:
+def unpack_hint(message: Message, param: str, size: int) -> Array | None:
+    if f"hint/{param}" not in message.arrays:
         return None
-    halvings = message.array(f"hint/{piece}", np.uint8, (-(-size // _HINT_SPAN),))
+    halvings = message.array(f"hint/{param}", np.uint8, (-(-size // _HINT_SPAN),))
     return np.repeat(0.5 ** halvings.astype(np.float32), _HINT_SPAN)[:size]

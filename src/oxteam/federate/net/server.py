@@ -18,23 +18,23 @@ from oxteam.federate.net import CHANNEL_OPTIONS, SECRET_HEADER, SERVICE, address
 from oxteam.federate.net.wire import SMALL, Malformed, Message, frames, messages
 
 _HELLO_LIMIT = 16 * SMALL
-_FIRST_NOTICE, _NEXT_NOTICE = 3.0, 30.0  # seconds of silence before the hub says whom it awaits
+_FIRST_NOTICE, _NEXT_NOTICE = 3.0, 30.0  # seconds of silence before the server says whom it waits for
 
 
-class Lost(Exception):
+class PartyLeft(Exception):
     """A party left during an exchange that needs it. The exchange begins again when it is back."""
 
 
 @contextmanager
-def blaming(name: str) -> Iterator[None]:
-    """Around the reading of a party's message, whose fields may have any shape."""
+def validating(name: str) -> Iterator[None]:
+    """Turn any error in reading a party's message, whose fields may have any shape, into one that names the party."""
     try:
         yield
     except (Malformed, LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise UserError(f"{name} sent a message that was refused: {error}. Check its data and its oxteam.") from error
 
 
-class Link:
+class Connection:
     """One connection of one party, which answers requests in their order."""
 
     def __init__(self, name: str, sent: Counter[str]) -> None:
@@ -43,32 +43,32 @@ class Link:
         self.awaited: deque[tuple[str, int]] = deque([("hello", _HELLO_LIMIT)])
         self._sent = sent
 
-    def tell(self, message: Message) -> None:
+    def send(self, message: Message) -> None:
         for frame in frames(message):
             self._sent[self.name] += len(frame)
             self.outbox.put(frame)
 
-    def ask(self, message: Message, room: int = 0) -> None:
-        """The reply's arrays may take `room` bytes."""
-        self.awaited.append((message.kind, SMALL + room))
-        self.tell(message)
+    def ask(self, message: Message, max_bytes: int = 0) -> None:
+        """The reply's arrays may take `max_bytes` bytes."""
+        self.awaited.append((message.kind, SMALL + max_bytes))
+        self.send(message)
 
     def close(self, reason: str | None = None) -> None:
         if reason:
-            self.tell(Message("stop", {"reason": reason}))
+            self.send(Message("stop", {"reason": reason}))
         self.outbox.put(None)
 
 
-class Hub:
+class FederationServer:
     def __init__(self, secrets: Mapping[str, str], say: Callable[[str], None], timeout: float | None) -> None:
-        self.links: dict[str, Link] = {}
+        self.connections: dict[str, Connection] = {}
         self.sent: Counter[str] = Counter()
         self.received: Counter[str] = Counter()
-        self.admit: Callable[[Link], bool] = lambda link: True
+        self.admit: Callable[[Connection], bool] = lambda connection: True
         self.say, self._secrets, self._timeout = say, secrets, timeout
-        self._events: queue.SimpleQueue[tuple[Link, Message | Malformed | None] | Exception] = queue.SimpleQueue()
-        self._opened: set[Link] = set()
-        self._farewell: str | None = None
+        self._events: queue.SimpleQueue[tuple[Connection, Message | Malformed | None] | Exception] = queue.SimpleQueue()
+        self._opened: set[Connection] = set()
+        self._stop_reason: str | None = None
         self._quiet_since, self._notice = time.monotonic(), _FIRST_NOTICE
 
     def listen(self, host: str, port: int, authority: tls.Authority, terms: dict[str, Any]) -> int:
@@ -79,7 +79,7 @@ class Hub:
 
         methods = {
             "Terms": grpc.unary_stream_rpc_method_handler(read_terms),
-            "Work": grpc.stream_stream_rpc_method_handler(self._converse),
+            "Work": grpc.stream_stream_rpc_method_handler(self._serve_stream),
         }
         self._pool = ThreadPoolExecutor(3 * len(self._secrets) + 4)
         handlers = [grpc.method_handlers_generic_handler(SERVICE, methods)]
@@ -97,10 +97,10 @@ class Hub:
 
     def close(self, reason: str | None) -> None:
         """With no reason, parties that are not done keep dialling, for a coordinator that resumes."""
-        self._farewell = reason
+        self._stop_reason = reason
         self.interrupt(UserError("The coordinator was closed."))  # for a thread that still waits
-        for link in list(self._opened):
-            link.close(reason)
+        for connection in list(self._opened):
+            connection.close(reason)
         self._server.stop(2).wait()
         self._pool.shutdown()
 
@@ -108,49 +108,53 @@ class Hub:
         """From any thread: have the coordinator raise `error`."""
         self._events.put(error)
 
-    def next(self, awaited: Iterable[str], until: float | None = None) -> tuple[Link, Message] | None:
+    def next(self, awaited: Iterable[str], until: float | None = None) -> tuple[Connection, Message] | None:
         """The next reply. None when a party has come or gone instead, or at the moment `until`."""
         if (event := self._wait(list(awaited), until)) is None:
             return None
         if isinstance(event, Exception):
             raise event
-        link, message = event
-        current = self.links.get(link.name) is link
+        connection, message = event
+        current = self.connections.get(connection.name) is connection
         if isinstance(message, Malformed):
-            with blaming(link.name):
+            with validating(connection.name):
                 raise message
         if message is None:
             if current:
-                del self.links[link.name]
-                if not link.done:
-                    self.say(f"{link.name} has left.")
+                del self.connections[connection.name]
+                if not connection.done:
+                    self.say(f"{connection.name} has left.")
         elif message.kind == "refusal":
-            raise UserError(f"{link.name} cannot go on: {printable(str(message.fields.get('reason'))[:1000])}")
+            raise UserError(f"{connection.name} cannot go on: {printable(str(message.fields.get('reason'))[:1000])}")
         elif message.kind == "hello":
-            self._welcome(link, message)
+            self._register(connection, message)
         elif current:
-            link.done = message.kind == "finish"
-            return link, message
+            connection.done = message.kind == "finish"
+            return connection, message
         return None
 
     def wait_for(self, names: Iterable[str]) -> None:
-        while missing := [name for name in names if name not in self.links]:
+        while missing := [name for name in names if name not in self.connections]:
             self.next(missing)
 
-    def gather(self, requests: Mapping[str, Message], room: int = 0) -> dict[str, Message]:
-        """The replies of those that stay long enough to give one. No other request may be open."""
-        asked = {name: self.links[name] for name in requests if name in self.links}
-        for name, link in asked.items():
-            link.ask(requests[name], room)
+    def gather(self, requests: Mapping[str, Message], max_bytes: int = 0) -> dict[str, Message]:
+        """Ask, and return the replies of the parties that stay connected. No other request may be open."""
+        asked = {name: self.connections[name] for name in requests if name in self.connections}
+        for name, connection in asked.items():
+            connection.ask(requests[name], max_bytes)
         replies: dict[str, Message] = {}
-        while left := [name for name, link in asked.items() if name not in replies and self.links.get(name) is link]:
+        while left := [
+            name
+            for name, connection in asked.items()
+            if name not in replies and self.connections.get(name) is connection
+        ]:
             if reply := self.next(left):
                 replies[reply[0].name] = reply[1]
         return {name: replies[name] for name in requests if name in replies}
 
-    def gather_all(self, requests: Mapping[str, Message], room: int = 0) -> dict[str, Message]:
-        if len(replies := self.gather(requests, room)) < len(requests):
-            raise Lost
+    def gather_all(self, requests: Mapping[str, Message], max_bytes: int = 0) -> dict[str, Message]:
+        if len(replies := self.gather(requests, max_bytes)) < len(requests):
+            raise PartyLeft
         return replies
 
     def _wait(self, awaited: list[str], until: float | None) -> Any:
@@ -163,48 +167,52 @@ class Hub:
             if until is not None and time.monotonic() >= until:
                 return None
             quiet = time.monotonic() - self._quiet_since
-            whom = some([f"{name} ({'at work' if name in self.links else 'not connected'})" for name in awaited], 10)
+            names_text = some(
+                [f"{name} ({'at work' if name in self.connections else 'not connected'})" for name in awaited], 10
+            )
             if self._timeout is not None and quiet > self._timeout:
-                raise UserError(f"Gave up after waiting {self._timeout:g} s for {whom}.")
+                raise UserError(f"Gave up after waiting {self._timeout:g} s for {names_text}.")
             if quiet > self._notice:
-                self.say(f"Waiting for {whom}.")
+                self.say(f"Waiting for {names_text}.")
                 self._notice += _NEXT_NOTICE
 
-    def _welcome(self, link: Link, hello: Message) -> None:
-        link.hello = hello
-        if self.admit(link):
-            if older := self.links.get(link.name):
-                older.close(f"Another process has joined with the invite of {link.name}.")
-            self.links[link.name] = link
-            self.say(f"{link.name} has joined.")
+    def _register(self, connection: Connection, hello: Message) -> None:
+        connection.hello = hello
+        if self.admit(connection):
+            if older := self.connections.get(connection.name):
+                older.close(f"Another process has joined with the invite of {connection.name}.")
+            self.connections[connection.name] = connection
+            self.say(f"{connection.name} has joined.")
 
     def _caller(self, context: Any) -> str:
-        shown = str(dict(context.invocation_metadata()).get(SECRET_HEADER, "")).encode()
-        known = [name for name, secret in self._secrets.items() if hmac.compare_digest(secret.encode(), shown)]
+        presented = str(dict(context.invocation_metadata()).get(SECRET_HEADER, "")).encode()
+        known = [name for name, secret in self._secrets.items() if hmac.compare_digest(secret.encode(), presented)]
         if not known:
             context.abort(grpc.StatusCode.UNAUTHENTICATED, "unknown invite")
         return known[0]
 
-    def _converse(self, incoming: Iterator[bytes], context: Any) -> Iterator[bytes]:
-        link = Link(self._caller(context), self.sent)
-        self._opened.add(link)
-        if self._farewell:
-            link.close(self._farewell)
-        threading.Thread(target=self._read, args=(link, incoming), daemon=True).start()
-        yield from iter(link.outbox.get, None)
+    def _serve_stream(self, incoming: Iterator[bytes], context: Any) -> Iterator[bytes]:
+        connection = Connection(self._caller(context), self.sent)
+        self._opened.add(connection)
+        if self._stop_reason:
+            connection.close(self._stop_reason)
+        threading.Thread(target=self._read, args=(connection, incoming), daemon=True).start()
+        yield from iter(connection.outbox.get, None)
 
-    def _read(self, link: Link, incoming: Iterator[bytes]) -> None:
+    def _read(self, connection: Connection, incoming: Iterator[bytes]) -> None:
         try:
-            for message, size in messages(incoming, lambda: link.awaited[0][1] if link.awaited else SMALL):
-                self.received[link.name] += size
-                if message.kind != "refusal" and not (link.awaited and link.awaited.popleft()[0] == message.kind):
+            for message, size in messages(incoming, lambda: connection.awaited[0][1] if connection.awaited else SMALL):
+                self.received[connection.name] += size
+                if message.kind != "refusal" and not (
+                    connection.awaited and connection.awaited.popleft()[0] == message.kind
+                ):
                     raise Malformed(f"nobody asked for {message.kind[:40]!r}")
-                self._events.put((link, message))
+                self._events.put((connection, message))
         except Malformed as error:
-            self._events.put((link, error))
+            self._events.put((connection, error))
             return
         except grpc.RpcError:
             pass
-        self._events.put((link, None))
-        self._opened.discard(link)
-        link.close()
+        self._events.put((connection, None))
+        self._opened.discard(connection)
+        connection.close()

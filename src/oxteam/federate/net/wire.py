@@ -1,4 +1,7 @@
-"""A message is JSON and safetensors, cut into frames. Its size is known, and checked, at the first frame."""
+"""A message is JSON and safetensors, cut into frames. Its size is known, and checked, at the first frame.
+
+Kinds and field names are fixed by `job.PROTOCOL` and stored in plans. party/participant.py maps kinds to methods.
+"""
 
 import json
 import struct
@@ -11,12 +14,12 @@ from typing import Any, NoReturn, TypeAlias, TypeVar
 import numpy as np
 import safetensors.numpy
 
-Array: TypeAlias = Any  # of NumPy, whose own types lose track in most arithmetic
+Array: TypeAlias = Any  # a NumPy array; NumPy's own types do not survive most arithmetic
 Arrays = dict[str, Any]
 T = TypeVar("T")
 
 MAX_MESSAGE = 1_000_000_000
-SMALL = 1_000_000  # room for any message's fields
+SMALL = 1_000_000  # bytes; enough for any message's JSON fields
 LARGEST_VALUE = 1e9  # of a prediction or a parameter; inputs and targets are standardised
 _FRAME = 1_000_000
 _SIZES = struct.Struct("<II")  # of the JSON and of the tensors

@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 
 from oxteam.errors import UserError, count, some
-from oxteam.federate.job import Job
+from oxteam.federate.job import FederationJob
 from oxteam.federate.layout import EMPTY, NUMBERS, TEXT
 from oxteam.federate.net.wire import Array
 from oxteam.federate.party.options import Party, Refusal
-from oxteam.federate.tasks import MAX_CLASSES, Task
+from oxteam.federate.tasks import MAX_CLASSES, LabelTask
 from oxteam.tables.column import Column
 from oxteam.tables.rows import LIBSVM_LABEL, column_key
 from oxteam.tables.table import Table, from_memory, read_table
 
-_MOST_NUMBERED_CLASSES = 20  # more distinct whole numbers than this are a quantity
+_MOST_NUMBERED_CLASSES = 20  # a label with more distinct whole numbers than this is regressed
 
 
 def open_table(data: Any) -> Table:
@@ -49,8 +49,8 @@ class Labels:
         if self.classes and len(self.classes) > MAX_CLASSES:
             raise UserError(f"The label {column.name} has {len(self.classes):,} classes; the limit is {MAX_CLASSES}.")
 
-    def targets(self, task: Task) -> Array:
-        """For every row. Those with no label get any."""
+    def targets(self, task: LabelTask) -> Array:
+        """For every row. Rows without a label get arbitrary targets."""
         if not task.classes:
             assert self.numbers is not None
             return np.nan_to_num((self.numbers[:, None] - task.centre) / task.scale)
@@ -59,14 +59,14 @@ class Labels:
         return np.eye(len(task.classes))[chosen, -task.width :]
 
 
-class Holding:
-    def __init__(self, party: Party, job: Job) -> None:
+class PartyDataset:
+    def __init__(self, party: Party, job: FederationJob) -> None:
         self.table = table = open_table(party.data)
         self._job, self._numbers = job, dict[str, Array | None]()
         columns, tasks = dict(table.columns), job.tasks
         if table.sparse is not None:
             first = columns.pop(LIBSVM_LABEL)
-            columns |= {tasks[0]: first} if np.any(first.numbers()) else {}  # a column of zeros only holds the place
+            columns |= {tasks[0]: first} if np.any(first.numbers()) else {}  # all zeros means no labels
         id_key = column_key(job.id_column or "id")
         if job.id_column and id_key not in columns and table.sparse is None:
             raise UserError(
@@ -110,7 +110,7 @@ class Holding:
             )
 
     def held_out(self) -> Array:
-        """By the id where there is one, so that neither the order of the rows nor their owner matters."""
+        """Which rows are held out. Chosen by a hash of the id if there is one, so that all parties choose alike."""
         job, rows = self._job, self.table.rows
         if job.held_out_last:
             return np.arange(rows) >= rows - job.held_out_last

@@ -1,4 +1,4 @@
-"""`join`: read the job, approve it, and answer requests until the end, dialling again when the line drops."""
+"""`join`: read the job, approve it, and answer requests until the end, reconnecting when the connection drops."""
 
 import os
 import time
@@ -9,44 +9,42 @@ from typing import Any
 
 from oxteam import tls
 from oxteam.errors import UserError
-from oxteam.federate.job import PROTOCOL, Job
+from oxteam.federate.job import PROTOCOL, FederationJob, StrPath
 from oxteam.federate.net import address, printable, teller
-from oxteam.federate.net.client import Line, Unreachable, read_invite
+from oxteam.federate.net.client import CoordinatorUnreachable, FederationClient, read_invite
 from oxteam.federate.net.wire import Malformed, Message
 from oxteam.federate.party.disclosure import disclose
-from oxteam.federate.party.folder import LOG, PREDICTIONS, Folder
+from oxteam.federate.party.folder import LOG, PREDICTIONS, PartyFolder
 from oxteam.federate.party.options import Party, Refusal, as_party
 from oxteam.federate.party.own_model import OwnTrainer
-from oxteam.federate.party.participant import Member
-from oxteam.federate.party.scoring import Scorer
-from oxteam.federate.party.table_party import Site, Terms
+from oxteam.federate.party.participant import Participant
+from oxteam.federate.party.scoring import TableScorer
+from oxteam.federate.party.table_party import TableParty, Terms
 from oxteam.federate.party.training import TableTrainer
 
-Place = str | os.PathLike[str]
 
-
-class Stopped(UserError):
+class RunStopped(UserError):
     """The coordinator ended the run."""
 
 
-def dry_run(invite: Place, data: Any, *, timeout: float = 10) -> dict[str, str]:
+def dry_run(invite: StrPath, data: Any, *, timeout: float = 10) -> dict[str, str]:
     """What joining would send and to whom, as `statement`, and the `hash` to approve. Nothing of the data is sent."""
-    dialler = _Dialler(read_invite(os.fspath(invite)), timeout, lambda _: None)
-    line, terms = dialler.dial()
-    line.close()
+    connector = _Connector(read_invite(os.fspath(invite)), timeout, lambda _: None)
+    client, terms = connector.connect()
+    client.close()
     party = as_party(data)
-    site = Site(party, terms, bytes(32)) if isinstance(party, Party) else OwnTrainer(party, terms, bytes(32))
-    statement, digest = _disclose(terms, site, dialler.address)
+    own = TableParty(party, terms, bytes(32)) if isinstance(party, Party) else OwnTrainer(party, terms, bytes(32))
+    statement, digest = _disclose(terms, own, connector.address)
     return {"statement": statement, "hash": digest}
 
 
 def join(
-    invite: Place,
+    invite: StrPath,
     data: Any,
     *,
     approve: str | bool | Callable[[str], bool] = False,
-    run: Place | None = None,
-    out: Place | None = None,
+    run: StrPath | None = None,
+    out: StrPath | None = None,
     log: bool = False,
     timeout: float = 600,
     progress: bool = True,
@@ -56,40 +54,40 @@ def join(
     `approve` is the hash from `dry_run`, True for any job, or a function that is shown the statement.
     """
     say = teller(progress)
-    party, dialler = as_party(data), _Dialler(read_invite(os.fspath(invite)), timeout, say)
-    line, terms = dialler.dial()
+    party, connector = as_party(data), _Connector(read_invite(os.fspath(invite)), timeout, say)
+    client, terms = connector.connect()
     path = Path(terms.name + "-federated" if run is None else run)
-    with closing(line):
-        worker: Member | Scorer
-        site: Site | OwnTrainer
+    with closing(client):
+        handler: Participant | TableScorer
+        own: TableParty | OwnTrainer
         if terms.job.to and isinstance(party, Party):
-            site = worker = Scorer(party, terms, path, path / PREDICTIONS if out is None else Path(out))
+            own = handler = TableScorer(party, terms, path, path / PREDICTIONS if out is None else Path(out))
         else:
-            folder = Folder(path, terms.federation, terms.name)
+            folder = PartyFolder(path, terms.federation, terms.name)
             trainer = (
                 TableTrainer(party, terms, folder)
                 if isinstance(party, Party)
                 else OwnTrainer(party, terms, folder.secret)
             )
-            site, worker = trainer, Member(trainer, terms, folder, say)
-        _require_approval(approve, *_disclose(terms, site, dialler.address))
+            own, handler = trainer, Participant(trainer, terms, folder, say)
+        _require_approval(approve, *_disclose(terms, own, connector.address))
         try:
-            while not _converse(line, worker, path / LOG if log else None):
+            while not _answer_requests(client, handler, path / LOG if log else None):
                 say("The line to the coordinator dropped.")
-                worker.save()
+                handler.save()
                 time.sleep(0.1)
-                line, again = dialler.dial()
+                client, again = connector.connect()
                 if again != terms:
                     raise UserError("The coordinator came back with another job. Join again to approve it.")
         finally:
-            line.close()
-            worker.save()
-    assert worker.result is not None
-    return worker.result
+            client.close()
+            handler.save()
+    assert handler.result is not None
+    return handler.result
 
 
-def _disclose(terms: Terms, site: Site | OwnTrainer, coordinator: str) -> tuple[str, str]:
-    return disclose(terms, site.offer(), coordinator, site.shared_names() if isinstance(site, OwnTrainer) else [])
+def _disclose(terms: Terms, own: TableParty | OwnTrainer, coordinator: str) -> tuple[str, str]:
+    return disclose(terms, own.info(), coordinator, own.shared_names() if isinstance(own, OwnTrainer) else [])
 
 
 def _require_approval(approve: str | bool | Callable[[str], bool], statement: str, digest: str) -> None:
@@ -103,66 +101,66 @@ def _require_approval(approve: str | bool | Callable[[str], bool], statement: st
         )
 
 
-def _converse(line: Line, worker: Member | Scorer, log: Path | None) -> bool:
-    """Whether the work was finished before the line dropped."""
-    hello, handlers = worker.greet()
-    requests = line.requests()
-    line.send(hello, log)
+def _answer_requests(client: FederationClient, handler: Participant | TableScorer, log: Path | None) -> bool:
+    """Returns whether the work was finished before the connection dropped."""
+    hello, handlers = handler.start_session()
+    requests = client.requests()
+    client.send(hello, log)
     try:
         try:
             for request in requests:
                 if request.kind == "stop":
-                    raise Stopped(f"The coordinator ended the run. {printable(request.get('reason', str))}")
+                    raise RunStopped(f"The coordinator ended the run. {printable(request.get('reason', str))}")
                 if request.kind not in handlers:
                     raise Malformed(f"{request.kind[:40]!r} is no part of this job")
                 if reply := handlers[request.kind](request):
-                    line.send(reply, log)
-                if worker.result is not None:
+                    client.send(reply, log)
+                if handler.result is not None:
                     break
         except Malformed as error:
             raise Refusal(f"It refused a request of the coordinator: {error}.") from error
-    except Unreachable:
-        line.close()
+    except CoordinatorUnreachable:
+        client.close()
         return False
     except Refusal as refusal:
-        line.send(Message("refusal", {"reason": refusal.public}), log)
-        line.hang_up(requests)
+        client.send(Message("refusal", {"reason": refusal.public}), log)
+        client.finish_sending(requests)
         raise
-    line.hang_up(requests)
+    client.finish_sending(requests)
     return True
 
 
-class _Dialler:
+class _Connector:
     def __init__(self, invite: tls.Invite, timeout: float, say: Callable[[str], None]) -> None:
         self._invite, self._timeout, self._say = invite, timeout, say
         self.address = address(invite.host, invite.port)
 
-    def dial(self) -> tuple[Line, Terms]:
-        began, pause, told = time.monotonic(), 0.05, False
+    def connect(self) -> tuple[FederationClient, Terms]:
+        began, pause, announced = time.monotonic(), 0.05, False
         while True:
             try:
                 return self._attempt()
-            except Unreachable as error:
+            except CoordinatorUnreachable as error:
                 if time.monotonic() - began > self._timeout:
                     raise UserError(
                         f"The coordinator at {self.address} does not answer ({error}). Check that it runs, and that "
                         "this machine may reach that port. Then join again."
                     ) from error
-                if not told:
+                if not announced:
                     self._say(f"Waiting for the coordinator at {self.address}.")
             time.sleep(pause)
-            pause, told = min(pause * 1.5, 2), True
+            pause, announced = min(pause * 1.5, 2), True
 
-    def _attempt(self) -> tuple[Line, Terms]:
-        line = Line(self._invite)
+    def _attempt(self) -> tuple[FederationClient, Terms]:
+        client = FederationClient(self._invite)
         try:
             with suppress(Malformed, TypeError):
-                told = line.terms()
-                if told.get("protocol", int) == PROTOCOL:
-                    job = Job.of(**told.get("job", dict))
-                    if (name := told.get("name", str)) in job.parties:
-                        return line, Terms(told.get("federation", str), name, job)
+                announced = client.terms()
+                if announced.get("protocol", int) == PROTOCOL:
+                    job = FederationJob.of(**announced.get("job", dict))
+                    if (name := announced.get("name", str)) in job.parties:
+                        return client, Terms(announced.get("federation", str), name, job)
             raise UserError("The coordinator speaks another version of the protocol. Install the same oxteam as it.")
         except BaseException:
-            line.close()
+            client.close()
             raise

@@ -1,4 +1,4 @@
-"""What a party decides for itself, and how it says no."""
+"""A party's own options, and the error with which it refuses a job."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -89,14 +89,14 @@ def _split_names(choices: object, *fields: str) -> None:
 
 
 class Refusal(UserError):
-    """An error that the coordinator is told. Any other may quote a cell, and stays with the party."""
+    """An error whose `public` part is sent to the coordinator. Other errors may quote a cell, so they are not sent."""
 
     def __init__(self, public: str, private: str = "") -> None:
         super().__init__(f"{public} {private}".strip())
         self.public = public
 
 
-def require_sound(*arrays: Array) -> None:
-    """Masks and compression would hide a NaN from the coordinator, so a party looks for itself."""
+def require_bounded(*arrays: Array) -> None:
+    """Masks and compression would hide a NaN from the coordinator, so a party checks its own values."""
     if not all(np.abs(values).max(initial=0) <= LARGEST_VALUE for values in arrays):
         raise Refusal("Its update holds NaN or a huge number, and was not sent. Lower --lr, or check its module.")

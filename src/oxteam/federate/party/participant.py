@@ -1,4 +1,4 @@
-"""A party in training, whatever its data: shared pieces, secure sums, checkpoints and the end."""
+"""A party in training, whatever its data: shared parameters, secure sums, checkpoints and the end."""
 
 import hashlib
 import time
@@ -12,94 +12,94 @@ from oxteam import storage
 from oxteam.federate import secure_aggregation
 from oxteam.federate.job import FORMAT_VERSION
 from oxteam.federate.keys import KeyPair
-from oxteam.federate.layout import Offer
-from oxteam.federate.learn.problem import Learner, Loss
-from oxteam.federate.net.delta_streams import Streams, pack_hint
+from oxteam.federate.layout import PartyInfo
+from oxteam.federate.learn.problem import LocalLearner, Loss
+from oxteam.federate.net.delta_streams import DeltaStreams, pack_hint
 from oxteam.federate.net.wire import Arrays, Malformed, Message
-from oxteam.federate.party.folder import MODEL, REPORT, RESULT, Folder
-from oxteam.federate.party.options import require_sound
+from oxteam.federate.party.folder import MODEL, REPORT, RESULT, PartyFolder
+from oxteam.federate.party.options import require_bounded
 from oxteam.federate.party.table_party import Handlers, Terms
 
 _SAVE_EVERY = 2.0  # seconds
-_HINT_STEPS = (1, 64)  # curvature changes slowly
+_HINT_STEPS = (1, 64)  # the steps that send a curvature hint; few, as curvature changes slowly
 _AFTER_PLAN = ("pieces", "origins", "energies", "start")
 _AFTER_START = ("publish", "judge", "step", "settle", "assess", "finish")
 
 
-class Trainer(Protocol):
+class PartyTrainer(Protocol):
     """What depends on the kind of data."""
 
-    channel: KeyPair
+    key_pair: KeyPair
 
     @property
-    def learner(self) -> Learner: ...
-    def offer(self) -> Offer: ...
+    def learner(self) -> LocalLearner: ...
+    def info(self) -> PartyInfo: ...
     def handlers(self) -> Handlers: ...
     def take_layout(self, layout: Message) -> None: ...
     def statistics(self) -> Arrays: ...
     def take_plan(self, plan: Message) -> None: ...
-    def energies(self) -> Arrays: ...
+    def sums_of_squares(self) -> Arrays: ...
     def describe(self) -> dict[str, Any]: ...
-    def publish(self, streams: Streams, whole: bool) -> Arrays: ...
-    def judge(self, request: Message, streams: Streams) -> Message: ...
-    def losses(self, request: Message, streams: Streams) -> dict[int, Loss]: ...
-    def standing(self) -> dict[str, float]: ...
-    def settle(self) -> Message: ...
-    def assess(self, request: Message) -> tuple[dict[str, Any], list[dict[str, Any]]]: ...
-    def remarks(self) -> dict[str, Any]: ...
+    def publish(self, streams: DeltaStreams, whole: bool) -> Arrays: ...
+    def compute_residuals(self, request: Message, streams: DeltaStreams) -> Message: ...
+    def losses(self, request: Message, streams: DeltaStreams) -> dict[int, Loss]: ...
+    def objective_terms(self) -> dict[str, float]: ...
+    def final_outputs(self) -> Message: ...
+    def evaluate(self, request: Message) -> tuple[dict[str, Any], list[dict[str, Any]]]: ...
+    def report_fields(self) -> dict[str, Any]: ...
 
 
-class Member:
-    def __init__(self, trainer: Trainer, terms: Terms, folder: Folder, say: Callable[[str], None]) -> None:
+class Participant:
+    def __init__(self, trainer: PartyTrainer, terms: Terms, folder: PartyFolder, say: Callable[[str], None]) -> None:
         self._trainer, self._terms, self._folder, self._say = trainer, terms, folder, say
         self._plan, self._started = Message(""), False
-        self._good: Arrays | None = None  # the latest state that is known to be sound, until it is saved
+        self._unsaved_state: Arrays | None = None  # the latest state that passed `require_bounded`
         self._figures: list[dict[str, Any]] = []
         self._saved_at, self._holders = 0.0, dict[str, list[str]]()
-        self._laid_out = False
+        self._has_layout = False
         self.result: dict[str, Any] | None = None
 
-    def greet(self) -> tuple[Message, Handlers]:
+    def start_session(self) -> tuple[Message, Handlers]:
         """At the start of each connection."""
-        self._streams, self._moved = Streams(self._terms.job), dict[str, Any]()
+        self._streams, self._total_updates = DeltaStreams(self._terms.job), dict[str, Any]()
         self._steps = 0  # on this connection
-        self._masker: secure_aggregation.Masker | None = None
+        self._secure_sum: secure_aggregation.SecureSumParty | None = None
         handlers: Handlers = {
             "layout": self._layout,
             "statistics": lambda request: self._summand(request, self._trainer.statistics()),
             "plan": self._take_plan,
-            "pieces": self._pieces,
-            "origins": lambda request: Message("origins", {}, self._trainer.learner.origins()),
-            "energies": lambda request: self._summand(request, self._trainer.energies()),
+            "pieces": self._params,
+            "origins": lambda request: Message("origins", {}, self._trainer.learner.initial_values()),
+            "energies": lambda request: self._summand(request, self._trainer.sums_of_squares()),
             "start": self._start,
             "deal": self._deal,
-            "reveal": lambda request: self._dealt().reveal(request.get("answered", list)),
+            "reveal": lambda request: self._current_secure_sum().reveal(request.get("answered", list)),
             "publish": lambda request: Message("publish", {}, self._trainer.publish(self._streams, True)),
-            "judge": lambda request: self._trainer.judge(request, self._streams),
+            "judge": lambda request: self._trainer.compute_residuals(request, self._streams),
             "step": self._step,
-            "settle": self._settle,
-            "assess": self._assess,
+            "settle": self._final_outputs,
+            "assess": self._evaluate,
             "finish": self._finish,
         }
         self._handlers = handlers | self._trainer.handlers()
-        return Message("hello", asdict(self._trainer.offer())), dict.fromkeys(self._handlers, self._handle)
+        return Message("hello", asdict(self._trainer.info())), dict.fromkeys(self._handlers, self._handle)
 
     def save(self) -> None:
-        if self._good is not None:
+        if self._unsaved_state is not None:
             about = {"version": FORMAT_VERSION, "federation": self._terms.federation, "name": self._terms.name}
             progress = {"figures": self._figures, "finished": self.result is not None}
             header = about | progress | self._trainer.describe()
-            storage.write_tensors(self._folder.path / MODEL, self._good, header, "numpy", private=True)
-        self._good, self._saved_at = None, time.monotonic()
+            storage.write_tensors(self._folder.path / MODEL, self._unsaved_state, header, "numpy", private=True)
+        self._unsaved_state, self._saved_at = None, time.monotonic()
 
     def _handle(self, request: Message) -> Message | None:
         needs = {**dict.fromkeys(_AFTER_PLAN, self._plan.kind), **dict.fromkeys(_AFTER_START, self._started)}
-        if not needs.get(request.kind, request.kind == "layout" or self._laid_out):
+        if not needs.get(request.kind, request.kind == "layout" or self._has_layout):
             raise Malformed(f"{request.kind!r} came out of turn")
         return self._handlers[request.kind](request)
 
     def _layout(self, layout: Message) -> None:
-        self._publics, self._laid_out = layout.get("keys", dict), True
+        self._publics, self._has_layout = layout.get("keys", dict), True
         self._holders = {block["name"]: block["holders"] for block in layout.get("blocks", list)}
         if not self._started:
             self._trainer.take_layout(layout)
@@ -110,9 +110,11 @@ class Member:
             self._plan = plan
             self._say(plan.get("layout", str))
 
-    def _pieces(self, request: Message) -> Message:
+    def _params(self, request: Message) -> Message:
         learner = self._trainer.learner
-        digests = {piece: hashlib.sha256(origin).hexdigest()[:16] for piece, origin in learner.origins().items()}
+        digests = {
+            param: hashlib.sha256(initial).hexdigest()[:16] for param, initial in learner.initial_values().items()
+        }
         return Message("pieces", {"sizes": learner.sizes(), "origins": digests})
 
     def _start(self, request: Message) -> None:
@@ -129,20 +131,20 @@ class Member:
         self._started = True
 
     def _deal(self, request: Message) -> Message:
-        self._masker = secure_aggregation.Masker(
-            self._terms.name, self._trainer.channel, self._publics, request.get("members", list)
+        self._secure_sum = secure_aggregation.SecureSumParty(
+            self._terms.name, self._trainer.key_pair, self._publics, request.get("members", list)
         )
-        return self._masker.deal()
+        return self._secure_sum.deal()
 
-    def _dealt(self) -> secure_aggregation.Masker:
-        if self._masker is None:
+    def _current_secure_sum(self) -> secure_aggregation.SecureSumParty:
+        if self._secure_sum is None:
             raise Malformed("it skipped a step of secure aggregation")
-        return self._masker
+        return self._secure_sum
 
     def _masked(self, request: Message, values: Arrays, units: tuple[float, ...]) -> Arrays:
         words = {name: secure_aggregation.to_words(one, units) for name, one in values.items()}
         holders = {name: self._holders[name.partition("/")[0]] for name in values}
-        return self._dealt().mask(words, holders, request.get("dealt", dict)) if values else {}
+        return self._current_secure_sum().mask(words, holders, request.get("dealt", dict)) if values else {}
 
     def _summand(self, request: Message, values: Arrays) -> Message:
         secure = self._terms.job.secure_aggregation
@@ -152,55 +154,55 @@ class Member:
 
     def _step(self, request: Message) -> Message:
         learner, streams = self._trainer.learner, self._streams
-        learner.adopt({piece: streams.unpack(request, piece, (size,)) for piece, size in learner.sizes().items()})
-        standing = self._trainer.standing()
-        require_sound(list(standing.values()))
-        self._good = learner.state()
+        learner.set_shared({param: streams.unpack(request, param, (size,)) for param, size in learner.sizes().items()})
+        terms = self._trainer.objective_terms()
+        require_bounded(list(terms.values()))
+        self._unsaved_state = learner.state()
         if time.monotonic() - self._saved_at > _SAVE_EVERY:
             self.save()
         losses = self._trainer.losses(request, streams)
-        contributions = learner.improve(losses, request.get("round", int), self._plan.get("rounds", int))
-        require_sound(*contributions.values())
+        contributions = learner.local_step(losses, request.get("round", int), self._plan.get("rounds", int))
+        require_bounded(*contributions.values())
         arrays = self._trainer.publish(streams, False)
         shares = self._plan.get("course", dict)["shares"]
         if self._terms.job.secure_aggregation:
-            weighted = {piece: shares[piece] * values for piece, values in contributions.items()}
-            return Message(
-                "step", standing, arrays | self._masked(request, weighted, secure_aggregation.PARAMETER_UNITS)
-            )
-        return Message("step", standing, arrays | self._packed(contributions))
+            weighted = {param: shares[param] * values for param, values in contributions.items()}
+            return Message("step", terms, arrays | self._masked(request, weighted, secure_aggregation.PARAMETER_UNITS))
+        return Message("step", terms, arrays | self._packed(contributions))
 
     def _packed(self, contributions: Arrays) -> Arrays:
         arrays, self._steps = Arrays(), self._steps + 1
-        bends = self._trainer.learner.bends() if self._streams.weighs else {}
-        for piece, values in contributions.items():
-            if not (consensus := piece in self._plan.get("consensus", list)):  # moves travel as their running total
-                values = self._moved[piece] = self._moved.get(piece, 0) + values
+        curvatures = self._trainer.learner.curvatures() if self._streams.uses_curvature else {}
+        for param, values in contributions.items():
+            if not (consensus := param in self._plan.get("consensus", list)):  # send the running total
+                values = self._total_updates[param] = self._total_updates.get(param, 0) + values
             arrays |= self._streams.pack(
-                piece, values, bend=bends.get(piece, 1.0), whole=consensus and self._steps == 1
+                param, values, curvature=curvatures.get(param, 1.0), whole=consensus and self._steps == 1
             )
-            if piece in bends and self._steps in _HINT_STEPS:
-                arrays |= pack_hint(piece, bends[piece])
+            if param in curvatures and self._steps in _HINT_STEPS:
+                arrays |= pack_hint(param, curvatures[param])
         return arrays
 
-    def _settle(self, request: Message) -> Message:
+    def _final_outputs(self, request: Message) -> Message:
         learner = self._trainer.learner
-        learner.adopt({piece: request.array(piece, np.float32, (size,)) for piece, size in learner.sizes().items()})
-        return self._trainer.settle()
+        learner.set_shared(
+            {param: request.array(param, np.float32, (size,)) for param, size in learner.sizes().items()}
+        )
+        return self._trainer.final_outputs()
 
-    def _assess(self, request: Message) -> Message:
-        told, self._figures = self._trainer.assess(request)
-        self._good = self._trainer.learner.state()
+    def _evaluate(self, request: Message) -> Message:
+        reported, self._figures = self._trainer.evaluate(request)
+        self._unsaved_state = self._trainer.learner.state()
         self.save()
-        return Message("assess", told)
+        return Message("assess", reported)
 
     def _finish(self, request: Message) -> Message:
         from oxteam.federate.party.report import write_report
 
         others = [entry for entry in request.get("figures", list) if entry["party"] != self._terms.name]
         self.result = request.fields | {"party": self._terms.name, "figures": self._figures + others}
-        self.result |= self._trainer.remarks()
-        self._good = self._trainer.learner.state()
+        self.result |= self._trainer.report_fields()
+        self._unsaved_state = self._trainer.learner.state()
         self.save()
         storage.write_json(self._folder.path / RESULT, self.result)
         write_report(self._folder.path / REPORT, self.result)

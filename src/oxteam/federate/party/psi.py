@@ -8,11 +8,11 @@ from oxteam.federate.keys import POINT_BYTES, KeyPair, derive, random_words
 from oxteam.federate.net.wire import Malformed, Message
 
 
-class Matcher:
+class PsiParty:
     def __init__(self, rows: int, ids: Sequence[str] | None, secret: bytes, salt: str) -> None:
         """Without `ids` it refuses to take part, and the rows keep their order."""
         self._ids, self._keys, self._salt = ids, KeyPair(derive(secret, "matching")), salt
-        # From a place in what is sent to a row of the party's own.
+        # order[i] is the row of the table that is sent in position i.
         self.order = np.arange(rows) if ids is None else np.argsort(random_words(derive(secret, "order"), rows))
 
     def answer(self, request: Message) -> Message:

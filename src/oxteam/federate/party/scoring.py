@@ -11,59 +11,60 @@ import numpy as np
 from oxteam import storage
 from oxteam.errors import UserError
 from oxteam.federate.job import FORMAT_VERSION
-from oxteam.federate.layout import Block, Offer
-from oxteam.federate.learn.problem import Course
+from oxteam.federate.layout import ColumnBlock, PartyInfo
+from oxteam.federate.learn.problem import FitConfig
 from oxteam.federate.net.wire import Array, Malformed, Message
 from oxteam.federate.party.folder import MODEL
 from oxteam.federate.party.options import Party
-from oxteam.federate.party.preprocessing import Recipe
-from oxteam.federate.party.table_party import Handlers, Site, Terms
+from oxteam.federate.party.preprocessing import Preprocessor
+from oxteam.federate.party.table_party import Handlers, TableParty, Terms
 from oxteam.federate.routes import HELD_OUT, STATUSES
-from oxteam.federate.tasks import Task
+from oxteam.federate.tasks import LabelTask
 from oxteam.tables import csv_text
 
 
-class Scorer(Site):
+class TableScorer(TableParty):
     def __init__(self, party: Party, terms: Terms, run: Path, out: Path) -> None:
         if not (run / MODEL).exists():
             raise UserError(f"{run} holds no model. Give --run the folder in which {terms.name} trained.")
-        state, kept = storage.read_tensors(run / MODEL, FORMAT_VERSION, "numpy")
-        if (kept["federation"], kept["name"]) != (terms.federation, terms.name):
+        state, stored = storage.read_tensors(run / MODEL, FORMAT_VERSION, "numpy")
+        if (stored["federation"], stored["name"]) != (terms.federation, terms.name):
             raise UserError(f"{run} is not the part of {terms.name} in this federation. Give the right --run.")
         super().__init__(party, terms, os.urandom(32))
-        self.kind, self._out = kept["model"], out
-        self.blocks, self._tasks = [Block(**one) for one in kept["blocks"]], [Task.parse(one) for one in kept["tasks"]]
-        self.matrices = {block: Recipe(**recipe).matrix(self.holding) for block, recipe in kept["recipes"].items()}
-        self._learner = self.new_learner(Course(self._tasks, [], [], [], "", {}, 0, None, 0), {}, kept["exact"])
+        self.kind, self._out = stored["model"], out
+        self.blocks = [ColumnBlock(**one) for one in stored["blocks"]]
+        self._tasks = [LabelTask.parse(one) for one in stored["tasks"]]
+        self.matrices = {block: Preprocessor(**one).matrix(self.dataset) for block, one in stored["recipes"].items()}
+        self._learner = self.new_learner(FitConfig(self._tasks, [], [], [], "", {}, 0, None, 0), {}, stored["exact"])
         self._learner.load(state)
         self.result: dict[str, Any] | None = None
 
-    def offer(self) -> Offer:
-        return Offer(self.holding.table.rows, self.channel.public, "", self.kind, **self.holding.id_style())
+    def info(self) -> PartyInfo:
+        return PartyInfo(self.dataset.table.rows, self.key_pair.public, "", self.kind, **self.dataset.id_style())
 
-    def greet(self) -> tuple[Message, Handlers]:
+    def start_session(self) -> tuple[Message, Handlers]:
         handlers: Handlers = {
-            "layout": lambda request: self.arrange(request.get("matched", bool)),
+            "layout": lambda request: self.set_row_order(request.get("matched", bool)),
             **self.matching_handlers(),
             "score": self._score,
             "finish": self._finish,
         }
-        return Message("hello", asdict(self.offer())), handlers
+        return Message("hello", asdict(self.info())), handlers
 
     def save(self) -> None:
         """Scoring changes nothing."""
 
     def _score(self, plan: Message) -> Message:
         receives = self.terms.name in self.job.to
-        self._work = self.work(plan, HELD_OUT, 0, np.ones(len(self.order), bool) if receives else None)
-        if self._work is None:
+        self._subset = self.select_rows(plan, HELD_OUT, 0, np.ones(len(self.order), bool) if receives else None)
+        if self._subset is None:
             return Message("score")
-        if any(route.rpartition("/")[2] not in self.job.to for route in self._work.spans):
+        if any(route.rpartition("/")[2] not in self.job.to for route in self._subset.spans):
             raise Malformed("it would send outputs to a party that the job does not name")
         self._outputs = np.hstack(
-            [self._work.outputs(self._learner, at, one.width) for at, one in enumerate(self._tasks)]
+            [self._subset.outputs(self._learner, at, one.width) for at, one in enumerate(self._tasks)]
         )
-        return Message("score", {}, self._work.for_others(self._outputs))
+        return Message("score", {}, self._subset.for_others(self._outputs))
 
     def _finish(self, request: Message) -> Message:
         result: dict[str, Any] = {}
@@ -72,9 +73,9 @@ class Scorer(Site):
             outputs, statuses = np.empty((rows, width)), np.empty(rows, int)
             outputs[self.order] = request.array("others", np.float32, (rows, width))
             statuses[self.order] = request.array("statuses", np.uint8, (rows,))
-            if self._work and self._work.own:
-                own = self._work.spans[self._work.own]
-                outputs[self._work.examples.rows[own]] += self._outputs[own]
+            if self._subset and self._subset.own:
+                own = self._subset.spans[self._subset.own]
+                outputs[self._subset.examples.rows[own]] += self._outputs[own]
             storage.write_text(self._out, csv_text(self._lines(outputs, statuses)))
             counts = np.bincount(statuses, minlength=len(STATUSES)).tolist()
             result = {"out": str(self._out), "rows": {self.terms.name: dict(zip(STATUSES, counts, strict=True))}}
@@ -97,6 +98,6 @@ class Scorer(Site):
             for name, column in zip(task.classes, chances.T.tolist(), strict=True):
                 columns[f"{prefix}p_{name}"] = [f"{chance:.6g}" for chance in column]
         yield ("id", "status", *columns)
-        ids = self.holding.shown_ids or map(str, range(1, len(statuses) + 1))
+        ids = self.dataset.shown_ids or map(str, range(1, len(statuses) + 1))
         for one, status, *cells in zip(ids, statuses, *columns.values(), strict=True):
             yield (one, STATUSES[status], *(cells if status else [""] * len(cells)))

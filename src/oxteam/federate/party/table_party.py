@@ -1,4 +1,4 @@
-"""What training and scoring on a table have in common: the offer, the matching, and the share of the rows."""
+"""What training and scoring on a table have in common: describing it, matching its ids, and selecting rows."""
 
 import hashlib
 import json
@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 
 from oxteam.errors import UserError
-from oxteam.federate.job import Job
+from oxteam.federate.job import FederationJob
 from oxteam.federate.keys import KeyPair, derive
-from oxteam.federate.layout import Block, Offer
-from oxteam.federate.learn.linear import Linear
-from oxteam.federate.learn.mlp import HIDDEN, Dense
-from oxteam.federate.learn.network import Network
-from oxteam.federate.learn.problem import Course, Examples, Matrix
+from oxteam.federate.layout import ColumnBlock, PartyInfo
+from oxteam.federate.learn.linear import LinearLearner
+from oxteam.federate.learn.mlp import HIDDEN, NumpyMlp
+from oxteam.federate.learn.network import NetworkLearner
+from oxteam.federate.learn.problem import Examples, FitConfig, Matrix
 from oxteam.federate.net.wire import Array, Message
-from oxteam.federate.party.dataset import Holding
+from oxteam.federate.party.dataset import PartyDataset
 from oxteam.federate.party.options import Party
-from oxteam.federate.party.psi import Matcher
-from oxteam.federate.privacy import Budget
+from oxteam.federate.party.psi import PsiParty
+from oxteam.federate.privacy import PrivacyBudget
 from oxteam.federate.routes import route_name
 
 Handlers = dict[str, Callable[[Message], Message | None]]
@@ -32,19 +32,19 @@ class Terms:
 
     federation: str
     name: str
-    job: Job
+    job: FederationJob
 
 
 @dataclass(frozen=True)
-class Work:
-    """The examples of one task: first the party's own labelled rows, then those it helps each other owner with."""
+class RowSubset:
+    """A party's rows for one task: first those that it has labels for, then those that it computes for each owner."""
 
     examples: Examples
     spans: dict[str, slice]  # by route
     own: str | None  # the route of its own rows
-    helped: Array  # the places among those that others add to
+    linked_rows: Array  # the indices, among its own rows, of those that passive parties add outputs to
 
-    def outputs(self, learner: Linear | Network, task: int, width: int) -> Array:
+    def outputs(self, learner: LinearLearner | NetworkLearner, task: int, width: int) -> Array:
         return sum(learner.outputs(task, self.examples).values(), np.zeros((len(self.examples.rows), width)))
 
     def for_others(self, outputs: Array) -> dict[str, Array]:
@@ -53,54 +53,54 @@ class Work:
     def joint(self, outputs: Array, others: Array) -> Array:
         """The whole model's outputs on its own rows."""
         total = outputs[self.spans[str(self.own)]].copy()
-        total[self.helped] += others
+        total[self.linked_rows] += others
         return total
 
 
-class Site:
+class TableParty:
     def __init__(self, party: Party, terms: Terms, secret: bytes) -> None:
         self.party, self.terms, self.job, self.secret = party, terms, terms.job, secret
-        self.holding = Holding(party, terms.job)
-        self.channel = KeyPair(derive(secret, "channel"))
+        self.dataset = PartyDataset(party, terms.job)
+        self.key_pair = KeyPair(derive(secret, "channel"))
         self.kind = party.model_kind(self.job.model)
-        self.blocks: list[Block] = []
+        self.blocks: list[ColumnBlock] = []
         self.matrices: dict[str, Matrix] = {}
-        self.arrange(matched=False)
+        self.set_row_order(matched=False)
 
-    def offer(self) -> Offer:
-        holding = self.holding
+    def info(self) -> PartyInfo:
+        dataset = self.dataset
         described: dict[str, Any] = {
-            "rows": holding.table.rows,
+            "rows": dataset.table.rows,
             "model": self.kind,
-            "columns": holding.kinds(),
-            "span": holding.span,
-            "exact_span": holding.exact_span,
-            "labels": {task: labels.classes for task, labels in holding.labels.items()},
-            "label_epsilon": self.party.label_epsilon if holding.labels else None,
+            "columns": dataset.kinds(),
+            "span": dataset.span,
+            "exact_span": dataset.exact_span,
+            "labels": {task: labels.classes for task, labels in dataset.labels.items()},
+            "label_epsilon": self.party.label_epsilon if dataset.labels else None,
         }
-        fingerprint = derive(self.secret, holding.table.digest + json.dumps(described)).hex()[:32]
-        return Offer(key=self.channel.public, fingerprint=fingerprint, **described, **holding.id_style())
+        fingerprint = derive(self.secret, dataset.table.digest + json.dumps(described)).hex()[:32]
+        return PartyInfo(key=self.key_pair.public, fingerprint=fingerprint, **described, **dataset.id_style())
 
-    def arrange(self, matched: bool) -> None:
+    def set_row_order(self, matched: bool) -> None:
         if matched:
-            self.holding.require_distinct_ids()
-        ids = self.holding.ids if matched else None
-        self._matcher = Matcher(self.holding.table.rows, ids, self.secret, self.terms.federation)
-        self.order = self._matcher.order
+            self.dataset.require_distinct_ids()
+        ids = self.dataset.ids if matched else None
+        self._psi = PsiParty(self.dataset.table.rows, ids, self.secret, self.terms.federation)
+        self.order = self._psi.order
 
     def matching_handlers(self) -> Handlers:
-        return dict.fromkeys(("blind", "blind_again"), lambda request: self._matcher.answer(request))
+        return dict.fromkeys(("blind", "blind_again"), lambda request: self._psi.answer(request))
 
-    def work(self, plan: Message, part: str, task: int, own_rows: Array | None) -> Work | None:
-        """`own_rows` are those it would label, unless the plan narrows them after matching."""
+    def select_rows(self, plan: Message, part: str, task: int, own_rows: Array | None) -> RowSubset | None:
+        """`own_rows` marks the rows that it has labels for. The plan may narrow them after matching."""
         length, own = len(self.order), route_name(part, task, self.terms.name)
-        helped, serves = np.zeros(0, int), {}
+        linked_rows, serves = np.zeros(0, int), {}
         if own_rows is not None:
             rows = own_rows[self.order]
             if f"rows/{own}" in plan.arrays:
-                kept, is_helped = plan.bits(f"rows/{own}", 2, length)
+                kept, is_linked = plan.bits(f"rows/{own}", 2, length)
                 rows &= kept
-                helped = np.flatnonzero(is_helped[rows])
+                linked_rows = np.flatnonzero(is_linked[rows])
             if rows.any():
                 serves[own] = (rows, np.tile(rows, (len(self.blocks), 1)))
         for owner in self.job.parties:
@@ -113,7 +113,7 @@ class Site:
         spans = {route: slice(ends[at], ends[at + 1]) for at, route in enumerate(serves)}
         places = np.concatenate([self.order[rows] for rows, _ in serves.values()])
         served = np.hstack([mask[:, rows] for rows, mask in serves.values()])
-        return Work(self.examples(places, served), spans, own if own in serves else None, helped)
+        return RowSubset(self.examples(places, served), spans, own if own in serves else None, linked_rows)
 
     def examples(self, rows: Array, served: Array | None = None) -> Examples:
         served = np.ones((len(self.blocks), len(rows)), bool) if served is None else served
@@ -121,23 +121,25 @@ class Site:
         return Examples(inputs, dict(zip(self.matrices, served, strict=True)), rows)
 
     def new_learner(
-        self, course: Course, examples: Mapping[int, Examples], exact: bool, budget: Budget | None = None
-    ) -> Linear | Network:
+        self, config: FitConfig, examples: Mapping[int, Examples], exact: bool, budget: PrivacyBudget | None = None
+    ) -> LinearLearner | NetworkLearner:
         """`exact`: linear, and fitted by a convex solver."""
         if exact or not self.blocks:
-            return Linear({block: matrix.shape[1] for block, matrix in self.matrices.items()}, course, examples)
-        outputs = sum(task.width for task in course.tasks)
+            return LinearLearner({block: matrix.shape[1] for block, matrix in self.matrices.items()}, config, examples)
+        outputs = sum(task.width for task in config.tasks)
         models = {
-            block: self._network(block, one.shape[1], outputs, course.seed) for block, one in self.matrices.items()
+            block: self._network(block, one.shape[1], outputs, config.seed) for block, one in self.matrices.items()
         }
-        return Network(models, course, examples, budget)
+        return NetworkLearner(models, config, examples, budget)
 
     def _network(self, block: str, inputs: int, outputs: int, seed: int) -> Any:
         seed = int.from_bytes(hashlib.sha256(f"{seed}/{block}".encode()).digest()[:4])
         if self.kind != "module":
-            return Dense(inputs, HIDDEN if self.kind == "mlp" else 0, outputs, seed)
+            return NumpyMlp(inputs, HIDDEN if self.kind == "mlp" else 0, outputs, seed)
         if self.party.model_kind("") != "module":
             raise UserError(f"{self.terms.name} trained a module of its own. Give the same --model again.")
         from oxteam.federate.learn import modules  # torch takes seconds to import
 
-        return modules.OnTable(modules.build(self.party.model, inputs - 1, outputs, seed), outputs, self.party.personal)
+        return modules.TableModule(
+            modules.build(self.party.model, inputs - 1, outputs, seed), outputs, self.party.personal
+        )

@@ -13,6 +13,7 @@ from oxteam.federate.net.wire import Array
 from oxteam.federate.tasks import LabelTask
 
 SAMPLING, STEPS_PER_ROUND = 0.05, 20
+_GRID_POINTS = 1024
 # A column's scale is read from a noisy histogram on a grid that does not depend on the data.
 _MAGNITUDES = 2.0 ** np.arange(-20, 50, 0.5)
 _CENTRES = np.concatenate([-_MAGNITUDES[::-1], [0], _MAGNITUDES])
@@ -61,6 +62,11 @@ def histogram_moments(counts: Array, deviation: float) -> tuple[float, float]:
     return mean, float(np.sqrt(clear @ np.square(_CENTRES - mean) / clear.sum())) or max(abs(mean), 1.0)
 
 
+def _multiplier(point: float) -> float:
+    """Noise multipliers lie on a fixed grid, 0.8% apart, so that a resumed run finds the one that it began with."""
+    return 0.3 * math.pow(1000 / 0.3, point / _GRID_POINTS)
+
+
 class PrivacyBudget:
     """DP-SGD with the noise that spends `job.epsilon` in `rounds` rounds. It allows no more rounds than that."""
 
@@ -68,18 +74,10 @@ class PrivacyBudget:
         import dp_accounting  # which takes a second
 
         self._job, self._rounds, self._tasks, self._record = job, rounds, tasks, record
-        self._accounting: Any = dp_accounting
+        self._dp: Any = dp_accounting
         self._random = np.random.default_rng()
         self.spent = spent
-        low, self.multiplier = 0.3, 1000.0
-        assert job.epsilon
-        if self._epsilon(self.multiplier, rounds) > job.epsilon:
-            raise UserError(f"--epsilon {job.epsilon:g} is too small for {rounds} rounds. Raise it.")
-        while self.multiplier > 1.01 * low:
-            middle = math.sqrt(low * self.multiplier)
-            low, self.multiplier = (
-                (middle, self.multiplier) if self._epsilon(middle, rounds) > job.epsilon else (low, middle)
-            )
+        self.multiplier = self._calibrate()
 
     def epsilon(self) -> float:
         """What has been spent."""
@@ -105,11 +103,29 @@ class PrivacyBudget:
         gradient += self._random.normal(0, self.multiplier * self._job.clip, len(gradient))
         gradient /= SAMPLING * rows
 
+    def _calibrate(self) -> float:
+        """The least multiplier on the grid at which all the rounds spend at most `job.epsilon`."""
+        job, rounds = self._job, self._rounds
+        assert job.epsilon
+        if self._epsilon(_multiplier(_GRID_POINTS), rounds) > job.epsilon:
+            raise UserError(f"--epsilon {job.epsilon:g} is too small for {rounds} rounds. Raise it.")
+        if self._epsilon(_multiplier(1), rounds) <= job.epsilon:
+            return _multiplier(1)
+        bracket = self._dp.ExplicitBracketInterval(1, _GRID_POINTS)
+        point = self._dp.calibrate_dp_mechanism(
+            self._accountant, lambda at: self._event(_multiplier(at), rounds), job.epsilon, job.delta, bracket
+        )
+        return _multiplier(math.ceil(point))
+
     def _epsilon(self, multiplier: float, rounds: int) -> float:
-        dp = self._accounting
-        accountant = dp.rdp.RdpAccountant([*range(2, 33), 40, 48, 64, 96, 128, 256, 512])
-        accountant.compose(dp.GaussianDpEvent(histogram_noise(self._job)))
-        if rounds:
-            step = dp.PoissonSampledDpEvent(SAMPLING, dp.GaussianDpEvent(multiplier))
-            accountant.compose(step, rounds * STEPS_PER_ROUND * self._tasks)
-        return float(accountant.get_epsilon(self._job.delta))
+        return float(self._accountant().compose(self._event(multiplier, rounds)).get_epsilon(self._job.delta))
+
+    def _accountant(self) -> Any:
+        return self._dp.rdp.RdpAccountant([*range(2, 33), 40, 48, 64, 96, 128, 256, 512])
+
+    def _event(self, multiplier: float, rounds: int) -> Any:
+        """The noisy histograms, then the steps of `rounds` rounds."""
+        dp = self._dp
+        step = dp.PoissonSampledDpEvent(SAMPLING, dp.GaussianDpEvent(multiplier))
+        steps = [dp.SelfComposedDpEvent(step, rounds * STEPS_PER_ROUND * self._tasks)] if rounds else []
+        return dp.ComposedDpEvent([dp.GaussianDpEvent(histogram_noise(self._job)), *steps])

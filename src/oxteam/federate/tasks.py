@@ -81,7 +81,10 @@ class LabelTask:
         return self._by_class(self.mean(outputs))
 
     def figures(self, outputs: Array, targets: Array) -> dict[str, float]:
-        """With protected labels for targets, these are estimates of the true figures."""
+        """With protected labels for targets, these are estimates of the true figures.
+
+        Not scikit-learn's metrics, which refuse such targets, and whose import would slow every party.
+        """
         if not len(outputs):
             return {}
         loss = self.loss(outputs, targets) / len(outputs)

@@ -46,6 +46,7 @@ class Timeouts:
 
     # Browsers and federations.
     browser_ping: float = 30  # between pings, and for an answer; long, as one queues behind arrays on a phone's link
+    party_connect: float = 10  # to open a TLS connection to a coordinator, which may be far away
     party_ping: float = 10  # between gRPC pings, which are answered even while both ends compute
     party_silence: float = 20  # for the answer to one, so a lost peer is noticed within party_ping + party_silence
     party_return: float = 30  # that the end of a federation waits for parties that a quorum let it do without

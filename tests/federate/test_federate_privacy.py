@@ -34,6 +34,7 @@ from oxteam.federate.learn.mlp import NumpyMlp
 from oxteam.federate.net import server, wire
 from oxteam.federate.party.participant import Participant
 from oxteam.federate.tasks import LabelTask
+from oxteam.timeouts import TIMEOUTS
 
 
 @pytest.fixture
@@ -188,7 +189,7 @@ def test_secure_aggregation_survives_a_dropout(tmp_path, monkeypatch, phase):
 
         turns = iter(range(9))
         monkeypatch.setattr(secure_aggregation.SecureSumParty, "reveal", failing)
-    monkeypatch.setattr("oxteam.federate.coordinator.training._GRACE", 0)
+    monkeypatch.setattr(TIMEOUTS, "party_return", 0)
     sums, merge = [], secure_aggregation.from_words
     monkeypatch.setattr(secure_aggregation, "from_words", lambda *given: sums.append(merge(*given)) or sums[-1])
     terms, mask = [], Participant._masked

@@ -19,10 +19,10 @@ from oxteam.federate.coordinator.table_setup import TableSetup
 from oxteam.federate.job import FORMAT_VERSION, FederationJob
 from oxteam.federate.net.server import Connection, FederationServer, PartyLeft
 from oxteam.federate.net.wire import Message
+from oxteam.timeouts import TIMEOUTS
 
 PLAN, CHECKPOINT, RESULT, ROUND_LOG = "plan.safetensors", "checkpoint.safetensors", "result.json", "rounds.jsonl"
 _SAVE_EVERY, _REPORT_EVERY = 2.0, 5.0  # seconds
-_GRACE = 30.0  # seconds that the end waits for parties that a quorum let it do without
 _PATIENCE, _TOLERANCE = 7, 2e-6  # a convex run ends when its objective varies by under _TOLERANCE in _PATIENCE rounds
 
 
@@ -122,7 +122,7 @@ class TrainingRun:
         storage.write_tensors(self._out / CHECKPOINT, self._global_params.values, header, "numpy", private=True)
 
     def _evaluate_final_model(self) -> dict[str, Any]:
-        plan, server, deadline = self._plan, self._server, time.monotonic() + _GRACE
+        plan, server, deadline = self._plan, self._server, time.monotonic() + TIMEOUTS.party_return
         needed = {name for exchange in plan.exchanges.values() for name in (exchange.owner, *exchange.passive_parties)}
         while True:
             absent = [name for name in self._job.parties if name not in server.connections]

@@ -3,18 +3,24 @@
 import sys
 from collections.abc import Callable
 
+from oxteam.timeouts import TIMEOUTS
+
 SERVICE = "oxteam.Federation"
 SECRET_HEADER = "oxteam-invite"
-# Pings find a peer that has vanished or frozen within half a minute, even while both ends compute.
-CHANNEL_OPTIONS = (
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.keepalive_timeout_ms", 20_000),
-    ("grpc.http2.ping_timeout_ms", 20_000),
-    ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
-    ("grpc.http2.max_ping_strikes", 0),
-)
+
+
+def channel_options() -> list[tuple[str, int]]:
+    """For both ends. Pings find a peer that has vanished or frozen, even while both ends compute."""
+    ping, silence = round(1000 * TIMEOUTS.party_ping), round(1000 * TIMEOUTS.party_silence)
+    return [
+        ("grpc.enable_http_proxy", 0),
+        ("grpc.keepalive_time_ms", ping),
+        ("grpc.keepalive_timeout_ms", silence),
+        ("grpc.http2.ping_timeout_ms", silence),
+        ("grpc.http2.max_pings_without_data", 0),
+        ("grpc.http2.min_ping_interval_without_data_ms", ping // 2),
+        ("grpc.http2.max_ping_strikes", 0),
+    ]
 
 
 def address(host: str, port: int) -> str:

@@ -15,8 +15,9 @@ from cryptography import x509
 
 from oxteam import storage, tls
 from oxteam.errors import UserError
-from oxteam.federate.net import CHANNEL_OPTIONS, SECRET_HEADER, SERVICE, address
+from oxteam.federate.net import SECRET_HEADER, SERVICE, address, channel_options
 from oxteam.federate.net.wire import MAX_MESSAGE, SMALL, Malformed, Message, frames, messages
+from oxteam.timeouts import TIMEOUTS
 
 
 class CoordinatorUnreachable(Exception):
@@ -36,7 +37,7 @@ class FederationClient:
         name = x509.load_der_x509_certificate(certificate).subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
         keys = grpc.ssl_channel_credentials(ssl.DER_cert_to_PEM_cert(certificate).encode())
         options = [
-            *CHANNEL_OPTIONS,
+            *channel_options(),
             ("grpc.ssl_target_name_override", name[0].value),
             ("grpc.default_authority", "oxteam"),
             ("grpc.use_local_subchannel_pool", 1),
@@ -47,7 +48,8 @@ class FederationClient:
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
 
     def terms(self) -> Message:
-        call = self._channel.unary_stream(f"/{SERVICE}/Terms")(b"", metadata=self._metadata, timeout=30)
+        timeout = TIMEOUTS.party_ping + TIMEOUTS.party_silence
+        call = self._channel.unary_stream(f"/{SERVICE}/Terms")(b"", metadata=self._metadata, timeout=timeout)
         return next(_incoming(call, SMALL))
 
     def requests(self) -> Iterator[Message]:
@@ -85,7 +87,9 @@ def _incoming(call: Any, limit: int) -> Iterator[Message]:
 def _pinned_certificate(invite: tls.Invite) -> bytes:
     """gRPC cannot check a pin, so a handshake of our own fetches the certificate that gRPC will then insist on."""
     try:
-        with tls.connect_pinned(invite.host, invite.port, invite.pin, 10, alpn=["h2"]) as connection:
+        with tls.connect_pinned(
+            invite.host, invite.port, invite.pin, TIMEOUTS.party_connect, alpn=["h2"]
+        ) as connection:
             return connection.getpeercert(binary_form=True) or b""
     except tls.PinMismatch as error:
         raise UserError(

@@ -14,7 +14,7 @@ import grpc
 
 from oxteam import tls
 from oxteam.errors import UserError, some
-from oxteam.federate.net import CHANNEL_OPTIONS, SECRET_HEADER, SERVICE, address, printable
+from oxteam.federate.net import SECRET_HEADER, SERVICE, address, channel_options, printable
 from oxteam.federate.net.wire import SMALL, Malformed, Message, frames, messages
 
 _HELLO_LIMIT = 16 * SMALL
@@ -83,7 +83,7 @@ class FederationServer:
         }
         self._pool = ThreadPoolExecutor(3 * len(self._secrets) + 4)
         handlers = [grpc.method_handlers_generic_handler(SERVICE, methods)]
-        self._server = grpc.server(self._pool, handlers, options=[*CHANNEL_OPTIONS, ("grpc.so_reuseport", 0)])
+        self._server = grpc.server(self._pool, handlers, options=[*channel_options(), ("grpc.so_reuseport", 0)])
         keys = grpc.ssl_server_credentials([(authority.key.encode(), authority.certificate.encode())])
         try:
             port = self._server.add_secure_port(address(host, port), keys)

@@ -14,7 +14,7 @@ from oxteam.errors import UserError
 from oxteam.federate.coordinator.scoring import ScoringRun, load_plan, parties_needed
 from oxteam.federate.coordinator.training import CHECKPOINT, PLAN, RESULT, TrainingRun
 from oxteam.federate.job import FORMAT_VERSION, PROTOCOL, FederationJob, StrPath
-from oxteam.federate.net import teller
+from oxteam.federate.net import status_printer
 from oxteam.federate.net.server import FederationServer
 
 DEFAULT_PORT = 7400
@@ -69,7 +69,7 @@ def serve(
     **settings: Any,
 ) -> Coordinator:
     """Coordinate the training of `parties` into `out`, or with `predict` and `to`, the scoring of new rows."""
-    say = teller(progress)
+    say = status_printer(progress)
     if (out is None) == (predict is None) or bool(settings.get("to")) != (predict is not None):
         raise UserError("Give either --out RUN, to train, or --predict RUN with --to PARTY, to score new rows.")
     folder = Path(out or predict or ".")

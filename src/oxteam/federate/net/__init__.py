@@ -1,8 +1,8 @@
 """gRPC over TLS between the coordinator and each party, carrying data only."""
 
-import sys
 from collections.abc import Callable
 
+from oxteam.report.progress import Progress
 from oxteam.timeouts import TIMEOUTS
 
 SERVICE = "oxteam.Federation"
@@ -32,11 +32,7 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() or letter == "\n" else "?" for letter in text)
 
 
-def teller(progress: bool) -> Callable[[str], None]:
-    """Prints progress, which may quote another's words, if it is wanted."""
-
-    def say(text: str) -> None:
-        if progress:
-            print(printable(text), file=sys.stderr, flush=True)
-
-    return say
+def status_printer(progress: bool) -> Callable[[str], None]:
+    """Prints lines that may quote a peer, if `progress` is wanted."""
+    printer = Progress(progress)
+    return lambda text: printer.status(printable(text))

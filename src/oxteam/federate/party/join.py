@@ -10,7 +10,7 @@ from typing import Any
 from oxteam import tls
 from oxteam.errors import UserError
 from oxteam.federate.job import PROTOCOL, FederationJob, StrPath
-from oxteam.federate.net import address, printable, teller
+from oxteam.federate.net import address, printable, status_printer
 from oxteam.federate.net.client import CoordinatorUnreachable, FederationClient, read_invite
 from oxteam.federate.net.wire import Malformed, Message
 from oxteam.federate.party.disclosure import disclose
@@ -53,7 +53,7 @@ def join(
 
     `approve` is the hash from `dry_run`, True for any job, or a function that is shown the statement.
     """
-    say = teller(progress)
+    say = status_printer(progress)
     party, connector = as_party(data), _Connector(read_invite(os.fspath(invite)), timeout, say)
     client, terms = connector.connect()
     path = Path(terms.name + "-federated" if run is None else run)

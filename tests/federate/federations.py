@@ -56,8 +56,8 @@ def read_csv(path):
         return list(csv.DictReader(file))
 
 
-def write_csv(path, table, **dialect):
-    with path.open("w", newline="", encoding="utf-8") as file:
+def write_csv(path, table, encoding="utf-8", **dialect):
+    with path.open("w", newline="", encoding=encoding) as file:
         csv.writer(file, **dialect).writerows([list(table), *zip(*table.values(), strict=True)])
     return path
 

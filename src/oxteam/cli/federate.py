@@ -16,7 +16,7 @@ import typer
 from typer import Argument, Option
 
 from oxteam import federate, storage
-from oxteam.cli.options import AsJson, print_table, stop_on_sigterm
+from oxteam.cli.options import AsJson, Encoding, print_table, stop_on_sigterm
 from oxteam.errors import UserError
 from oxteam.federate.job import party_name
 from oxteam.report.progress import say
@@ -104,6 +104,7 @@ def run(
         list[str] | None, Option("--no-labels", metavar="NAME", help="Ignore a party's labels.")
     ] = None,
     party_model: OwnModels = None,
+    encoding: Encoding = None,
     resume: Resume = False,
     log: Log = False,
     as_json: AsJson = False,
@@ -111,7 +112,8 @@ def run(
     """Train on this machine: a coordinator, and one process a file."""
     unlabelled = dict.fromkeys(no_labels or (), False)
     parties = _parties(files, columns=_by_name(columns), model=_by_name(party_model), labels=unlabelled)
-    _show(federate.run(parties, out=out, resume=resume, label_epsilon=label_epsilon, log=log, **settings), as_json)
+    options: dict[str, Any] = {"label_epsilon": label_epsilon, "encoding": encoding, "log": log}
+    _show(federate.run(parties, out=out, resume=resume, **options, **settings), as_json)
     say(f"Each party's model and report.html are in {out / 'parties'}.")
 
 
@@ -122,12 +124,14 @@ def predict(
     out: Annotated[Path, Option(metavar="FILE", help="The CSV file to write.")],
     to: Annotated[str | None, Option(metavar="PARTY", help="Whose rows.", show_default="the label owners'")] = None,
     party_model: OwnModels = None,
+    encoding: Encoding = None,
     log: Log = False,
     as_json: AsJson = False,
 ) -> None:
     """Score new rows on this machine, with one process a file."""
     stop_on_sigterm()
-    _show(federate.predict(run, _parties(files, model=_by_name(party_model)), out=out, to=to, log=log), as_json)
+    parties = _parties(files, model=_by_name(party_model))
+    _show(federate.predict(run, parties, out=out, to=to, log=log, encoding=encoding), as_json)
 
 
 @app.command()
@@ -167,6 +171,7 @@ def join(
     model: Annotated[str | None, Option(metavar="linear|mlp|FILE.py:FUNCTION", help="Its own sub-model.")] = None,
     personal: Annotated[str, Option(metavar="NAME,...", help="Parts of its module that are never shared.")] = "",
     label_epsilon: LabelEpsilon = None,
+    encoding: Encoding = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print what would be sent, and its hash. Send nothing.")] = False,
     approve: Annotated[str | None, Option(metavar="HASH", help="Join only the job that has this hash.")] = None,
     yes: Annotated[bool, Option("--yes", help="Approve the job unread.")] = False,
@@ -185,7 +190,7 @@ def join(
         invite, yes, timeout = sys.stdin.readline(), True, 0
         threading.Thread(target=_end_with_input, daemon=True).start()
     choices: dict[str, Any] = {"columns": columns, "model": model, "personal": personal, "label_epsilon": label_epsilon}
-    party = federate.Party(file, labels=not no_labels, **choices)
+    party = federate.Party(file, labels=not no_labels, encoding=encoding, **choices)
     if dry_run:
         disclosed = federate.dry_run(invite, party)
         print(json.dumps(disclosed) if as_json else disclosed["statement"])

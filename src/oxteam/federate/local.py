@@ -19,8 +19,10 @@ from oxteam.federate.coordinator.plan import FederationPlan
 from oxteam.federate.coordinator.scoring import load_plan, parties_needed
 from oxteam.federate.coordinator.serve import Coordinator, serve
 from oxteam.federate.job import FORMAT_VERSION, StrPath, party_name
-from oxteam.federate.party.folder import RESULT
+from oxteam.federate.party.folder import RESULT, trained_encoding
 from oxteam.federate.party.options import Party, as_party
+from oxteam.report.progress import say
+from oxteam.tables.encoding import DEFAULT_ENCODING
 
 Data = Mapping[str, Any] | Sequence[Any]
 PARTIES = "parties"  # holds a folder for each party
@@ -36,15 +38,11 @@ def run(
     label_epsilon: float | str | None = None,
     log: bool = False,
     progress: bool = True,
+    encoding: str | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
     """Train on `data`, a name to each party's `Party` or table, or a list of paths. Returns the result."""
-    parties = {
-        name: replace(party, label_epsilon=label_epsilon)
-        if isinstance(party, Party) and party.label_epsilon is None
-        else party
-        for name, party in _named(data).items()
-    }
+    parties = _named(data, label_epsilon=label_epsilon, encoding=encoding)
     folders = {name: Path(out, PARTIES, name) for name in parties}
     with serve(list(parties), out=out, resume=resume, listen=_LOOPBACK, progress=progress, **settings) as coordinator:
         finished = resume and all((folder / RESULT).exists() for folder in folders.values())
@@ -59,18 +57,22 @@ def run(
 
 
 def predict(
-    run: StrPath, data: Data, *, out: StrPath, to: str | None = None, log: bool = False, progress: bool = True
+    run: StrPath,
+    data: Data,
+    *,
+    out: StrPath,
+    to: str | None = None,
+    log: bool = False,
+    progress: bool = True,
+    encoding: str | None = None,
 ) -> dict[str, Any]:
     """Score the rows of the label owners among `data`, or those of `to`, into the CSV file `out`."""
     plan = load_plan(Path(run))
-    parties = _match_to_trained_parties(_named(data), plan, Path(run))
+    parties = _match_to_trained_parties(_named(data, encoding=encoding), plan, Path(run))
     receivers = [to] if to else [name for name in parties if name in plan.summary["owners"]] or [next(iter(parties))]
     if to and to not in parties:
         raise UserError(f"--to names {to}, which has no file here.")
-    if any(
-        isinstance(one.data, str | os.PathLike) and Path(one.data).resolve() == Path(out).resolve()
-        for one in parties.values()
-    ):
+    if any(one.has_file and Path(one.data).resolve() == Path(out).resolve() for one in parties.values()):
         raise UserError(f"{out} is one of the tables to score. Give another --out.")
     parties = {name: parties[name] for name in parties_needed(plan, receivers) if name in parties}
     with (
@@ -84,7 +86,7 @@ def predict(
     return result
 
 
-def _named(data: Data) -> dict[str, Any]:
+def _named(data: Data, **defaults: Any) -> dict[str, Any]:
     if isinstance(data, str | os.PathLike):
         data = [data]
     if not isinstance(data, Mapping):
@@ -92,7 +94,7 @@ def _named(data: Data) -> dict[str, Any]:
         if len(set(stems)) < len(stems):
             raise UserError("Two files have the same name. Name their parties, as in NAME=FILE.")
         data = dict(zip(stems, data, strict=True))
-    return {name: as_party(one) for name, one in data.items()}
+    return {name: as_party(one, **defaults) for name, one in data.items()}
 
 
 def _match_to_trained_parties(parties: dict[str, Party], plan: FederationPlan, run: Path) -> dict[str, Party]:
@@ -103,7 +105,9 @@ def _match_to_trained_parties(parties: dict[str, Party], plan: FederationPlan, r
             continue
         from oxteam.federate.party.dataset import open_table
 
-        table = open_table(party.data)
+        trained = (trained_encoding(run / PARTIES / one) for one in plan.setup_messages if one not in found)
+        encoding = party.encoding or next(filter(None, trained), None)
+        table = open_table(replace(party, encoding=encoding))
         held = {
             one: [block for block in plan.blocks if one in block.holders]
             for one in plan.setup_messages
@@ -123,7 +127,8 @@ def _match_to_trained_parties(parties: dict[str, Party], plan: FederationPlan, r
             raise UserError(
                 f"Cannot tell whose table {name} is. Give it as NAME=FILE; the parties of {run} are {names}."
             )
-        found[fits[0]] = party
+        # Where the reader took its default, it has said so already. Naming it keeps the party from saying so again.
+        found[fits[0]] = party if encoding else replace(party, encoding=DEFAULT_ENCODING)
     return found
 
 
@@ -161,7 +166,7 @@ def _run_parties(
     threads = [threading.Thread(target=run_party, args=(name,), daemon=True) for name in parties]
     try:
         for name, party in parties.items():
-            if isinstance(getattr(party, "data", None), str | os.PathLike) and isinstance(party.model, str | None):
+            if isinstance(party, Party) and party.has_file and isinstance(party.model, str | None):
                 command = _command(party, options[name])
                 processes[name] = subprocess.Popen(
                     command, env=environment, text=True, errors="replace", stdin=PIPE, stdout=DEVNULL, stderr=PIPE
@@ -189,6 +194,7 @@ def _command(party: Party, options: dict[str, Any]) -> list[str]:
         "out": options.get("out"),
         "model": party.model,
         "label-epsilon": party.label_epsilon,
+        "encoding": party.encoding,
     }
     flags |= {"columns": ",".join(party.columns), "personal": ",".join(party.personal)}
     arguments = [f"--{flag}={value}" for flag, value in flags.items() if value]
@@ -202,9 +208,14 @@ def _supervise(process: "subprocess.Popen[str]", invite: str) -> None:
     assert process.stdin
     assert process.stderr
     print(invite, file=process.stdin, flush=True)
-    stderr = process.stderr.read().strip()
+    stderr = ""
+    for line in process.stderr:
+        stderr += line
+        if "--encoding" in line and "oxteam: " not in stderr:  # a note on how its table was read, and not an error
+            say(line.rstrip())
     if process.wait():
-        raise UserError(stderr.rpartition("oxteam: ")[2] or f"Its process ended with the code {process.returncode}.")
+        message = stderr.strip().rpartition("oxteam: ")[2]
+        raise UserError(message or f"Its process ended with the code {process.returncode}.")
 
 
 def _stop_parties(processes: dict[str, "subprocess.Popen[str]"], threads: list[threading.Thread]) -> None:

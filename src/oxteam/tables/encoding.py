@@ -7,7 +7,7 @@ from oxteam.errors import UserError
 from oxteam.report.progress import say
 
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-_WESTERN = "cp1252"  # what Excel saves in the Americas and Western Europe
+DEFAULT_ENCODING = "cp1252"  # what Excel saves in the Americas and Western Europe
 
 
 def detect_encoding(content: bytes) -> str | None:
@@ -20,7 +20,7 @@ def detect_encoding(content: bytes) -> str | None:
     found = chardet.detect(
         content,
         max_bytes=len(content) + 1,  # the only accent may be in the last row
-        include_encodings=(*_UNICODE, _WESTERN),
+        include_encodings=(*_UNICODE, DEFAULT_ENCODING),
         compat_names=False,
     )
     return found["encoding"]
@@ -40,7 +40,7 @@ def decode(path: Path, content: bytes, encoding: str | None) -> str:
         raise UserError(f"{path} is not text in {taken}: {error}. {cure}") from error
     if "\0" in text:
         raise UserError(f"{path} is not text in {taken}: it holds zero bytes. {cure}")
-    if encoding is None and taken == _WESTERN:
+    if encoding is None and taken == DEFAULT_ENCODING:
         _say_western_was_taken(path)
     return text
 

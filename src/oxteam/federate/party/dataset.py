@@ -1,7 +1,6 @@
 """A party's table, sorted into ids, labels and the columns to learn from."""
 
 import hashlib
-import os
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -23,8 +22,8 @@ from oxteam.tables.table import Table, from_memory, read_table
 _MOST_NUMBERED_CLASSES = 20  # a label with more distinct whole numbers than this is regressed
 
 
-def open_table(data: Any) -> Table:
-    return read_table(Path(data)) if isinstance(data, str | os.PathLike) else from_memory(data)
+def open_table(party: Party) -> Table:
+    return read_table(Path(party.data), party.encoding) if party.has_file else from_memory(party.data)
 
 
 class Labels:
@@ -61,7 +60,7 @@ class Labels:
 
 class PartyDataset:
     def __init__(self, party: Party, job: FederationJob) -> None:
-        self.table = table = open_table(party.data)
+        self.table = table = open_table(party)
         self._job, self._numbers = job, dict[str, Array | None]()
         columns, tasks = dict(table.columns), job.tasks
         if table.sparse is not None:

@@ -15,12 +15,21 @@ REPORT, PREDICTIONS = "report.html", "predictions.csv"
 _IDENTITY = "party.json"
 
 
+def trained_encoding(path: Path) -> str | None:
+    """The --encoding that the party with this folder trained with, if it gave one."""
+    return _read_identity(path).get("encoding")
+
+
+def _read_identity(path: Path) -> dict[str, Any]:
+    return storage.read_json(path / _IDENTITY, FORMAT_VERSION) if (path / _IDENTITY).exists() else {}
+
+
 class PartyFolder:
     """A party that comes back to the same federation finds its secret here, and so resumes."""
 
     def __init__(self, path: Path, federation: str, name: str) -> None:
         self.path = storage.private_folder(path)
-        stored = storage.read_json(path / _IDENTITY, FORMAT_VERSION) if (path / _IDENTITY).exists() else {}
+        stored = _read_identity(path)
         if (stored.get("federation"), stored.get("name")) != (federation, name):
             if (path / MODEL).exists():
                 raise UserError(f"{path} holds another federation's model, or another party's. Give a new --run.")
@@ -36,6 +45,10 @@ class PartyFolder:
 
     def record_spent(self, rounds: int) -> None:
         self._record("spent", rounds)
+
+    def record_encoding(self, encoding: str | None) -> None:
+        if encoding != self._stored.get("encoding"):
+            self._record("encoding", encoding)
 
     def bind(self, plan: dict[str, Any]) -> bool:
         """Record the first plan, and say whether `plan` is the same. Reusing noise under another could leak data."""

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,25 +15,26 @@ from oxteam.federate.net import address, printable, status_printer
 from oxteam.federate.net.client import CoordinatorUnreachable, FederationClient, read_invite
 from oxteam.federate.net.wire import Malformed, Message
 from oxteam.federate.party.disclosure import disclose
-from oxteam.federate.party.folder import LOG, PREDICTIONS, PartyFolder
+from oxteam.federate.party.folder import LOG, PREDICTIONS, PartyFolder, trained_encoding
 from oxteam.federate.party.options import Party, Refusal, as_party
 from oxteam.federate.party.own_model import OwnTrainer
 from oxteam.federate.party.participant import Participant
 from oxteam.federate.party.scoring import TableScorer
 from oxteam.federate.party.table_party import TableParty, Terms
 from oxteam.federate.party.training import TableTrainer
+from oxteam.report.progress import say
 
 
 class RunStopped(UserError):
     """The coordinator ended the run."""
 
 
-def dry_run(invite: StrPath, data: Any, *, timeout: float = 10) -> dict[str, str]:
+def dry_run(invite: StrPath, data: Any, *, timeout: float = 10, encoding: str | None = None) -> dict[str, str]:
     """What joining would send and to whom, as `statement`, and the `hash` to approve. Nothing of the data is sent."""
     connector = _Connector(read_invite(os.fspath(invite)), timeout, lambda _: None)
     client, terms = connector.connect()
     client.close()
-    party = as_party(data)
+    party = as_party(data, encoding=encoding)
     own = TableParty(party, terms, bytes(32)) if isinstance(party, Party) else OwnTrainer(party, terms, bytes(32))
     statement, digest = _disclose(terms, own, connector.address)
     return {"statement": statement, "hash": digest}
@@ -48,32 +50,34 @@ def join(
     log: bool = False,
     timeout: float = 600,
     progress: bool = True,
+    encoding: str | None = None,
 ) -> dict[str, Any]:
     """Take part in a federation with `data`: a `Party`, what that takes, or an `OwnModel`. Returns its result.
 
     `approve` is the hash from `dry_run`, True for any job, or a function that is shown the statement.
     """
-    say = status_printer(progress)
-    party, connector = as_party(data), _Connector(read_invite(os.fspath(invite)), timeout, say)
+    status = status_printer(progress)
+    party, connector = as_party(data, encoding=encoding), _Connector(read_invite(os.fspath(invite)), timeout, status)
     client, terms = connector.connect()
     path = Path(terms.name + "-federated" if run is None else run)
     with closing(client):
         handler: Participant | TableScorer
         own: TableParty | OwnTrainer
         if terms.job.to and isinstance(party, Party):
-            own = handler = TableScorer(party, terms, path, path / PREDICTIONS if out is None else Path(out))
+            out = path / PREDICTIONS if out is None else Path(out)
+            own = handler = TableScorer(_with_trained_encoding(party, path), terms, path, out)
         else:
             folder = PartyFolder(path, terms.federation, terms.name)
             trainer = (
-                TableTrainer(party, terms, folder)
+                TableTrainer(_with_trained_encoding(party, path), terms, folder)
                 if isinstance(party, Party)
                 else OwnTrainer(party, terms, folder.secret)
             )
-            own, handler = trainer, Participant(trainer, terms, folder, say)
+            own, handler = trainer, Participant(trainer, terms, folder, status)
         _require_approval(approve, *_disclose(terms, own, connector.address))
         try:
             while not _answer_requests(client, handler, path / LOG if log else None):
-                say("The line to the coordinator dropped.")
+                status("The line to the coordinator dropped.")
                 handler.save()
                 time.sleep(0.1)
                 client, again = connector.connect()
@@ -84,6 +88,14 @@ def join(
             handler.save()
     assert handler.result is not None
     return handler.result
+
+
+def _with_trained_encoding(party: Party, run: Path) -> Party:
+    """Read otherwise, the table's categories would silently differ from those that the model knows."""
+    if party.encoding or not party.has_file or not (encoding := trained_encoding(run)):
+        return party
+    say(f"{party.data} is read with --encoding {encoding}, as in training, unless it is Unicode.")
+    return replace(party, encoding=encoding)
 
 
 def _disclose(terms: Terms, own: TableParty | OwnTrainer, coordinator: str) -> tuple[str, str]:
@@ -131,8 +143,8 @@ def _answer_requests(client: FederationClient, handler: Participant | TableScore
 
 
 class _Connector:
-    def __init__(self, invite: tls.Invite, timeout: float, say: Callable[[str], None]) -> None:
-        self._invite, self._timeout, self._say = invite, timeout, say
+    def __init__(self, invite: tls.Invite, timeout: float, status: Callable[[str], None]) -> None:
+        self._invite, self._timeout, self._status = invite, timeout, status
         self.address = address(invite.host, invite.port)
 
     def connect(self) -> tuple[FederationClient, Terms]:
@@ -147,7 +159,7 @@ class _Connector:
                         "this machine may reach that port. Then join again."
                     ) from error
                 if not announced:
-                    self._say(f"Waiting for the coordinator at {self.address}.")
+                    self._status(f"Waiting for the coordinator at {self.address}.")
             time.sleep(pause)
             pause, announced = min(pause * 1.5, 2), True
 

@@ -1,14 +1,16 @@
 """A party's own options, and the error with which it refuses a job."""
 
 import math
+import os
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from oxteam.errors import UserError, require_positive
 from oxteam.federate.net.wire import LARGEST_VALUE, Array
+from oxteam.tables.encoding import check_encoding
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,7 @@ class Party:
 
     `data` is a path, a data frame or a dict of columns. `columns` limits which are used. `model` is "linear",
     "mlp", or a function (inputs, outputs) that makes a torch module. Its parts named in `personal` are never shared.
+    `encoding` is that of a text file that is not Unicode; by default, the one that the party trained with.
     """
 
     data: Any
@@ -26,9 +29,11 @@ class Party:
     model: Any = None
     personal: Sequence[str] = ()
     label_epsilon: float | str | None = None
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         _split_names(self, "columns", "personal")
+        check_encoding(self.encoding)
         if self.label_epsilon not in (None, "off"):
             try:
                 epsilon = float(self.label_epsilon or 0)
@@ -39,6 +44,10 @@ class Party:
             object.__setattr__(self, "label_epsilon", epsilon)
         if isinstance(self.model, str) and self.model not in ("linear", "mlp") and ":" not in self.model:
             raise UserError(f"--model must be linear, mlp or FILE.py:FUNCTION, not {self.model!r}.")
+
+    @property
+    def has_file(self) -> bool:
+        return isinstance(self.data, str | os.PathLike)
 
     @property
     def protection(self) -> float | None:
@@ -78,8 +87,12 @@ class OwnModel:
             raise UserError("Give ids, with none repeated, together with by_id, the parameters with a row for each.")
 
 
-def as_party(data: Any) -> Party | OwnModel:
-    return data if isinstance(data, Party | OwnModel) else Party(data)
+def as_party(data: Any, **defaults: Any) -> Party | OwnModel:
+    """`defaults` are for the options that a `Party` has left as None."""
+    if isinstance(data, OwnModel):
+        return data
+    party = data if isinstance(data, Party) else Party(data)
+    return replace(party, **{name: value for name, value in defaults.items() if getattr(party, name) is None})
 
 
 def _split_names(choices: object, *fields: str) -> None:

@@ -57,6 +57,7 @@ class TableTrainer(TableParty):
         self._config = FitConfig(tasks=self.tasks, **plan.get("course", dict))
         self._rounds, self._summands = plan.get("rounds", int), plan.get("terms", list)
         self._admm = self._config.algorithm == "admm"
+        self._folder.record_encoding(self.party.encoding)  # only now has the coordinator accepted this table
         self._preprocess(plan)
         self._subsets = {part: self._subsets_of(plan, part) for part in (TRAIN, HELD_OUT)}
         sends_residuals = any(len(subset.linked_rows) for subset in self._subsets[TRAIN].values())

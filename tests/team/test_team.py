@@ -9,6 +9,7 @@ import threading
 from collections import Counter
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import torch.nn.functional as F
@@ -267,6 +268,16 @@ def test_a_run_and_the_members_outlive_a_restart_of_the_leader(lab, team, hidden
     plain_loop(reference, points(32), adamw(reference), epochs=len(result.losses), batch_size=32)
     assert_same(model, reference)
     assert lab.workers() == ["ann", "boss"]
+
+
+def test_a_closed_team_no_longer_listens():
+    def ports():
+        return {each.laddr.port for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN}
+
+    before = ports()
+    with oxteam.Team.local(1):
+        assert ports() > before
+    assert ports() == before
 
 
 def test_the_same_from_python(tmp_path, monkeypatch):

@@ -122,7 +122,7 @@ def revoke(name: str) -> None:
 
 async def _close(server: asyncio.Server, scheduler: TeamScheduler) -> None:
     server.close()
-    await scheduler.close()
+    await scheduler.shutdown()
 
 
 def _own_membership(authority: TeamAuthority) -> Membership:

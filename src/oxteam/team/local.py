@@ -32,7 +32,7 @@ class LocalCluster(Cluster):
         cleanup.callback(loop.close)
         # A paused driver (Ctrl-Z, a closed lid) must not lose its workers.
         self._address = loop.submit(scheduler.open(LOOPBACK, addresses.ANY_PORT, evict_silent=False)).result()
-        cleanup.callback(lambda: loop.submit(scheduler.close()).result())
+        cleanup.callback(lambda: loop.submit(scheduler.shutdown()).result())
         cleanup.callback(self._daemon.stop)
         super().__init__(identity, lambda: self._address, cleanup)
         self.grow_to(workers or 1)

@@ -74,7 +74,8 @@ class TeamScheduler(SchedulerPlugin):
         self._scheduler = await on_first_free(ports, start)
         return str(self._scheduler.address)
 
-    async def close(self) -> None:
+    async def shutdown(self) -> None:
+        """Not named `close`, which is a hook that Dask calls on its plugins while it closes."""
         with suppress(TimeoutError):  # it waits for frozen workers
             async with asyncio.timeout(3):
                 await self._scheduler.close()

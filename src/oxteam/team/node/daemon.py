@@ -195,7 +195,7 @@ def _say(text: str) -> None:
         print(text, file=sys.stderr, flush=True)
 
 
-if __name__ == "__main__":
+def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which may still need the workers
     if "--low-priority" in sys.argv:
         idle_detection.lower_priority()  # before any thread starts, as Linux gives each its own

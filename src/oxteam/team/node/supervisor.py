@@ -19,7 +19,7 @@ from oxteam.timeouts import TIMEOUTS
 class DaemonProcess:
     def __init__(self, own_session: bool, low_priority: bool = False) -> None:
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "oxteam.team.node.daemon", *["--low-priority"] * low_priority],
+            [sys.executable, "-P", "-m", "oxteam.team.node", *["--low-priority"] * low_priority],
             stdin=subprocess.PIPE,
             stdout=2,  # users' prints must not mix with results
             env=malloc.ENVIRONMENT | os.environ,

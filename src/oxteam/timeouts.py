@@ -34,6 +34,7 @@ class Timeouts:
     executor_silence: float = 10  # it then counts as frozen or unplugged; many heartbeats, and under worker_silence
     executor_start: float = 300  # importing torch from a cold network disk takes minutes
     executor_unused: float = 60  # an executor that no driver has connected to then ends; well over connect
+    link_probe: float = 0.2  # a test of a link's speed doubles in size until it takes this long; far under connect
     peer_silence: float = 15  # an executor then stops fetching from another; over executor_silence, so the driver knows
     rendezvous: float = 60  # for all workers to join a Gloo or NCCL group; over executor_silence, for the same reason
     stuck_step: float = 60  # the least time before a driver asks which workers of a late step are idle

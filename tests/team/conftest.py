@@ -24,7 +24,7 @@ def hidden(private):
 @pytest.fixture(scope="session")
 def lab(tmp_path_factory, hidden, no_stray_process):
     """The leader "boss" and the member "ann", each working with one core. Tests must leave it so."""
-    with Lab(tmp_path_factory.mktemp("lab")) as lab:
+    with Lab(tmp_path_factory.mktemp("lab"), link_probe=0.02) as lab:
         lab.lead(prefix=hidden)
         lab.join("ann", prefix=hidden)
         yield lab

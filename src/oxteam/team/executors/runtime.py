@@ -25,7 +25,6 @@ from oxteam.team.transfer.fetch import BlobFetcher, Manifest, SharedFiles
 from oxteam.team.transfer.remote_import import DriverModuleFinder
 from oxteam.timeouts import TIMEOUTS
 
-_PROBE_SECONDS = 0.2
 _SHARD_BYTES, _COLD_BYTES = 2**21, 2**25  # a probe cycles through more than the CPU's cache, as gradients do
 
 
@@ -147,7 +146,7 @@ class ExecutorContext:
                     link.send(Probe(payload[sent % _COLD_BYTES :][:_SHARD_BYTES]))
                 link.send(Probe(None))
                 answer.result(2 * TIMEOUTS.connect)
-                if size and ((seconds := perf_counter() - started) > _PROBE_SECONDS or size >= 2**27):
+                if size and ((seconds := perf_counter() - started) > TIMEOUTS.link_probe or size >= 2**27):
                     return size / seconds
                 size = 2 * size or 2**17
         return 0.0

@@ -1,6 +1,5 @@
 """A team's remote devices. A background thread starts and stops their executors, which persist between calls."""
 
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -18,6 +17,7 @@ from oxteam.kernels.distributed.array import DistributedArray
 from oxteam.kernels.distributed.device import Device, ExecutorDevice
 from oxteam.kernels.distributed.peers import PeerFetcher
 from oxteam.kernels.distributed.worker_proxy import WorkerProxy
+from oxteam.report.progress import say
 from oxteam.team.cluster.client import Cluster
 from oxteam.team.cluster.scheduler import WorkerInfo
 from oxteam.team.executors.pool import Arrived, Executor, ExecutorPool, Lost, error_of
@@ -46,9 +46,7 @@ class DevicePool:
         self.own_worker: WorkerInfo | None = None
         self.results: weakref.WeakSet[DistributedArray] = weakref.WeakSet()
         self._cluster, self._machine = cluster, machine
-        self._executors = ExecutorPool(
-            cluster, f"{__package__}.worker:serve", (), lambda text: print(text, file=sys.stderr)
-        )
+        self._executors = ExecutorPool(cluster, f"{__package__}.worker:serve", (), say)
         self._executors.services["block"] = self._block
         self._network = Network(cluster.security, lambda link, message: self.peers.handle(link, message))  # type: ignore[arg-type]
         self.peers = PeerFetcher(self._network)

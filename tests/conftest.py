@@ -1,15 +1,15 @@
+import gc
 import os
 import signal
-from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
 import psutil
 import pytest
 from hypothesis import settings
+from local_teams import LocalTeams
 from photos import make_photos
 
-import oxteam
 from oxteam.kernels.faults import Declined
 from oxteam.kernels.gpu.native import open_gpu
 
@@ -17,13 +17,24 @@ os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # or torch.compile leaves a p
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
-SLOWEST_FIRST = ["faults", "commands", "photographs", "queue", "team", "access", "across_machines", "resume", "page"]
+LONGEST_FILES_FIRST = ["cli", "team", "train", "vision", "release", "bench", "kernels"]  # by their folders
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The libraries that tests import make a million lasting objects, which the garbage collector need not visit."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):
     """So that no runner is left alone with a long file at the end."""
-    places = {f"test_{name}": place for place, name in enumerate(SLOWEST_FIRST)}
-    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+    places = {folder: place for place, folder in enumerate(LONGEST_FILES_FIRST)}
+    items.sort(key=lambda item: places.get(item.path.parent.name, len(places)))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -50,10 +61,16 @@ def private_home(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def team_of(no_stray_process):
-    """Teams by size, shared by all tests, since each takes seconds to start."""
-    with ExitStack() as teams:
-        yield cache(lambda size: teams.enter_context(oxteam.Team.local(size, threads=1, device="cpu")))
+def local_teams(no_stray_process):
+    """`local_teams.start(size)` gives a test that changes its team one of its own."""
+    with LocalTeams() as teams:
+        yield teams
+
+
+@pytest.fixture(scope="session")
+def team_of(local_teams):
+    """Teams by size, shared by all tests."""
+    return cache(local_teams.start)
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""The command line, in real processes."""
+"""The commands for photographs: in real processes, and in this one where a new process would show no more."""
 
 import csv
 import io
@@ -11,6 +11,7 @@ import subprocess
 import sys
 import sysconfig
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -37,11 +38,16 @@ def test_help_imports_nothing_heavy():
 
 
 @pytest.fixture(scope="module")
-def trained(photos, tmp_path_factory):
-    """A run made in a terminal, and what the terminal was sent."""
+def trained(photos, team_of, tmp_path_factory):
     out = tmp_path_factory.mktemp("trained") / "run"
+    succeed("train", photos, *TINY, "--epochs", 12, "--out", out, in_process=True, team=team_of(2))
+    return out
+
+
+def test_a_run_in_a_terminal_shows_its_progress_and_holds_its_files(photos, tmp_path):
+    out = tmp_path / "run"
     ours, theirs = pty.openpty()
-    command = [*OXTEAM, "train", photos, *TINY, "--epochs", 12, "--processes", 2, "--out", out]
+    command = [*OXTEAM, "train", photos, *TINY, "--epochs", 4, "--processes", 2, "--out", out]
     with started(command, stderr=theirs, env={"TERM": "xterm", "COLUMNS": "100"}) as process:
         os.close(theirs)
         shown = b""
@@ -50,38 +56,40 @@ def trained(photos, tmp_path_factory):
                 shown += chunk
         os.close(ours)
         assert process.wait() == 0, shown.decode()
-    return out, shown.decode()
-
-
-def test_a_run_holds_its_files_and_shows_its_progress(trained):
-    out, shown = trained
     assert {"model.safetensors", "result.json", "report.html", "checkpoint.safetensors"} < {
         p.name for p in out.iterdir()
     }
     first = json.loads((out / "steps.jsonl").read_text().splitlines()[0])
     assert (first["step"], first["epoch"], first["samples"]) == (1, 1, {"worker-1": 8, "worker-2": 8})
-    assert all(word in shown for word in ("share", "speed", "worker-2", " left"))
+    assert all(word in shown.decode() for word in ("share", "speed", "worker-2", " left"))
 
 
 def test_predict_and_evaluate(trained, photos, tmp_path):
-    rows = list(csv.DictReader(io.StringIO(succeed("predict", trained[0], photos).stdout)))
+    rows = list(csv.DictReader(io.StringIO(succeed("predict", trained, photos).stdout)))
     assert list(rows[0]) == ["file", "label", "confidence"] and len(rows) == 60
     right = sum(Path(row["file"]).parent.name == row["label"] for row in rows)
-    assert json.loads(succeed("evaluate", trained[0], photos, "--json").stdout)["accuracy"] == right / 60 > 0.9
-    assert not succeed("predict", trained[0], rows[0]["file"], "--out", tmp_path / "one.csv").stdout
+    assert (
+        json.loads(succeed("evaluate", trained, photos, "--json", in_process=True).stdout)["accuracy"]
+        == right / 60
+        > 0.9
+    )
+    assert not succeed("predict", trained, rows[0]["file"], "--out", tmp_path / "one.csv", in_process=True).stdout
     assert list(csv.DictReader((tmp_path / "one.csv").read_text().splitlines())) == rows[:1]
 
 
-def test_bad_images_are_listed_or_skipped_and_masks_are_pictured(trained, tmp_path):
+def test_bad_images_are_listed_or_skipped_and_masks_are_pictured(trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     images = make_photos(tmp_path / "images", each=2)
     (images / "soil" / "soil00.jpg").rename(tmp_path / "=cmd.jpg")
     (images / "soil" / "empty.jpg").touch()
-    assert "empty.jpg: it is empty" in refusal("evaluate", trained[0], images)
-    done = succeed("predict", trained[0], images, "=cmd.jpg", "--skip-bad", cwd=tmp_path)
+    assert "empty.jpg: it is empty" in refusal("evaluate", trained, images, in_process=True)
+    done = succeed("predict", trained, images, "=cmd.jpg", "--skip-bad", in_process=True)
     assert "empty.jpg" in done.stderr and len(rows := done.stdout.splitlines()) == 1 + 6
     assert rows[-1].startswith("'=cmd.jpg,soil,")
 
-    shown = succeed("mask", images / "grass", images / "water", "--mask", "hsv", "--out", tmp_path / "masks").stdout
+    shown = succeed(
+        "mask", images / "grass", images / "water", "--mask", "hsv", "--out", "masks", in_process=True
+    ).stdout
     assert len(shown.splitlines()) == 4
     for name, kept in (("grass", 1), ("water", 0)):
         both = np.asarray(Image.open(tmp_path / "masks" / f"{name}00-hsv.png"))
@@ -89,22 +97,25 @@ def test_bad_images_are_listed_or_skipped_and_masks_are_pictured(trained, tmp_pa
         assert both[:, -48:].any(-1).mean() == pytest.approx(kept, abs=0.05)
 
 
-def test_ctrl_c_then_kill_9_then_resume(trained, photos, tmp_path):
+@pytest.mark.slow
+def test_ctrl_c_then_kill_9_then_resume(trained, photos, team_of, tmp_path):
+    one_thread_each = {"OXTEAM_CORES": "2"}  # as the shared team has, so that sums round alike
     out = tmp_path / "run"
     command = [*OXTEAM, "train", photos, *TINY, "--epochs", 12, "--processes", 2, "--out", out, "--resume"]
     for steps, stop, code, grace in ((6, signal.SIGINT, 130, 0), (18, signal.SIGKILL, -signal.SIGKILL, 20)):
-        with started(command, grace, start_new_session=True) as process:
+        with started(command, grace, one_thread_each, start_new_session=True) as process:
             wait_until(lambda steps=steps: steps_logged(out) >= steps, process)
             os.killpg(process.pid, stop)
             assert "Traceback" not in process.communicate()[1]
             assert process.returncode == code
-    assert "Resuming after step" in succeed("train", photos, "--processes", 2, "--out", out, "--resume").stderr
+    resumed = succeed("train", photos, "--out", out, "--resume", in_process=True, team=team_of(2))
+    assert "Resuming after step" in resumed.stderr
     assert steps_logged(out) == 48
-    torch.testing.assert_close(*(load_file(run / "model.safetensors") for run in (out, trained[0])), rtol=0, atol=1e-9)
+    torch.testing.assert_close(*(load_file(run / "model.safetensors") for run in (out, trained)), rtol=0, atol=1e-9)
 
 
-def test_mistakes_exit_with_2_and_one_message(photos, tmp_path):
-    out = tmp_path / "run"
+def test_mistakes_exit_with_2_and_one_message(photos, team_of, tmp_path):
+    out, refusal_here = tmp_path / "run", partial(refusal, in_process=True, team=team_of(2))
     (tmp_path / "t.csv").write_text("file,label\nsoil00.jpg,a\ngone.jpg,b\n")
     one_class = make_photos(tmp_path / "one", {"soil": (0, 0, 0)}, each=3)
     for words, message in [
@@ -114,30 +125,31 @@ def test_mistakes_exit_with_2_and_one_message(photos, tmp_path):
         ([photos, "--model", "resnet81"], "Unknown model 'resnet81'"),
         ([photos, "--lr", "-1"], "--lr must be"),
     ]:
-        said = refusal("train", *words, "--out", out)
+        said = refusal_here("train", *words, "--out", out)
         assert message in said and said.count("\n") == 1
         assert not out.exists()
     said = refusal("train", photos, "--labels", tmp_path / "t.csv", "--out", out)
     assert "gone.jpg" in said and "line 3" in said and not out.exists()
-    assert "NaN" in refusal("train", photos, *TINY, "--lr", "1e30", "--processes", 2, "--out", out)
+    assert "NaN" in refusal_here("train", photos, *TINY, "--lr", "1e30", "--out", out)
 
 
+@pytest.mark.slow
 def test_a_full_disk_keeps_the_last_checkpoint(trained, photos, tmp_path):
     """On a real, small file system, mounted where only the command sees it."""
     private_mounts = ["unshare", "--map-root-user", "--mount"]
     if not shutil.which("unshare") or run([*private_mounts, "mount", "-t", "tmpfs", "x", tmp_path]).returncode:
         pytest.skip("this user cannot mount a file system")
     (disk := tmp_path / "disk").mkdir()
-    room = sum(path.stat().st_size for path in trained[0].iterdir()) + 200_000
+    room = sum(path.stat().st_size for path in trained.iterdir()) + 200_000
     script = (
-        f'mount -t tmpfs -o size={room} small "{disk}" && cp -r "{trained[0]}" "{disk}/run" && "$@"; code=$?; '
+        f'mount -t tmpfs -o size={room} small "{disk}" && cp -r "{trained}" "{disk}/run" && "$@"; code=$?; '
         f'cp -r "{disk}/run" "{tmp_path}/after"; exit $code'
     )
     train = [*OXTEAM, "train", photos, "--out", disk / "run", "--resume", "--epochs", 14]
     done = run([*private_mounts, "sh", "-c", script, "sh", *train])
     assert done.returncode == 2 and "the disk is full" in done.stderr and "Traceback" not in done.stderr
     for name in ("checkpoint.safetensors", "model.safetensors"):
-        assert (tmp_path / "after" / name).read_bytes() == (trained[0] / name).read_bytes()
+        assert (tmp_path / "after" / name).read_bytes() == (trained / name).read_bytes()
 
 
 def test_the_demo_runs_from_an_installed_wheel(tmp_path):

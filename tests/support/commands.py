@@ -1,11 +1,13 @@
 """Running oxteam as a user does, and seeing that it leaves nothing running."""
 
+import io
 import os
 import subprocess
 import sys
 import time
 import uuid
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout, suppress
+from unittest import mock
 
 import psutil
 import pytest
@@ -51,8 +53,32 @@ def run(command, **options):
     return subprocess.CompletedProcess(command, process.returncode, out, err)
 
 
-def oxteam(*words, **options):
-    return run([*OXTEAM, *words], **options)
+def oxteam(*words, in_process=False, **options):
+    """`in_process` saves the seconds that a command takes to import torch. Its one option is `invoke`'s `team`."""
+    return _run_in_process(words, **options) if in_process else run([*OXTEAM, *words], **options)
+
+
+def _run_in_process(words, team=None):
+    command, out, err = ["oxteam", *map(str, words)], io.TextIOWrapper(io.BytesIO(), "utf-8"), io.StringIO()
+    with (
+        _using(team),
+        mock.patch.object(sys, "argv", command),
+        redirect_stdout(out),
+        redirect_stderr(err),
+        pytest.raises(SystemExit) as ended,
+    ):
+        cli.main()
+    out.seek(0)
+    return subprocess.CompletedProcess(command, ended.value.code, out.read(), err.getvalue())
+
+
+@contextmanager
+def _using(team):
+    with pytest.MonkeyPatch.context() as patch:
+        for module in vars(cli).values() if team else ():
+            if hasattr(module, "open_team"):
+                patch.setattr(module, "open_team", lambda *_, **__: nullcontext(team))
+        yield
 
 
 def succeed(*words, **options):
@@ -74,10 +100,7 @@ def invoke(*words, team=None):
 
     `team` stands in for the one that the command would start or connect to.
     """
-    with pytest.MonkeyPatch.context() as patch:
-        for module in vars(cli).values() if team else ():
-            if hasattr(module, "open_team"):
-                patch.setattr(module, "open_team", lambda *_, **__: nullcontext(team))
+    with _using(team):
         done = CliRunner().invoke(cli.app, [str(word) for word in words], catch_exceptions=False)
     assert done.exit_code == 0, done.output
     return done.stdout

@@ -15,6 +15,7 @@ from toys import assert_same, points, seeded
 
 import oxteam
 from oxteam.team.team import handle_of
+from oxteam.timeouts import TIMEOUTS
 
 PHASES = ["compute", "exchange", "commit", "validation"]
 KILL = "os.kill(os.getpid(), signal.SIGKILL)"
@@ -33,6 +34,12 @@ def train(team, folder, callback, epochs, dataset=points, width=730, **changes):
     return model, oxteam.fit(
         model, dataset(72), loss=F.cross_entropy, optimizer=optimizer, epochs=epochs, **hooks, **settings
     )
+
+
+@pytest.fixture
+def short_silence(monkeypatch):
+    """Should a busy machine make a healthy worker seem lost too, it rejoins, and the model must still be the same."""
+    monkeypatch.setattr(TIMEOUTS, "executor_silence", 3)
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +83,7 @@ class Watch:
     [(KILL, "stopped answering", 3), (FREEZE, "no sign of life", 3), (OUT_OF_MEMORY, "out of memory", 2)],
     ids=["kill and rejoin", "freeze and rejoin", "out of memory"],
 )
-def test_a_lost_worker(team_of, check, tmp_path, capsys, fault, reason, workers_after, phase):
+def test_a_lost_worker(short_silence, team_of, check, tmp_path, capsys, fault, reason, workers_after, phase):
     watch = Watch(lambda: arm(tmp_path, phase, fault), workers_after, lambda: not (tmp_path / phase).exists())
     model, result = train(team_of(3), tmp_path, watch, epochs=200)
     assert result.stopped_early and reason in capsys.readouterr().err
@@ -85,8 +92,8 @@ def test_a_lost_worker(team_of, check, tmp_path, capsys, fault, reason, workers_
 
 @pytest.mark.parametrize("phase", ["compute", "commit", "validation"])
 def test_a_worker_that_hangs_though_its_process_lives(team_of, check, tmp_path, capsys, monkeypatch, phase):
-    monkeypatch.setattr("oxteam.timeouts.TIMEOUTS.stuck_step", 0.5)
-    monkeypatch.setattr("oxteam.timeouts.TIMEOUTS.stuck_answer", 1)
+    monkeypatch.setattr(TIMEOUTS, "stuck_step", 0.5)
+    monkeypatch.setattr(TIMEOUTS, "stuck_answer", 1)
     hang = "import threading; threading.Event().wait()"
     watch = Watch(lambda: arm(tmp_path, phase, hang), 3, lambda: not (tmp_path / phase).exists())
     model, result = train(team_of(3), tmp_path, watch, epochs=200)
@@ -95,9 +102,8 @@ def test_a_worker_that_hangs_though_its_process_lives(team_of, check, tmp_path, 
 
 
 @pytest.fixture(scope="module")
-def growing_team():
-    with oxteam.Team.local(2, threads=1, device="cpu") as team:
-        yield team
+def growing_team(local_teams):
+    return local_teams.start(2)
 
 
 @pytest.mark.parametrize("phase", PHASES)
@@ -145,6 +151,7 @@ def test_local_steps_lose_no_sample_with_a_worker(team_of, tmp_path, capsys):
     assert result.history[-1]["val_loss"] < 0.7 * result.history[0]["val_loss"]
 
 
+@pytest.mark.slow
 def test_a_soak_of_100_faults_loses_no_step_and_leaks_nothing(team_of, check, tmp_path):
     draws, usage, state = random.Random(0), [], {"faults": 0, "before": {}, "calm": 0}
     team = team_of(3)
@@ -191,8 +198,9 @@ def wired_lab(tmp_path_factory):
             yield team, cables
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("phase", PHASES)
-def test_a_pulled_cable_and_its_return(wired_lab, check, tmp_path, capsys, phase):
+def test_a_pulled_cable_and_its_return(short_silence, wired_lab, check, tmp_path, capsys, phase):
     team, cables = wired_lab
     team.wait_for(3)
 

@@ -261,6 +261,7 @@ def test_without_a_team_it_runs_here_and_leaves_the_generators_alone():
     assert torch.get_rng_state().equal(before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shell", [[], ["-m", "IPython", "--no-banner", "--HistoryManager.enabled=False"]])
 def test_the_example_runs_as_a_script_and_in_ipython(shell, tmp_path):
     example = Path(__file__).parents[2] / "examples" / "own_model.py"

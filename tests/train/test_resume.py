@@ -5,12 +5,13 @@ import os
 import signal
 import sys
 from collections import Counter
+from functools import cache
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from commands import run, started
+from commands import started
 from torch import nn
 from torch.utils.data import TensorDataset
 from toys import adamw, assert_same, noisy_mlp, points, seeded
@@ -42,8 +43,13 @@ def logged(out):
     return [json.loads(line) for line in (out / "steps.jsonl").read_text().splitlines()]
 
 
+@cache
+def unbroken_run(team):
+    return train(team)
+
+
 def assert_resumes_as_if_unbroken(team_of, out):
-    expected, unbroken = train(team_of(1))
+    expected, unbroken = unbroken_run(team_of(1))
     model, result = train(team_of(3), out, resume=True)
     assert_same(model, expected)
     assert_same(result.losses, unbroken.losses)
@@ -71,27 +77,19 @@ def test_ctrl_c_saves_the_last_step(team_of, tmp_path, step):
     assert_resumes_as_if_unbroken(team_of, tmp_path)
 
 
-def script(out, callback):
-    code = (
-        f"import os, signal, oxteam, test_resume\ntest_resume.train(oxteam.Team.local(2), {str(out)!r}, [{callback}])"
-    )
-    return {"command": [sys.executable, "-c", code], "env": {"PYTHONPATH": os.pathsep.join(sys.path)}}
-
-
-def test_resume_after_kill_9_which_leaves_no_process(team_of, tmp_path):
-    done = run(**script(tmp_path, "lambda run: run.step == 8 and os.kill(os.getpid(), signal.SIGKILL)"), grace=20)
-    assert done.returncode == -signal.SIGKILL
+def test_a_live_run_locks_its_folder_and_after_kill_9_it_leaves_no_process_and_resumes(team_of, tmp_path):
+    pause = "lambda run: run.step == 8 and (print(flush=True), signal.pause())"
+    code = f"import signal, oxteam, test_resume\ntest_resume.train(oxteam.Team.local(2), {str(tmp_path)!r}, [{pause}])"
+    with started([sys.executable, "-c", code], grace=20, env={"PYTHONPATH": os.pathsep.join(sys.path)}) as other:
+        assert other.stdout.readline(), other.stderr.read()
+        with pytest.raises(oxteam.UserError, match="Another process is training"):
+            train(team_of(1), tmp_path, resume=True)
+        other.kill()
+        assert other.wait() == -signal.SIGKILL
     assert len(logged(tmp_path)) == 8
     with (tmp_path / "steps.jsonl").open("a") as log:
         log.write('{"step": 9, "ep')
     assert_resumes_as_if_unbroken(team_of, tmp_path)
-
-
-def test_two_runs_cannot_share_a_folder(team_of, tmp_path):
-    with started(**script(tmp_path, "lambda run: (print(flush=True), signal.pause())"), grace=20) as other:
-        other.stdout.readline()
-        with pytest.raises(oxteam.UserError, match="Another process is training"):
-            train(team_of(1), tmp_path, resume=True)
 
 
 def test_a_fused_optimizer_resumes_on_channels_last_weights(team_of, tmp_path):

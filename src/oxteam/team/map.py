@@ -1,7 +1,6 @@
 """`team.map`: any Python function over a list, in the workers' executors."""
 
 import os
-import sys
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
@@ -12,6 +11,7 @@ from typing import Any
 import cloudpickle
 
 from oxteam.errors import UserError
+from oxteam.report.progress import say
 from oxteam.team.cluster.client import Cluster
 from oxteam.team.executors.pool import Arrived, Executor, ExecutorPool, Lost, WorkerTraceback, error_of
 from oxteam.team.executors.runtime import ExecutorContext, Failed
@@ -54,7 +54,7 @@ def serve(context: ExecutorContext) -> None:
 def map_over(cluster: Cluster, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
     if isinstance(cluster, LocalCluster) and not cluster.fixed_size:
         cluster.grow_to(min(resources.cores(), len(items)))
-    with closing(ExecutorPool(cluster, f"{__name__}:serve", (), lambda text: print(text, file=sys.stderr))) as pool:
+    with closing(ExecutorPool(cluster, f"{__name__}:serve", (), say)) as pool:
         return _Mapping(cluster, pool, function, items).run()
 
 

@@ -22,6 +22,7 @@ from distributed import Worker
 
 from oxteam import tls
 from oxteam.errors import UserError
+from oxteam.report.progress import say
 from oxteam.team.auth.credentials import LeaderUnreachable, Membership
 from oxteam.team.cluster.watch import follow_workers
 from oxteam.team.executors.launcher import ExecutorSpec, Launcher
@@ -191,8 +192,8 @@ async def _close(worker: Any) -> None:
 
 
 def _say(text: str) -> None:
-    with suppress(OSError):
-        print(text, file=sys.stderr, flush=True)
+    with suppress(OSError):  # the terminal may have closed
+        say(text)
 
 
 def main() -> None:

@@ -149,7 +149,7 @@ def test_requirements_are_installed_once(jobs):
 @pytest.mark.parametrize("total", [10, pytest.param(200, marks=pytest.mark.slow)])
 def test_jobs_each_finish_once_though_the_leader_is_killed(lab, jobs, tmp_path, total):
     middle = total // 2
-    os.mkfifo(fifo := tmp_path / "gate")
+    os.mkfifo(fifo := tmp_path / "fifo")
     (ran := tmp_path / "ran").touch()
     script = f'if [ $0 = {middle} ]; then echo waiting; cat "{fifo}"; fi; echo $0 >> "{ran}"; echo $0'
     holders = [jobs.add(*FOR_EVER) for _ in range(2)]

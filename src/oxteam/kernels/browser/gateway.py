@@ -16,7 +16,7 @@ from tornado.websocket import WebSocketClosedError, WebSocketHandler
 from oxteam.errors import UserError
 from oxteam.kernels.gpu.device import MOST_RESULT_BYTES
 from oxteam.team.net.pending import PendingRequests
-from oxteam.team.net.rpc import Message
+from oxteam.team.net.rpc import RpcMessage
 from oxteam.team.page.plugin import PagePlugin
 from oxteam.team.page.server import has_token
 from oxteam.timeouts import TIMEOUTS
@@ -56,24 +56,24 @@ class _Gateway:
     def shown(self) -> list[dict[str, Any]]:
         return [{"name": name, "address": s.request.remote_ip, "tiles": s.tiles} for name, s in self._ready().items()]
 
-    async def listing(self, call: Message) -> Message:
+    async def listing(self, call: RpcMessage) -> RpcMessage:
         if sorted(self._ready()) == call.body:
             with suppress(TimeoutError):
                 async with asyncio.timeout(TIMEOUTS.long_poll):
                     await self._changed.wait()
-        return Message({name: socket.limits for name, socket in self._ready().items()})
+        return RpcMessage({name: socket.limits for name, socket in self._ready().items()})
 
-    async def note(self, call: Message) -> None:
+    async def note(self, call: RpcMessage) -> None:
         with suppress(KeyError, WebSocketClosedError):
             self._named(call).write_message({"note": call.body["text"]})
 
-    async def run(self, call: Message) -> Message:
+    async def run(self, call: RpcMessage) -> RpcMessage:
         try:
             return await self._named(call).run(call)
         except (KeyError, WebSocketClosedError):
             raise UserError("has left") from None
 
-    def _named(self, call: Message) -> "_Socket":
+    def _named(self, call: RpcMessage) -> "_Socket":
         return self._ready(only=call.body["name"])[call.body["name"]]
 
     def _ready(self, only: str | None = None) -> dict[str, "_Socket"]:
@@ -89,7 +89,7 @@ class _Socket(WebSocketHandler):
         self.limits: dict[str, int] | None = None
         self.name, self.tiles = "", 0
         self.is_admitted: Callable[[], bool] = lambda: has_token(self)
-        self._gateway, self._requests = gateway, PendingRequests[Message]()
+        self._gateway, self._requests = gateway, PendingRequests[RpcMessage]()
 
     def prepare(self) -> None:
         if not self.is_admitted():
@@ -102,7 +102,7 @@ class _Socket(WebSocketHandler):
         self.name = f"browser-{next(self._gateway.numbers)}"
         self._gateway.sockets.add(self)
 
-    async def run(self, call: Message) -> Message:
+    async def run(self, call: RpcMessage) -> RpcMessage:
         ticket, reply = self._requests.add()
         try:
             for piece in call.pieces:
@@ -122,7 +122,7 @@ class _Socket(WebSocketHandler):
     def on_message(self, message: str | bytes) -> None:
         try:
             if isinstance(message, bytes):
-                self._requests.resolve(_TICKET.unpack_from(message)[0], Message({}, [message[_TICKET.size :]]))
+                self._requests.resolve(_TICKET.unpack_from(message)[0], RpcMessage({}, [message[_TICKET.size :]]))
             else:
                 self._handle(json.loads(message[:_MOST_TEXT]))
         except (ValueError, TypeError, KeyError, struct.error, RecursionError, OverflowError):
@@ -145,8 +145,8 @@ class _Socket(WebSocketHandler):
             self._gateway.notify()
         elif "lacking" in fields:
             self._requests.resolve(
-                fields["ticket"], Message({"lacking": [str(digest)[:64] for digest in fields["lacking"]]})
+                fields["ticket"], RpcMessage({"lacking": [str(digest)[:64] for digest in fields["lacking"]]})
             )
         else:
             printable = "".join(letter for letter in str(fields["error"])[:300] if letter.isprintable())
-            self._requests.resolve(fields["ticket"], Message({"error": printable}))
+            self._requests.resolve(fields["ticket"], RpcMessage({"error": printable}))

@@ -18,7 +18,7 @@ from oxteam.kernels.gpu.device import Dispatch
 from oxteam.kernels.gpu.engine import GpuEngine
 from oxteam.team.cluster.client import Cluster
 from oxteam.team.net.event_loop import BackgroundLoop
-from oxteam.team.net.rpc import Message
+from oxteam.team.net.rpc import RpcMessage
 from oxteam.team.transfer.blob_store import digest_of
 
 _RETRY_SECONDS = 2
@@ -102,7 +102,7 @@ class BrowserGpu:
             self._shown = text
             self._loop.submit(tell())
 
-    def _call(self, request: dict[str, Any], pieces: list[bytes], stop: StopFlag) -> Message:
+    def _call(self, request: dict[str, Any], pieces: list[bytes], stop: StopFlag) -> RpcMessage:
         self._shown = ""
         calling = self._loop.submit(self.rpc.call("browser_run", request, pieces, bulky=True))
         try:

@@ -19,7 +19,7 @@ from oxteam.team.jobs.leases import LeaseTable
 from oxteam.team.jobs.lifecycle import JobLifecycle
 from oxteam.team.jobs.records import JobRecord, JobSpec, ListingHashes, Resources
 from oxteam.team.jobs.store import JobStore
-from oxteam.team.net.rpc import Message, Service
+from oxteam.team.net.rpc import RpcMessage, Service
 from oxteam.team.transfer.blob_store import BlobStore, digest_of
 from oxteam.timeouts import TIMEOUTS
 
@@ -101,15 +101,15 @@ class Dispatcher:
     def uses(self) -> list[placement.Usage]:
         return [*self.leases.uses(), *self.lifecycle.uses()]
 
-    async def _once_changed(self, read: Callable[[], Any], known: Any, seconds: float | None = None) -> Message:
+    async def _once_changed(self, read: Callable[[], Any], known: Any, seconds: float | None = None) -> RpcMessage:
         """A long poll: answers with `read()` once that differs from `known`, or the time is up."""
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds or TIMEOUTS.long_poll):
                 while json.loads(json.dumps(read())) == known:
                     await self._changed.wait()
-        return Message(read())
+        return RpcMessage(read())
 
-    async def _assignments(self, call: Message) -> Message:
+    async def _assignments(self, call: RpcMessage) -> RpcMessage:
         name, agent = call.body["machine"], call.body["agent"]
         before = self.machines.get(name)
         machine = Machine(agent, Resources.from_json(call.body["capacity"]), call.body["away"], call.comm)
@@ -120,7 +120,7 @@ class Dispatcher:
             self.review()
         return await self._once_changed(lambda: self.lifecycle.assignments(name, agent), call.body["known"])
 
-    async def _report(self, call: Message) -> None:
+    async def _report(self, call: RpcMessage) -> None:
         report = call.body
         if call.pieces:
             self.lifecycle.store.add_output(
@@ -130,53 +130,53 @@ class Dispatcher:
             self.lifecycle.record_report(report)
             self.review()
 
-    async def _lease(self, call: Message) -> Message:
+    async def _lease(self, call: RpcMessage) -> RpcMessage:
         is_new = call.body["id"] not in self.leases.active
         lessee = self.leases.record_report(call.body, call.comm)
         if is_new:
             self.review()
         return await self._once_changed(lessee.granted, call.body["grants"], TIMEOUTS.queue_tick)
 
-    async def _release(self, call: Message) -> None:
+    async def _release(self, call: RpcMessage) -> None:
         self.leases.record_report(call.body, None)
         self.leases.release(call.body["id"])
         self.review()
 
-    async def _submit(self, call: Message) -> Message:
+    async def _submit(self, call: RpcMessage) -> RpcMessage:
         number = self.lifecycle.submit(JobSpec.from_json(call.body)).id
         with suppress(UserError):  # it is queued, whatever else fails
             self.review()
-        return Message(self._shown(self.lifecycle.job(number)))
+        return RpcMessage(self._shown(self.lifecycle.job(number)))
 
-    async def _jobs(self, call: Message) -> Message:
-        return Message(self.shown_jobs())
+    async def _jobs(self, call: RpcMessage) -> RpcMessage:
+        return RpcMessage(self.shown_jobs())
 
-    async def _cancel(self, call: Message) -> Message:
+    async def _cancel(self, call: RpcMessage) -> RpcMessage:
         self.lifecycle.cancel(call.body)
         self.review()
         return await self._once_changed(lambda: self.lifecycle.job(call.body).state, "running")
 
-    async def _output(self, call: Message) -> Message:
+    async def _output(self, call: RpcMessage) -> RpcMessage:
         job = self.lifecycle.job(call.body["job"])
         cursor, text = self.lifecycle.store.output(job.id, call.body["after"])
-        return Message({"after": cursor, "job": self._shown(job)}, [text])
+        return RpcMessage({"after": cursor, "job": self._shown(job)}, [text])
 
-    async def _written(self, call: Message) -> Message:
+    async def _written(self, call: RpcMessage) -> RpcMessage:
         job = self.lifecycle.job(call.body)
         if job.id in self.lifecycle.unfinished:
             waiting = f"`oxteam logs {job.id} --follow` waits for that"
             raise UserError(f"Job {job.id} is {job.state}, and its files come when it ends. {waiting}.")
-        return Message([part.written or [] for part in job.parts])
+        return RpcMessage([part.written or [] for part in job.parts])
 
-    async def _lacking(self, call: Message) -> Message:
+    async def _lacking(self, call: RpcMessage) -> RpcMessage:
         """The other pieces are marked as used, so that they outlast the job that is about to name them."""
-        return Message(await asyncio.to_thread(lambda: [each for each in call.body if not self._files.touch(each)]))
+        return RpcMessage(await asyncio.to_thread(lambda: [each for each in call.body if not self._files.touch(each)]))
 
-    async def _put(self, call: Message) -> None:
+    async def _put(self, call: RpcMessage) -> None:
         await asyncio.to_thread(self._write_pieces, call.pieces)
 
-    async def _get(self, call: Message) -> Message:
-        return Message(None, await asyncio.to_thread(self._read_pieces, call.body))
+    async def _get(self, call: RpcMessage) -> RpcMessage:
+        return RpcMessage(None, await asyncio.to_thread(self._read_pieces, call.body))
 
     def _write_pieces(self, pieces: Sequence[bytes]) -> None:
         with storage.writing(self._files.folder):

@@ -19,19 +19,19 @@ from oxteam.timeouts import TIMEOUTS
 
 
 @dataclass
-class Message:
+class RpcMessage:
     body: Any = None
     pieces: Sequence[bytes] = ()
     comm: Comm | None = field(default=None, repr=False)  # on the leader: the caller's connection
 
 
-Service = Callable[[Message], Awaitable[Message | None]]
+Service = Callable[[RpcMessage], Awaitable[RpcMessage | None]]
 
 
 def handler_for(services: Mapping[str, Service]) -> Callable[..., Awaitable[dict[str, Any]]]:
     async def handle(comm: Comm, verb: str, body: str, pieces: Sequence[bytes]) -> dict[str, Any]:
         try:
-            answer = await services[verb](Message(json.loads(body), pieces, comm)) or Message()
+            answer = await services[verb](RpcMessage(json.loads(body), pieces, comm)) or RpcMessage()
         except UserError as error:
             return {"refusal": json.dumps(str(error))}
         return {"body": json.dumps(answer.body), "pieces": answer.pieces}
@@ -47,7 +47,7 @@ class RpcClient:
         self._scheduler, self._security, self._retrying = scheduler, security, retrying
         self._comm: Comm | None = None
 
-    async def call(self, verb: str, body: Any = None, pieces: Sequence[bytes] = (), bulky: bool = False) -> Message:
+    async def call(self, verb: str, body: Any = None, pieces: Sequence[bytes] = (), bulky: bool = False) -> RpcMessage:
         seconds = TIMEOUTS.bulk_call if bulky or pieces else TIMEOUTS.long_poll + TIMEOUTS.connect
         while self._retrying:
             with suppress(OSError):
@@ -60,7 +60,7 @@ class RpcClient:
         if comm is not None:
             comm.abort()
 
-    async def _try(self, verb: str, body: Any, pieces: Sequence[bytes], seconds: float) -> Message:
+    async def _try(self, verb: str, body: Any, pieces: Sequence[bytes], seconds: float) -> RpcMessage:
         try:
             if self._comm is None:
                 self._comm = await self._security.connect(self._scheduler())
@@ -71,4 +71,4 @@ class RpcClient:
             raise
         if "refusal" in answer:
             raise UserError(json.loads(answer["refusal"]))
-        return Message(json.loads(answer["body"]), answer["pieces"])
+        return RpcMessage(json.loads(answer["body"]), answer["pieces"])

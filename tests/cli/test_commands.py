@@ -5,12 +5,13 @@ import io
 import json
 import os
 import pty
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
 import sysconfig
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
@@ -21,6 +22,8 @@ from commands import OXTEAM, refusal, run, started, succeed, wait_until
 from photos import make_photos
 from PIL import Image
 from safetensors.torch import load_file
+
+from oxteam.vision.data import digits
 
 TINY = ["--model", "test_resnet", "--no-pretrained", "--image-size", 32, "--batch-size", 16, "--slice-size", 8]
 PROJECT = Path(__file__).parents[2]
@@ -152,6 +155,17 @@ def test_a_full_disk_keeps_the_last_checkpoint(trained, photos, tmp_path):
         assert (tmp_path / "after" / name).read_bytes() == (trained / name).read_bytes()
 
 
+def test_the_demo_takes_a_new_folder_and_suggests_a_command_that_works(team_of, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("oxteam.cli.photographs.local_team", lambda workers, device: nullcontext(team_of(workers)))
+    monkeypatch.setitem(digits.CHOICES, "epochs", 1)
+    Path("runs/demo").mkdir(parents=True)
+    suggested = shlex.split(succeed("demo", in_process=True).stdout.partition("try:")[2])
+    assert suggested == ["oxteam", "predict", "runs/demo-2", "runs/demo-2/digits/test"]
+    assert len(succeed(*suggested[1:], in_process=True).stdout.splitlines()) == 1 + 300
+
+
+@pytest.mark.slow
 def test_the_demo_runs_from_an_installed_wheel(tmp_path):
     """In an environment that has the wheel, and borrows only the dependencies from this one."""
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)

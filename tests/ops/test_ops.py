@@ -163,11 +163,12 @@ def test_forked_children_work_after_their_parent_used_threads():
     assert child.exitcode == 0
 
 
-def test_triton_in_its_interpreter_and_its_compiler():
+@pytest.mark.parametrize("check", ["interpreted", pytest.param("compiled", marks=pytest.mark.slow)])
+def test_the_triton_kernels_with_no_gpu(check):
     pytest.importorskip("triton")
-    for check, env in (("interpreted", {"TRITON_INTERPRET": "1"}), ("compiled", {})):
-        done = run([sys.executable, Path(__file__).with_name("triton_checks.py"), check], env=env)
-        assert done.returncode == 0, done.stderr
+    env = {"TRITON_INTERPRET": "1"} if check == "interpreted" else {}
+    done = run([sys.executable, Path(__file__).with_name("triton_checks.py"), check], env=env)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize("device", DEVICES[1:])

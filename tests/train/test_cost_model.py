@@ -35,11 +35,11 @@ def test_a_slow_link_leaves_a_machine_out_until_steps_are_local():
         (Candidate("x", "b", 0.04, 0.0, 0.0), "firewall"),
     ],
 )
-def test_reasons(other, reason):
+def test_a_worker_that_is_left_out_is_given_the_reason(other, reason):
     assert reason in choose([pair(GIGABIT)[0], other], RESNET).left_out["x"]
 
 
-def test_too_few_slices_suggest_a_batch_size():
+def test_too_few_micro_batches_suggest_a_batch_size():
     assert "a batch size of 64" in choose(pair(GIGABIT), StepSpec(32, 32, 1e3)).left_out["slow"]
 
 

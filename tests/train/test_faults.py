@@ -10,8 +10,9 @@ import namespaces
 import psutil
 import pytest
 import torch.nn.functional as F
-from labs import Faulty, FaultySGD, Heavy, Lab, arm
+from labs import Lab
 from toys import assert_same, points, seeded
+from workloads import Faulty, FaultySGD, Heavy, arm
 
 import oxteam
 from oxteam.team.team import handle_of
@@ -21,11 +22,18 @@ PHASES = ["compute", "exchange", "commit", "validation"]
 KILL = "os.kill(os.getpid(), signal.SIGKILL)"
 FREEZE = "os.kill(os.getpid(), signal.SIGSTOP)"
 OUT_OF_MEMORY = "bytearray(2**50)"
-STEPS_PER_EPOCH = 3
+
+
+def slow(*values):
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
+def quick_only_in(quick):
+    return [quick, *slow(*(phase for phase in PHASES if phase != quick))]
 
 
 def train(team, folder, callback, epochs, dataset=points, width=730, **changes):
-    """One slice a worker, so that a backward pass is always the one that sends. Returns the model and the result."""
+    """One micro-batch a worker, so that every backward pass sends. Returns the model and the result."""
     model = seeded(lambda: Faulty(folder, width))
     optimizer = FaultySGD(model.parameters(), lr=0.02, momentum=0.9)
     optimizer.folder = folder
@@ -59,46 +67,60 @@ def check(team_of):
     return check
 
 
-class Watch:
+class StopOnceRecovered:
     """Calls `act` after step 2, and stops the run once `workers` compute a step together after the fault."""
 
-    def __init__(self, act, workers, struck):
-        self.act, self.workers, self.struck = act, workers, struck
-        self.before, self.struck_at = {}, None
+    def __init__(self, act, workers, has_failed):
+        self.act, self.workers, self.has_failed = act, workers, has_failed
+        self.before, self.failed_at = {}, None
 
     def __call__(self, run):
         busy = sum(samples > self.before.get(name, 0) for name, samples in run.result.samples.items())
         self.before = dict(run.result.samples)
         if run.step == 2:
             self.act()
-        elif run.step > 2 and self.struck_at is None and self.struck():
-            self.struck_at = run.step
-        elif self.struck_at and run.step > self.struck_at + 1 and busy == self.workers:
+        elif run.step > 2 and self.failed_at is None and self.has_failed():
+            self.failed_at = run.step
+        elif self.failed_at and run.step > self.failed_at + 1 and busy == self.workers:
             run.stop()
 
 
+@pytest.fixture
+def survive(team_of, check, tmp_path, capsys):
+    """Trains on three workers, of which one runs `fault` in `phase`. Checks the model, and returns what was printed."""
+
+    def survive(fault, phase, workers_after=3, **changes):
+        callback = StopOnceRecovered(
+            lambda: arm(tmp_path, phase, fault), workers_after, lambda: not (tmp_path / phase).exists()
+        )
+        model, result = train(team_of(3), tmp_path, callback, epochs=200, **changes)
+        assert result.stopped_early
+        check(model, result)
+        return capsys.readouterr().err
+
+    return survive
+
+
 @pytest.mark.parametrize("phase", PHASES)
-@pytest.mark.parametrize(
-    "fault, reason, workers_after",
-    [(KILL, "stopped answering", 3), (FREEZE, "no sign of life", 3), (OUT_OF_MEMORY, "out of memory", 2)],
-    ids=["kill and rejoin", "freeze and rejoin", "out of memory"],
-)
-def test_a_lost_worker(short_silence, team_of, check, tmp_path, capsys, fault, reason, workers_after, phase):
-    watch = Watch(lambda: arm(tmp_path, phase, fault), workers_after, lambda: not (tmp_path / phase).exists())
-    model, result = train(team_of(3), tmp_path, watch, epochs=200)
-    assert result.stopped_early and reason in capsys.readouterr().err
-    check(model, result)
+def test_a_killed_worker_rejoins(survive, phase):
+    assert "stopped answering" in survive(KILL, phase)
 
 
-@pytest.mark.parametrize("phase", ["compute", "commit", "validation"])
-def test_a_worker_that_hangs_though_its_process_lives(team_of, check, tmp_path, capsys, monkeypatch, phase):
+@pytest.mark.parametrize("phase", quick_only_in("exchange"))
+def test_a_frozen_worker_rejoins(short_silence, survive, phase):
+    assert "no sign of life" in survive(FREEZE, phase)
+
+
+@pytest.mark.parametrize("phase", quick_only_in("compute"))
+def test_a_worker_that_runs_out_of_memory_is_left_out(survive, phase):
+    assert "out of memory" in survive(OUT_OF_MEMORY, phase, workers_after=2)
+
+
+@pytest.mark.parametrize("phase", ["compute", *slow("commit", "validation")])
+def test_a_worker_that_hangs_though_its_process_lives(survive, monkeypatch, phase):
     monkeypatch.setattr(TIMEOUTS, "stuck_step", 0.5)
     monkeypatch.setattr(TIMEOUTS, "stuck_answer", 1)
-    hang = "import threading; threading.Event().wait()"
-    watch = Watch(lambda: arm(tmp_path, phase, hang), 3, lambda: not (tmp_path / phase).exists())
-    model, result = train(team_of(3), tmp_path, watch, epochs=200)
-    assert result.stopped_early and "is stuck" in capsys.readouterr().err
-    check(model, result)
+    assert "is stuck" in survive("import threading; threading.Event().wait()", phase)
 
 
 @pytest.fixture(scope="module")
@@ -106,9 +128,9 @@ def growing_team(local_teams):
     return local_teams.start(2)
 
 
-@pytest.mark.parametrize("phase", PHASES)
+@pytest.mark.parametrize("phase", quick_only_in("exchange"))
 def test_a_worker_that_arrives(growing_team, check, tmp_path, phase):
-    """A trainer pauses in `phase` until the newcomer is on the roll."""
+    """A worker pauses in `phase` until the scheduler lists the new one."""
     team, asked, answered = growing_team, tmp_path / "asked", tmp_path / "answered"
     os.mkfifo(asked)
     os.mkfifo(answered)
@@ -133,15 +155,12 @@ def test_a_worker_that_arrives(growing_team, check, tmp_path, phase):
     check(model, result)
 
 
-@pytest.mark.parametrize("phase", ["compute", "exchange"])
-def test_gloo_survives_a_lost_worker_too(team_of, check, tmp_path, phase):
-    watch = Watch(lambda: arm(tmp_path, phase, KILL), 3, lambda: not (tmp_path / phase).exists())
-    model, result = train(team_of(3), tmp_path, watch, epochs=200, transport="gloo")
-    assert result.stopped_early
-    check(model, result)
+@pytest.mark.parametrize("phase", [*slow("compute"), "exchange"])
+def test_gloo_survives_a_lost_worker_too(survive, phase):
+    assert "stopped answering" in survive(KILL, phase, transport="gloo")
 
 
-def test_local_steps_lose_no_sample_with_a_worker(team_of, tmp_path, capsys):
+def test_local_sgd_loses_no_sample_with_a_worker(team_of, tmp_path, capsys):
     def callback(run):
         return run.step == 3 and arm(tmp_path, "exchange", KILL)
 
@@ -153,7 +172,7 @@ def test_local_steps_lose_no_sample_with_a_worker(team_of, tmp_path, capsys):
 
 @pytest.mark.slow
 def test_a_soak_of_100_faults_loses_no_step_and_leaks_nothing(team_of, check, tmp_path):
-    draws, usage, state = random.Random(0), [], {"faults": 0, "before": {}, "calm": 0}
+    draws, usage, state = random.Random(0), [], {"faults": 0, "before": {}, "healthy_steps": 0}
     team = team_of(3)
 
     def measure():
@@ -164,8 +183,10 @@ def test_a_soak_of_100_faults_loses_no_step_and_leaks_nothing(team_of, check, tm
     def callback(run):
         busy = sum(samples > state["before"].get(name, 0) for name, samples in run.result.samples.items())
         state["before"] = dict(run.result.samples)
-        state["calm"] = state["calm"] + 1 if busy == 3 and not any((tmp_path / p).exists() for p in PHASES) else 0
-        if state["calm"] < 3:
+        state["healthy_steps"] = (
+            state["healthy_steps"] + 1 if busy == 3 and not any((tmp_path / p).exists() for p in PHASES) else 0
+        )
+        if state["healthy_steps"] < 3:
             return
         if state["faults"] in (20, 100):
             usage.append(measure())
@@ -173,7 +194,7 @@ def test_a_soak_of_100_faults_loses_no_step_and_leaks_nothing(team_of, check, tm
             run.stop()
         else:
             arm(tmp_path, draws.choice(PHASES), KILL)
-            state.update(faults=state["faults"] + 1, calm=0)
+            state.update(faults=state["faults"] + 1, healthy_steps=0)
 
     model, result = train(team, tmp_path, callback, epochs=10_000, width=16)
     assert state["faults"] == 100
@@ -211,7 +232,7 @@ def test_a_pulled_cable_and_its_return(short_silence, wired_lab, check, tmp_path
             machine.run("ip", "link", "set", "eth0", "up")
         return True
 
-    watch = Watch(lambda: arm(tmp_path, phase, "os.system('ip link set eth0 down')"), 3, plug_back_in)
-    model, result = train(team, tmp_path, watch, epochs=200, dataset=lambda rows: Heavy(rows, 0.02))
+    callback = StopOnceRecovered(lambda: arm(tmp_path, phase, "os.system('ip link set eth0 down')"), 3, plug_back_in)
+    model, result = train(team, tmp_path, callback, epochs=200, dataset=lambda rows: Heavy(rows, 0.02))
     assert result.stopped_early
     check(model, result)

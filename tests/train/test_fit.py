@@ -127,14 +127,14 @@ def test_a_loss_may_state_its_own_weight(fit):
         return (F.cross_entropy(output, target, reduction="none") * mask).sum() / mask.sum(), mask.sum()
 
     inputs, targets = points(70).tensors
-    targets[:8] = 0  # a slice whose own mean is 0/0
+    targets[:8] = 0  # a micro-batch whose own mean is 0/0
     model, reference = mlp(), mlp()
     fit(model, TensorDataset(inputs, targets), loss=masked, optimizer=adamw(model))
     plain_loop(reference, TensorDataset(inputs, targets), adamw(reference), loss=lambda *a: masked(*a)[0], **SETTINGS)
     assert_same(model, reference)
 
 
-def test_a_loss_that_cannot_be_sliced_exactly_is_pointed_out(fit, capsys):
+def test_a_loss_that_cannot_be_split_exactly_is_pointed_out(fit, capsys):
     weights = torch.tensor([0.3, 1, 2.1], dtype=torch.float64)
     fit(mlp(), points(70), loss=lambda o, t: F.cross_entropy(o, t, weights) + F.mse_loss(o, o.detach() / 2))
     assert capsys.readouterr().err.count("different denominators") == 1
@@ -190,7 +190,7 @@ def test_validation_is_spread_and_scores_each_row_once(fit, team_of, tmp_path):
 def test_the_counts_of_samples_are_what_separate_processes_really_read(fit, team_of, tmp_path):
     dataset = Logged(96, tmp_path / "reads")
     result = fit(mlp(), dataset, shuffle=True, team=team_of(3))
-    processes, rows = zip(*dataset.reads()[6:], strict=True)  # six rows are read to see whether a slice fits
+    processes, rows = zip(*dataset.reads()[6:], strict=True)  # six rows are read to see whether a micro-batch fits
     assert Counter(rows) == dict.fromkeys(range(96), 2)
     assert sorted(Counter(processes).values()) == sorted(result.samples.values())
     assert len(set(processes)) == 3
@@ -238,7 +238,7 @@ def test_early_stopping_ends_with_the_best_epoch(fit):
     assert_same(model, after_two)
 
 
-def test_more_workers_than_slices_is_pointed_out(fit, team_of, capsys):
+def test_more_workers_than_micro_batches_is_pointed_out(fit, team_of, capsys):
     fit(mlp(), points(64), batch_size=16, team=team_of(3))
     assert "3 workers outnumber the 2 slices of a batch" in (said := capsys.readouterr().err)
     assert "batch size of 24" in said

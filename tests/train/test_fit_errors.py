@@ -1,4 +1,4 @@
-"""What goes wrong in `fit` is said clearly, loses nothing, and leaves the team fit for the next job."""
+"""An error in `fit` has a clear message, keeps the last checkpoint, and leaves the team usable."""
 
 import os
 import resource
@@ -32,6 +32,12 @@ def fit(team, dataset, model=None, **changes):
     return oxteam.fit(model or mlp(), dataset, team=team, **settings | changes)
 
 
+@pytest.fixture(scope="module")
+def expected(team_of):
+    fit(team_of(2), points(64), model := mlp())
+    return model
+
+
 @pytest.mark.parametrize(
     "fault, message",
     [
@@ -42,10 +48,9 @@ def fit(team, dataset, model=None, **changes):
     ],
     ids=["exception", "nan", "crash", "memory"],
 )
-def test_a_fault_in_the_data_keeps_the_last_checkpoint(team_of, tmp_path, fault, message):
-    team, expected, out = team_of(2), mlp(), tmp_path / "run"
+def test_a_fault_in_the_data_keeps_the_last_checkpoint(team_of, expected, tmp_path, fault, message):
+    team, out = team_of(2), tmp_path / "run"
     dataset = BreaksOnSignal(tmp_path / "now", fault)
-    fit(team, dataset, expected)
     processes = set(psutil.Process().children(recursive=True))
 
     with pytest.raises(oxteam.UserError, match=message):
@@ -92,7 +97,7 @@ def test_a_file_size_limit_keeps_the_last_checkpoint(team_of, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} <= {".lock", "checkpoint.safetensors", "steps.jsonl"}
 
 
-class Hungry(nn.Module):
+class LargeActivations(nn.Module):
     """Keeps 8 MB a sample for the backward pass."""
 
     def __init__(self):
@@ -103,11 +108,11 @@ class Hungry(nn.Module):
         return (x.expand(-1, 2_000_000) * self.weight).tanh().mean(1, keepdim=True)
 
 
-def test_a_slice_that_cannot_fit_is_refused_before_training(team_of, tmp_path):
+def test_a_micro_batch_that_cannot_fit_is_refused_before_training(team_of, tmp_path):
     rows = psutil.virtual_memory().total // 4_000_000
     dataset = TensorDataset(torch.ones(rows, 1), torch.ones(rows, 1))
     with pytest.raises(oxteam.UserError, match=r"does not fit in memory.*a slice size of \d+ or less"):
-        fit(team_of(1), dataset, Hungry(), loss=F.mse_loss, batch_size=rows, slice_size=rows, out=tmp_path)
+        fit(team_of(1), dataset, LargeActivations(), loss=F.mse_loss, batch_size=rows, slice_size=rows, out=tmp_path)
     assert not (tmp_path / "steps.jsonl").read_text()
 
 

@@ -1,4 +1,4 @@
-"""The pure functions: batches, shares and sizes."""
+"""Micro-batches, their assignment to workers, and the number of processes on one machine."""
 
 import itertools
 
@@ -27,53 +27,53 @@ def counts(shares):
 def test_an_epoch_holds_each_row_once_and_any_step_can_be_asked_for_first(rows, batch, size, seed, join_lone):
     batches = Batches(rows, batch, size, seed, True, join_lone=join_lone)
     second = range(batches.steps_per_epoch + 1, 2 * batches.steps_per_epoch + 1)
-    slices = [piece for step in second for piece in batches.micro_batches(step)]
-    assert sorted(row for piece in slices for row in piece.rows) == list(range(rows))
-    assert max(len(piece.rows) for piece in slices) <= size + join_lone
+    micro_batches = [micro_batch for step in second for micro_batch in batches.micro_batches(step)]
+    assert sorted(row for micro_batch in micro_batches for row in micro_batch.rows) == list(range(rows))
+    assert max(len(micro_batch.rows) for micro_batch in micro_batches) <= size + join_lone
     assert Batches(rows, batch, size, seed, True, join_lone=join_lone).micro_batches(
         second[-1]
     ) == batches.micro_batches(second[-1])
 
 
-def test_a_lone_row_joins_the_slice_before_it():
-    assert [len(piece.rows) for piece in cut(range(65), 32, join_lone=True)] == [32, 33]
-    assert [len(piece.rows) for piece in cut(range(65), 32)] == [32, 32, 1]
+def test_a_lone_row_joins_the_micro_batch_before_it():
+    assert [len(micro_batch.rows) for micro_batch in cut(range(65), 32, join_lone=True)] == [32, 33]
+    assert [len(micro_batch.rows) for micro_batch in cut(range(65), 32)] == [32, 32, 1]
 
 
 @given(st.lists(st.floats(0.01, 1), min_size=1, max_size=4), st.integers(4, 9))
-def test_no_sharing_that_gives_everyone_a_slice_is_faster(seconds, slices):
+def test_no_assignment_that_gives_everyone_a_micro_batch_is_faster(seconds, micro_batches):
     def duration(shares):
         return max(share * each for share, each in zip(shares, seconds, strict=True))
 
-    shares = share_out(cut(range(slices), 1), throughputs(*seconds))
-    every = (c for c in itertools.product(range(1, slices + 1), repeat=len(seconds)) if sum(c) == slices)
-    assert sorted(piece.index for share in shares.values() for piece in share) == list(range(slices))
+    shares = share_out(cut(range(micro_batches), 1), throughputs(*seconds))
+    every = (c for c in itertools.product(range(1, micro_batches + 1), repeat=len(seconds)) if sum(c) == micro_batches)
+    assert sorted(micro_batch.index for share in shares.values() for micro_batch in share) == list(range(micro_batches))
     assert duration(counts(shares)) == pytest.approx(min(map(duration, every)))
 
 
-def test_shares_ignore_a_hiccup_and_follow_a_change():
-    team, slices, seen = throughputs(1, 1), cut(range(8), 1), []
+def test_shares_ignore_an_outlier_and_follow_a_change():
+    team, micro_batches, seen = throughputs(1, 1), cut(range(8), 1), []
     for seconds in (1, 1, 9, 1, 1, 3, 3):
         team["1"].record(1, seconds, 0.0)
-        seen.append(counts(share_out(slices, team)))
+        seen.append(counts(share_out(micro_batches, team)))
     assert seen == [[4, 4]] * 6 + [[6, 2]]
 
 
-def test_local_steps_are_balanced_as_a_whole_and_a_slow_workers_slices_are_spread():
+def test_local_sgd_is_balanced_as_a_whole_and_a_slow_workers_micro_batches_are_spread():
     shares = share_out_in_turn(cut(range(40), 1), throughputs(1, 4))
     assert counts(shares) == [32, 8]
-    assert len({piece.index // 4 for piece in shares["1"]}) == 8
+    assert len({micro_batch.index // 4 for micro_batch in shares["1"]}) == 8
 
 
-def test_survivors_keep_their_slices_and_take_the_lost_ones():
-    slices, team = cut(range(6), 1), throughputs(1, 1, 1)
-    before = share_out(slices, team)
+def test_survivors_keep_their_micro_batches_and_take_the_lost_ones():
+    micro_batches, team = cut(range(6), 1), throughputs(1, 1, 1)
+    before = share_out(micro_batches, team)
     del team["1"]
-    after = share_out(slices, team, held=before)
+    after = share_out(micro_batches, team, held=before)
     assert counts(after) == [3, 3] and all(after[name][:2] == before[name] for name in team)
 
 
-def test_processes_are_limited_by_cores_slices_and_memory():
+def test_processes_are_limited_by_cores_micro_batches_and_memory():
     work, need = local_sizing.RunSize(192, 32, 100, 0), local_sizing.Footprint(68, 1)
     assert local_sizing.process_counts(16, work, need, 10_000) == [1, 2, 4, 6]
     assert local_sizing.process_counts(2, work, need, 10_000) == [1, 2]
@@ -87,7 +87,7 @@ def test_more_processes_are_chosen_only_where_they_pay():
     assert local_sizing.fastest_count({1: 0.5, 2: 1.0}, local_sizing.RunSize(64, 32, 100, 45_000_000)) == 1
 
 
-def test_the_cures_that_are_offered_do_fit():
+def test_the_remedies_that_are_offered_do_fit():
     need = local_sizing.Footprint(10**9, 10**8)
     with pytest.raises(UserError, match=r"slice size of 15 or less.*at most 2 workers"):
         local_sizing.check_fit(need, 32, 4, 10**10, "this machine")

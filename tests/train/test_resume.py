@@ -77,6 +77,16 @@ def test_ctrl_c_saves_the_last_step(team_of, tmp_path, step):
     assert_resumes_as_if_unbroken(team_of, tmp_path)
 
 
+def test_a_folder_that_another_process_has_locked_is_refused(team_of, tmp_path):
+    code = "import pathlib, signal; from oxteam.train.checkpoint.run_folder import locked\n"
+    code += "with locked(pathlib.Path()): print(flush=True); signal.pause()"
+    with started([sys.executable, "-c", code], cwd=tmp_path) as other:
+        assert other.stdout.readline(), other.stderr.read()
+        with pytest.raises(oxteam.UserError, match="Another process is training"):
+            train(team_of(1), tmp_path, resume=True)
+
+
+@pytest.mark.slow
 def test_a_live_run_locks_its_folder_and_after_kill_9_it_leaves_no_process_and_resumes(team_of, tmp_path):
     pause = "lambda run: run.step == 8 and (print(flush=True), signal.pause())"
     code = f"import signal, oxteam, test_resume\ntest_resume.train(oxteam.Team.local(2), {str(tmp_path)!r}, [{pause}])"

@@ -1,4 +1,4 @@
-"""The first promise: the same model, whoever helped."""
+"""`fit` ends with the model that a plain loop gives, on any number of workers."""
 
 import random
 from functools import partial
@@ -18,7 +18,7 @@ CLASS_WEIGHTS = torch.tensor([0.2, 1.0, 5.0], dtype=torch.float64)
 
 
 class SometimesUsed(nn.Module):
-    """`rare` serves a few slices of some steps, and `never` none: weight decay must skip them as a plain loop does."""
+    """`rare` is used in a few micro-batches and `never` in none: weight decay must skip them as a plain loop does."""
 
     def __init__(self):
         super().__init__()
@@ -63,7 +63,7 @@ def wide():
 def with_ignored_targets(rows):
     inputs, targets = points(rows).tensors
     targets[::3] = -100
-    targets[8:16] = -100  # a whole slice
+    targets[8:16] = -100  # a whole micro-batch
     return TensorDataset(inputs, targets)
 
 
@@ -92,7 +92,9 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("workers", [1, 2, 3])
+@pytest.mark.parametrize(
+    "workers", [pytest.param(1, marks=pytest.mark.slow), 2, pytest.param(3, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("case", CASES)
 def test_ends_where_a_plain_loop_does(team_of, case, workers):
     make, dataset, loss = CASES[case]
@@ -146,7 +148,7 @@ def train_noisy(team, rows, seed=3):
     return model
 
 
-@pytest.mark.parametrize("rows", [120, 97, 105], ids=["even", "a batch of one", "a slice of one"])
+@pytest.mark.parametrize("rows", [120, 97, 105], ids=["even", "a batch of one", "a micro-batch of one"])
 def test_dropout_augmentation_and_batch_norm_do_not_depend_on_the_team(team_of, rows):
     alone = train_noisy(team_of(1), rows)
     for workers in (2, 3):
@@ -171,14 +173,14 @@ class Stateful(nn.Module):
 
 
 @pytest.mark.parametrize("momentum", [0.1, None])
-def test_buffers_end_as_if_one_machine_had_run_the_slices_in_order(team_of, momentum):
-    def slice_by_slice(model, batch):
-        pieces = zip(batch[0].split(8), batch[1].split(8), strict=True)
-        return sum(F.cross_entropy(model(x), y, reduction="sum") for x, y in pieces) / len(batch[0])
+def test_buffers_end_as_if_one_machine_had_run_the_micro_batches_in_order(team_of, momentum):
+    def in_micro_batches(model, batch):
+        micro_batches = zip(batch[0].split(8), batch[1].split(8), strict=True)
+        return sum(F.cross_entropy(model(x), y, reduction="sum") for x, y in micro_batches) / len(batch[0])
 
     model, reference = (seeded(partial(Stateful, momentum)) for _ in range(2))
     settings = {"epochs": 2, "batch_size": 48}
-    plain_loop(reference, points(100), adamw(reference), step=slice_by_slice, **settings)
+    plain_loop(reference, points(100), adamw(reference), step=in_micro_batches, **settings)
     oxteam.fit(
         model,
         points(100),

@@ -2,6 +2,7 @@
 
 import json
 import os
+from functools import cache
 
 import numpy as np
 import pytest
@@ -46,18 +47,20 @@ def test_many_workers_and_the_other_transport_end_where_a_plain_loop_does(team_o
     assert all(1.7 < sent < 2 for sent in models_a_step) if transport == "tls" else max(models_a_step) < 0.01
 
 
+@cache
+def fit_compressed(team, codec):
+    return fit(team, model := broad(), torch.optim.SGD(model.parameters(), 0.1), compress=codec)
+
+
 @pytest.mark.parametrize("name, ratio", [("bf16", 4), ("int4", 15)])
 def test_compression_sends_less_and_learns_as_well(team_of, name, ratio):
-    exact, lossy = (
-        fit(team_of(3), model := broad(), torch.optim.SGD(model.parameters(), 0.1), compress=each)
-        for each in (None, name)
-    )
+    exact, lossy = fit_compressed(team_of(3), None), fit_compressed(team_of(3), name)
     assert sum(exact.bytes_sent.values()) / sum(lossy.bytes_sent.values()) == pytest.approx(ratio, rel=0.1)
     assert lossy.losses == pytest.approx(exact.losses, rel=0.02) and lossy.losses != exact.losses
 
 
-def test_local_steps_end_at_the_weighted_average_of_separate_loops(team_of, tmp_path):
-    """Each batch is a slice of 8 and one of 4, so the log tells which rows a worker had."""
+def test_local_sgd_ends_at_the_weighted_average_of_separate_loops(team_of, tmp_path):
+    """Each batch is a micro-batch of 8 and one of 4, so the log tells which rows a worker had."""
     model, (inputs, targets) = mlp(), points(48).tensors
     optimizer = torch.optim.SGD(model.parameters(), 0.3)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)

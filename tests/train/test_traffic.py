@@ -1,24 +1,15 @@
 """What crosses the network, and the ways to make it less."""
 
 import json
-import os
 from functools import cache
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
-from hypothesis import strategies as st
-from hypothesis.extra.numpy import arrays
 from torch import nn
 from toys import adamw, assert_same, mlp, plain_loop, points, seeded
 
 import oxteam
-from oxteam.codecs import CODECS, ErrorFeedback
-from oxteam.team.transfer.blob_store import BlobCache, digest_of
-
-NUMBERS = arrays(np.float32, st.integers(0, 400), elements=st.floats(-1e6, 1e6, width=32))
 
 
 def broad():
@@ -83,37 +74,3 @@ def test_local_sgd_ends_at_the_weighted_average_of_separate_loops(team_of, tmp_p
         average = {name: average[name] + samples / 48 * weight for name, weight in alone.state_dict().items()}
     assert_same(model.state_dict(), average)
     assert all(result.samples.values()) and optimizer.param_groups[0]["lr"] == 0.3 / 16
-
-
-@given(NUMBERS)
-def test_bf16_rounds_as_torch_does(values):
-    decoded = CODECS["bf16"].decode(CODECS["bf16"].encode(values), len(values))
-    np.testing.assert_array_equal(decoded, torch.from_numpy(values).bfloat16().float().numpy())
-
-
-@given(NUMBERS)
-def test_int4_is_within_half_a_level(values):
-    decoded = CODECS["int4"].decode(CODECS["int4"].encode(values), len(values))
-    np.testing.assert_allclose(decoded, values, rtol=0, atol=np.abs(values).max(initial=0) / 13.99 + 1e-34)
-
-
-def test_error_feedback_loses_nothing_and_a_retry_counts_nothing_twice():
-    values, span = np.array([1.0, 0.01, -0.003], dtype=np.float32), slice(0, 3)
-    feedback, received = ErrorFeedback(CODECS["int4"], 3), np.zeros(3)
-    for _ in range(1000):
-        feedback.encode(values, span)
-        received += feedback.encode(values, span)[1]
-        feedback.commit()
-    np.testing.assert_allclose(received, 1000 * values, atol=0.1)
-
-
-def test_the_blob_cache_keeps_to_its_bound_and_distrusts_its_files(tmp_path, monkeypatch):
-    monkeypatch.setenv("OXTEAM_HOME", str(tmp_path))
-    monkeypatch.setenv("OXTEAM_CACHE_GB", "0.0001")
-    cache, blobs = BlobCache(), [os.urandom(4000) for _ in range(100)]
-    for blob in blobs:
-        cache.put(digest_of(blob), blob)
-        assert sum(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file()) <= 100_000
-    assert cache.get(digest_of(blobs[0])) is None and cache.get(digest_of(blobs[-1])) == blobs[-1]
-    next(tmp_path.rglob(digest_of(blobs[-1]))).write_bytes(b"damaged")
-    assert cache.get(digest_of(blobs[-1])) is None

@@ -9,7 +9,7 @@ from oxteam.codecs import CODECS
 from oxteam.train import TRAINER_IMPORTS
 
 # An executor imports the test module that defines its model or dataset, and so what tests import.
-for name in (*TRAINER_IMPORTS, "oxteam.ops", "timm", "commands", "hypothesis.strategies", "oxteam.team.jobs.agent"):
+for name in (*TRAINER_IMPORTS, "oxteam.ops", "timm", "commands", "hypothesis.strategies"):
     import_module(name)
 CODECS["int4"].encode(np.zeros(1, np.float32))  # Numba sets itself up on first use
 gc.freeze()  # or a collection in an executor would copy every page

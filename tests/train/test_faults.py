@@ -101,7 +101,7 @@ def survive(team_of, check, tmp_path, capsys):
     return survive
 
 
-@pytest.mark.parametrize("phase", PHASES)
+@pytest.mark.parametrize("phase", [*slow("compute", "validation"), "exchange", "commit"])
 def test_a_killed_worker_rejoins(survive, phase):
     assert "stopped answering" in survive(KILL, phase)
 

@@ -148,7 +148,9 @@ def train_noisy(team, rows, seed=3):
     return model
 
 
-@pytest.mark.parametrize("rows", [120, 97, 105], ids=["even", "a batch of one", "a micro-batch of one"])
+@pytest.mark.parametrize(
+    "rows", [pytest.param(120, marks=pytest.mark.slow), 97, 105], ids=["even", "a batch of one", "a micro-batch of one"]
+)
 def test_dropout_augmentation_and_batch_norm_do_not_depend_on_the_team(team_of, rows):
     alone = train_noisy(team_of(1), rows)
     for workers in (2, 3):

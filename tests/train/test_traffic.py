@@ -27,7 +27,7 @@ def fit(team, model, optimizer=None, **changes):
     return oxteam.fit(model, points(256), optimizer=optimizer or adamw(model), team=team, **settings | changes)
 
 
-@pytest.mark.parametrize("workers, transport", [(8, "tls"), (3, "gloo")])
+@pytest.mark.parametrize("workers, transport", [pytest.param(8, "tls", marks=pytest.mark.slow), (3, "gloo")])
 def test_many_workers_and_the_other_transport_end_where_a_plain_loop_does(team_of, workers, transport):
     model, reference = broad(), broad()
     result = fit(team_of(workers), model, transport=transport)

@@ -45,7 +45,7 @@ def parse_duration(limit: str | None) -> float | None:
     if clock := re.fullmatch(r"(?:(\d{1,4})-)?(\d{1,5}):([0-5]?\d):([0-5]?\d)", text):
         seconds = sum(int(part or 0) * unit for part, unit in zip(clock.groups(), (86_400, 3600, 60, 1), strict=True))
     elif re.fullmatch(r"(\d{1,9}(\.\d+)?(d|h|min|m|s))+", text):
-        seconds = float(sum(map(parse_timedelta, re.findall(r"[\d.]+[dhms]", text))))
+        seconds = float(sum(parse_timedelta(part) for part in re.findall(r"[\d.]+[dhms]", text)))
     if not seconds:
         raise UserError(f"{limit!r} is not a time limit. Write it as 90s, 30m, 2h, 1d or HH:MM:SS.")
     return seconds

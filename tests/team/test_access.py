@@ -97,6 +97,7 @@ def test_no_port_gives_a_stranger_anything_while_training_goes_on(lab, monkeypat
     assert set(train_while(lab, midway).samples) == {"ann", "boss"}
 
 
+@pytest.mark.slow
 def test_revoke_cuts_a_machine_off_on_every_port_while_training_goes_on(lab, monkeypatch):
     (hers := lab.folder / "for-eve").write_text(lab.invoke("boss", "invite"))
     with monkeypatch.context() as patch:

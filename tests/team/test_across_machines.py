@@ -31,7 +31,8 @@ def wired(tmp_path_factory):
             yield lab, machines
 
 
-@pytest.mark.parametrize("script", ["ddp_script.py", pytest.param("accelerate_script.py", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("script", ["ddp_script.py", "accelerate_script.py"])
 def test_an_unchanged_script_trains_as_one(wired, tmp_path, script):
     lab, jobs = wired[0], wired[0].queue()
     job = int(lab.invoke("boss", "submit", "--nodes", 2, "--", "python", script))

@@ -4,6 +4,7 @@ import json
 import threading
 from pathlib import Path
 
+import pytest
 import torch.nn.functional as F
 from commands import wait_until
 from labs import FOR_EVER
@@ -62,6 +63,7 @@ def test_a_submitted_training_works_only_on_the_machine_that_it_was_given(lab, j
     assert "is left out" not in output  # the other machine was not even measured
 
 
+@pytest.mark.slow
 def test_a_training_on_two_of_three_machines_works_on_both_and_on_no_other(lab, jobs):
     Path("train.py").write_text(SLOW_TRAINING)
     with lab.joined("spare"):

@@ -62,6 +62,7 @@ def test_the_page_follows_machines_jobs_and_a_training(browser, lab, team, jobs,
         assert not errors and not page.locator("img").count() and all(url.startswith(home) for url in asked)
 
 
+@pytest.mark.slow
 def test_the_page_outlives_a_restart_of_the_leader(browser, tmp_path):
     with Lab(tmp_path) as lab, browser.new_page() as page:
         lab.lead("--no-work")

@@ -91,7 +91,7 @@ def test_a_machine_that_would_hurt_is_left_out_with_the_reason(lab, team, capsys
     assert "ann is left out: with it a step would take" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("phase", ["compute", "validation"])
+@pytest.mark.parametrize("phase", ["compute", pytest.param("validation", marks=pytest.mark.slow)])
 def test_one_that_was_left_out_takes_over_from_the_last_worker(lab, team, team_of, tmp_path, capsys, phase):
     def train(team, dataset, callbacks):
         optimizer = adamw(model := seeded(lambda: Faulty(tmp_path, 16)))
@@ -210,6 +210,7 @@ def test_map_redoes_a_lost_item_but_not_for_ever(team_of, tmp_path):
         team_of(2).map(os._exit, [1])
 
 
+@pytest.mark.slow
 def test_folds_go_to_whole_machines_and_keep_groups_together(team, photos, tmp_path):
     paths = sorted(photos.rglob("*.jpg"))
     site = {path.name: f"site{at % 6}" for at, path in enumerate(paths)}
@@ -250,6 +251,7 @@ def test_plan_and_train_find_the_team_by_themselves(lab, jobs, photos, tmp_path)
     assert json.loads((tmp_path / "run" / "steps.jsonl").read_text().splitlines()[0])["samples"] == {free: 16}
 
 
+@pytest.mark.slow
 def test_a_run_and_the_members_outlive_a_restart_of_the_leader(lab, team, hidden):
     model, reference, back = mlp(), mlp(), []
 

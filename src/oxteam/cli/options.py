@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from oxteam.team.team import Team
     from oxteam.train.core.sync_config import SyncConfig
 
+_UNLIMITED_WIDTH = 1_000_000
+
 
 def _known_encoding(name: str | None) -> str | None:
     if name is not None:
@@ -86,10 +88,14 @@ def stop_on_sigterm() -> None:
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]], all_left: bool = False) -> None:
-    """The first column is set left, and the others right."""
-    cells = [header, *([str(cell) for cell in row] for row in rows)]
-    widths = [max(len(row[at]) for row in cells) for at in range(len(header))]
-    for first, *others in cells:
-        print(
-            "  ".join([first.ljust(widths[0]), *map(str.ljust if all_left else str.rjust, others, widths[1:])]).rstrip()
-        )
+    """The first column is set left, and the others right. No cell is wrapped, cut short or read as markup."""
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    columns = (Column(title, justify="right" if at and not all_left else "left") for at, title in enumerate(header))
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(str, row))
+    console = Console(width=_UNLIMITED_WIDTH, markup=False, emoji=False, highlight=False)
+    for line in console.render_lines(table, pad=False):
+        print("".join(segment.text for segment in line).rstrip())

@@ -38,6 +38,16 @@ def test_unicode_reads_in_silence_whatever_encoding_is_named(tmp_path, capsys, e
     assert capsys.readouterr() == ("", "")
 
 
+def test_a_few_words_of_ascii_are_not_taken_for_windows_1252(tmp_path, capsys):
+    (tmp_path / "t.csv").write_bytes(b"Filename,Label,Species\n")
+    assert read_rows(tmp_path / "t.csv")[0].cells == ("Filename", "Label", "Species")
+    assert not capsys.readouterr().err
+
+
+def test_control_codes_do_not_stop_utf_8_being_read(tmp_path):
+    assert last_label(saved(tmp_path / "t.csv", "\x01żółty\x1a", "utf-8")) == "\x01żółty\x1a"
+
+
 @pytest.mark.parametrize(("word", "rows_above"), [*((word, 0) for word in WESTERN), ("café", 30_000)])
 def test_windows_1252_is_taken_and_said_once(tmp_path, capsys, word, rows_above):
     assert last_label(path := saved(tmp_path / "t.csv", word, "cp1252", rows_above)) == word

@@ -6,12 +6,12 @@ from pathlib import Path
 from oxteam.errors import UserError
 from oxteam.report.progress import say
 
-_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 DEFAULT_ENCODING = "cp1252"  # what Excel saves in the Americas and Western Europe
 
 
 def detect_encoding(content: bytes) -> str | None:
-    """A form of Unicode, or else Windows-1252. None for what is not text.
+    """A form of Unicode, or else Windows-1252. None for what looks binary, as text with many control codes does.
 
     No other code page is a candidate: on the few words of a table, detectors guess wrong even for Western text.
     """
@@ -30,10 +30,8 @@ def decode(path: Path, content: bytes, encoding: str | None) -> str:
     """`encoding` applies to a file that is not Unicode, so that one command can be given files of both kinds."""
     check_encoding(encoding)
     detected = detect_encoding(content)
-    taken = detected if detected in _UNICODE else encoding or detected
+    taken = detected if detected in _UNICODE else encoding or detected or "utf-8"
     cure = "Name its encoding with --encoding, or save it as CSV UTF-8 or as xlsx."
-    if taken is None:
-        raise UserError(f"{path} is not text in Unicode or Windows-1252. {cure}")
     try:
         text = content.decode(taken)
     except UnicodeError as error:

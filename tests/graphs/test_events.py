@@ -158,6 +158,7 @@ def test_tracks_and_figures_of_a_worked_example():
     assert [edges[key] for key in ("auc", "precision", "recall")] == pytest.approx([10 / 12, 5 / 6, 5 / 6])
 
 
+@pytest.mark.slow
 def test_the_builder_keeps_the_fast_particles_of_a_real_event():
     if not (folder := Path(os.environ.get("OXTEAM_DATA", "unset"), "trackml", "small")).is_dir():
         pytest.skip("OXTEAM_DATA does not name a folder with trackml/ in it")

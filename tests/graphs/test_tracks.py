@@ -1,6 +1,7 @@
 """`oxteam tracks`, and sharing out rows of unequal cost."""
 
 import csv
+import gzip
 import json
 from contextlib import nullcontext
 
@@ -115,8 +116,10 @@ def test_a_resumed_run_on_one_worker_is_the_same_model(tracks, run, graphs, tmp_
 
 
 def test_from_hits_to_scores_by_hit_id_with_the_runs_cuts_and_no_truth(tracks, tmp_path):
-    flags = "--sectors", 2, "--phi-slope", 0.001, "--z0", 130, "--epochs", 1, "--processes", 2
-    printed = tracks("train", write_event(tmp_path, zipped=True), "--out", tmp_path / "run", *flags)
+    flags = "--encoding", "cp1250", "--sectors", 2, "--phi-slope", 0.001, "--z0", 130, "--epochs", 1, "--processes", 2
+    hits, title = write_event(tmp_path, zipped=True), "Źródło\n".encode("cp1250")  # Windows-1252 lacks its first byte
+    hits.write_bytes(gzip.compress(title + gzip.decompress(hits.read_bytes())))
+    printed = tracks("train", hits, "--out", tmp_path / "run", *flags)
     assert "builder: efficiency 1.0000" in printed
     blind = write_event(tmp_path, "new", truth=False, seed=1)
     figures = json.loads(
@@ -126,6 +129,10 @@ def test_from_hits_to_scores_by_hit_id_with_the_runs_cuts_and_no_truth(tracks, t
     segments = {("new-hits", str(row[0]), str(row[0] + 3)) for row in make_hits(seed=1)[0] if row[5] != 8}
     assert segments <= {tuple(row[:3]) for row in rows_of(tmp_path / "s.csv")}
 
+    score = "score", tmp_path / "run", hits, "--out", tmp_path / "s.csv"
+    assert "builder: efficiency 1.0000" in tracks(*score, "--encoding", "cp1250")
+    with pytest.raises(UserError, match="not text in cp1252"):
+        tracks(*score)
     with pytest.raises(UserError, match="no truth for"):
         tracks("train", blind, "--out", tmp_path / "other")
     with pytest.raises(UserError, match="part of the data"):

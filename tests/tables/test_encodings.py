@@ -5,6 +5,7 @@ import pytest
 from oxteam import UserError
 from oxteam.tables import read_rows
 from oxteam.tables.table import read_table
+from oxteam.team.jobs.requirements import environment_for
 
 UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
 WESTERN = ["é", "café", "Tromsø", "Açaí", "€5", "Straße", "5°C", "œil", "“wet”"]
@@ -82,3 +83,12 @@ def test_what_cannot_be_decoded_is_refused(tmp_path, content, encoding, message)
     (tmp_path / "t.csv").write_bytes(content)
     with pytest.raises(UserError, match=message):
         read_table(tmp_path / "t.csv", encoding)
+
+
+def test_a_requirements_file_names_the_same_local_package_in_any_encoding(tmp_path):
+    def environment(encoding, package_hash):
+        (tmp_path / "r.txt").write_bytes("./données\nnumpy\n".encode(encoding))
+        return environment_for(str(tmp_path / "r.txt"), {"données/setup.py": [package_hash]}, lambda command: None)
+
+    (same,) = {environment(encoding, "a") for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252")}
+    assert environment("utf-16", "b") != same

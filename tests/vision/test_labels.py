@@ -74,11 +74,15 @@ def resavings(draw):
     return text.encode(one_of("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252")), with_names
 
 
-@settings(max_examples=400)
-@given(resavings())
-def test_a_table_in_any_format_gives_the_same_labels(photos, tmp_path_factory, resaving):
-    (table := tmp_path_factory.getbasetemp() / "labels").write_bytes(resaving[0])
-    assert read(table, photos) == (EXPECTED, SPECIES if resaving[1] else {})
+@pytest.mark.parametrize("examples", [80, pytest.param(400, marks=pytest.mark.slow)])
+def test_a_table_in_any_format_gives_the_same_labels(photos, tmp_path, examples):
+    @settings(max_examples=examples)
+    @given(resavings())
+    def check(resaving):
+        (table := tmp_path / "labels").write_bytes(resaving[0])
+        assert read(table, photos) == (EXPECTED, SPECIES if resaving[1] else {})
+
+    check()
 
 
 @pytest.mark.parametrize(
@@ -120,6 +124,7 @@ def test_numbers_sort_as_numbers_and_species_name_them(photos, tmp_path):
     assert splits.train.targets == splits.val.targets == [1, 0]
 
 
+@pytest.mark.slow
 def test_deepweeds_own_table(weeds):
     splits = read_splits(Sources(weeds / "images", weeds / "labels" / "labels.csv"), 0, skip_bad=True)
     assert len(splits.train) + len(splits.val) == 2200 and len(splits.skipped) == 17_509 - 2200

@@ -1,6 +1,7 @@
 """Training on photographs, in this process on a shared team. test_commands.py covers the command line."""
 
 import csv
+import json
 import re
 import shutil
 import sys
@@ -11,7 +12,7 @@ import onnxruntime
 import pytest
 import timm
 import torch
-from commands import run
+from commands import refusal, run, succeed
 from photos import make_photos
 from PIL import Image
 from safetensors.torch import load_file, save_file
@@ -66,6 +67,7 @@ def test_the_saved_model_gives_the_same_answers_in_plain_timm(train, photos, uns
     assert evaluated["log_loss"] == pytest.approx(summary["test"]["log_loss"], abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model, size", [("vgg16", 32), ("inception_v3", 80)])
 def test_large_networks_train_on_two_workers(train, tmp_path, model, size):
     summary = train(model=model, image_size=size, batch_size=4, slice_size=2, request={"max_steps": 1})
@@ -139,6 +141,26 @@ def test_resume_recalls_the_flags_and_ends_as_if_unbroken(train, photos, tmp_pat
     torch.testing.assert_close(*(load_file(tmp_path / out / "model.safetensors") for out in ("run", "unbroken")))
 
 
+def test_a_tables_encoding_is_named_once_and_recalled_by_a_resume(photos, tmp_path, team_of):
+    names, table, out = ["Łubin żółty", "Źdźbło"], tmp_path / "labels.csv", tmp_path / "run"
+    rows = [f"{kind}0{at}.jpg,{code},{names[code]}" for code, kind in enumerate(("grass", "soil")) for at in range(4)]
+    table.write_bytes("\n".join(["file,label,species", *rows]).encode("cp1250"))
+    options = {"in_process": True, "team": team_of(1)}
+    train = "train", photos, "--labels", table, "--out", out
+    assert "'polish' is not a known text encoding" in refusal(*train, "--encoding", "polish", **options)
+
+    tiny = "--model", "test_resnet", "--no-pretrained", "--image-size", 32, "--epochs", 2
+    for flags in ((*tiny, "--encoding", "cp1250", "--max-steps", 1), ("--resume",)):
+        assert "Unicode" not in succeed(*train, *flags, **options).stderr
+        assert json.loads((out / "result.json").read_text("utf-8"))["classes"] == names
+
+    table.write_bytes(f"file,label\ngrass00.jpg,{names[0]}".encode("cp1250"))
+    evaluate = "evaluate", out, photos, "--labels", table, "--json"
+    scored = json.loads(succeed(*evaluate, "--encoding", "cp1250", **options).stdout)
+    assert [(each["name"], each["images"]) for each in scored["classes"]] == [(names[0], 1), (names[1], 0)]
+    assert f"{table} is not Unicode" in refusal(*evaluate, **options)
+
+
 def test_a_run_is_replaced_only_when_asked(train, tmp_path):
     train(epochs=2)
     (tmp_path / "run" / "notes.txt").write_text("mine")
@@ -160,7 +182,7 @@ def test_skipping_bad_images_gives_the_model_of_the_clean_folder_on_any_team(tra
     assert summary["history"] == train(out="clean", epochs=1)["history"]
 
 
-@pytest.mark.parametrize("mask", ["hsv", "exg"])
+@pytest.mark.parametrize("mask", [pytest.param("hsv", marks=pytest.mark.slow), "exg"])
 def test_a_mask_is_remembered_and_exported_with_the_model(train, unseen, tmp_path, mask):
     train(mask=mask, epochs=3)
     paths = sorted(unseen.rglob("*.jpg"))[::4]
@@ -214,6 +236,7 @@ def test_figures_agree_with_scikit_learn():
         assert [row[key] for row in ours["classes"]] == pytest.approx(values)
 
 
+@pytest.mark.slow
 def test_real_weeds_with_pretrained_weights(train, weeds):
     sources = Sources(weeds / "images", weeds / "fold0" / "train.csv", weeds / "fold0" / "val.csv")
     summary = train(

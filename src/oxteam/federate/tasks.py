@@ -83,7 +83,7 @@ class LabelTask:
     def figures(self, outputs: Array, targets: Array) -> dict[str, float]:
         """With protected labels for targets, these are estimates of the true figures.
 
-        Not scikit-learn's metrics, which refuse such targets, and whose import would slow every party.
+        Not scikit-learn's metrics, which refuse such targets, and whose import would triple a party's start-up time.
         """
         if not len(outputs):
             return {}

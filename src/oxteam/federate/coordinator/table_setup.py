@@ -216,7 +216,7 @@ class TableSetup:
         self, params: dict[str, SharedParam], setup_messages: dict[str, list[Message]], summary: dict[str, Any]
     ) -> FederationPlan:
         linked = {name: route for name, route in self._routes.items() if route.passive_parties}
-        exchanges, slots = {}, {}
+        exchanges, slots = {}, Arrays()
         for name, route in linked.items():
             shape = [int(route.linked_rows.sum()), self._widths[name]]
             exchanges[name] = Exchange(name.partition("/")[0], route.owner, shape, list(route.passive_parties))

@@ -167,13 +167,11 @@ class FederationServer:
             if until is not None and time.monotonic() >= until:
                 return None
             quiet = time.monotonic() - self._quiet_since
-            names_text = some(
-                [f"{name} ({'at work' if name in self.connections else 'not connected'})" for name in awaited], 10
-            )
+            states = [f"{name} ({'at work' if name in self.connections else 'not connected'})" for name in awaited]
             if self._timeout is not None and quiet > self._timeout:
-                raise UserError(f"Gave up after waiting {self._timeout:g} s for {names_text}.")
+                raise UserError(f"Gave up after waiting {self._timeout:g} s for {some(states, 10)}.")
             if quiet > self._notice:
-                self.say(f"Waiting for {names_text}.")
+                self.say(f"Waiting for {some(states, 10)}.")
                 self._notice += _NEXT_NOTICE
 
     def _register(self, connection: Connection, hello: Message) -> None:

@@ -90,10 +90,10 @@ def features(folder):
     y, least = a9a("a9a.t")[1], {False: least_objective(False), True: least_objective(True)}
     methods = {name: ["--algorithm", name] for name in ("admm", "sgd", "prox")} | {"mlp": ["--model", "mlp"]}
     seconds, results = {name: [] for name in ["pooled", *methods]}, {}
-    for round_number in range(3):
+    for repeat in range(3):
         seconds["pooled"].append(timed(sys.executable, "-c", POOLED_FIT, adult("a9a"))[0])
         for name, flags in methods.items():
-            took, results[name] = train(folder / f"{name}{round_number}", both("a9a"), *HALVES, *flags)
+            took, results[name] = train(folder / f"{name}{repeat}", both("a9a"), *HALVES, *flags)
             seconds[name].append(took)
     print(f"scikit-learn, pooled: {median(seconds['pooled']):.2f} s")
     for name, result in results.items():

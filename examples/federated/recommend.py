@@ -110,7 +110,8 @@ def main(options):
         parties = {}
         for name, service in services.items():
             module = Factors(service, everyone, len(services), **decays)
-            # Moves are averaged by each service's share of the ratings, where pooling adds them, so users move faster.
+            # The federation weights each service's update by its share of the ratings, whereas pooling adds the
+            # updates. Dividing the users' learning rate by that share makes the two alike.
             share = len(service.train) / sum(len(one.train) for one in services.values())
             groups = [{"params": module.users, "lr": RATE / share}, {"params": [module.films, module.leniency]}]
             parties[name] = federate.OwnModel(

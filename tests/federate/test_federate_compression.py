@@ -25,23 +25,23 @@ def chosen_by(rule, values, level, curvature=1.0, start=0.0):
     return list(np.flatnonzero(encoder.copy != before))
 
 
-def turns_sent(policy, sequence):
+def steps_sent(policy, sequence):
     encoder = delta.DeltaEncoder(len(sequence[0]), loss_aware.LossAwareRule(1, policy), "none")
-    return [round_number for round_number, values in enumerate(sequence) if encoder.encode(values) is not None]
+    return [step for step, values in enumerate(sequence) if encoder.encode(values) is not None]
 
 
 def test_the_baselines_pick_by_size():
-    values, start = [109, 1.5, 0.01, 2.02], [100, 1, 0, 2]  # drifts of 9, 0.5, 0.01 and 0.02
+    values, start = [109, 1.5, 0.01, 2.02], [100, 1, 0, 2]  # deltas of 9, 0.5, 0.01 and 0.02
     assert chosen_by("topk", values, 0.5, start=start) == [0, 1]
     assert chosen_by("significance", values, 0.2, start=start) == [1, 2]
 
 
-def test_loss_aware_sends_small_steep_moves_and_withholds_large_flat_ones():
+def test_loss_aware_sends_small_steep_changes_and_withholds_large_flat_ones():
     values, curvature = np.repeat([0.02, 9], [100, 1900]), np.repeat([100, 1e-6], [100, 1900])
     assert chosen_by("loss-aware", values, 1, curvature) == list(range(100))
 
 
-def test_a_few_restless_rows_do_not_keep_the_others_waiting():
+def test_a_few_noisy_rows_do_not_starve_the_others():
     random, steady = np.random.default_rng(0), np.linspace(1, 1.1, 1000, dtype=np.float32)
     encoder = delta.DeltaEncoder(1010, loss_aware.LossAwareRule(1, replace(loss_aware.ROWS, delays=False)), "none")
     for _ in range(12):
@@ -49,15 +49,15 @@ def test_a_few_restless_rows_do_not_keep_the_others_waiting():
     assert (encoder.copy[:1000] == steady).all()
 
 
-def test_rows_wait_until_their_drift_passes_a_shrinking_budget_or_for_the_most_holds():
+def test_rows_wait_until_their_cost_passes_a_shrinking_budget_or_for_the_most_delays():
     ones = np.ones(50)
     # Costs of 1, then 1 against 3 and 4 against 1.5.
-    assert turns_sent(loss_aware.ROWS, [ones, 2 * ones, 3 * ones]) == [0, 2]
+    assert steps_sent(loss_aware.ROWS, [ones, 2 * ones, 3 * ones]) == [0, 2]
     # Then a cost of 0.49 against 3, 1.5, 0.75 and 0.375.
-    assert turns_sent(loss_aware.ROWS, [ones] + [1.7 * ones] * 8) == [0, 4]
-    assert turns_sent(loss_aware.ROWS, [ones] + [1.001 * ones] * 8) == [0, loss_aware.MAX_DELAYS + 1]
-    assert turns_sent(loss_aware.RELAYED_ROWS, [ones, 1.001 * ones, 1.002 * ones]) == [0, 1, 2]
-    assert turns_sent(loss_aware.WEIGHTS, [ones, 1.001 * ones, 1.002 * ones]) == [0, 1, 2]
+    assert steps_sent(loss_aware.ROWS, [ones] + [1.7 * ones] * 8) == [0, 4]
+    assert steps_sent(loss_aware.ROWS, [ones] + [1.001 * ones] * 8) == [0, loss_aware.MAX_DELAYS + 1]
+    assert steps_sent(loss_aware.RELAYED_ROWS, [ones, 1.001 * ones, 1.002 * ones]) == [0, 1, 2]
+    assert steps_sent(loss_aware.WEIGHTS, [ones, 1.001 * ones, 1.002 * ones]) == [0, 1, 2]
 
 
 @given(st.sampled_from(list(delta.LEVELS)), st.sampled_from(["none", "bf16", "int4"]), st.integers(1, 300))
@@ -74,9 +74,9 @@ def test_both_ends_agree_and_the_remainder_is_carried(rule, codec, length):
 
 def test_an_entry_that_never_matters_is_sent_after_the_most_skips():
     encoder = delta.DeltaEncoder(200, delta.new_rule("loss-aware"), "none")
-    for round_number in range(loss_aware.MAX_SKIPS + 1):
+    for step in range(loss_aware.MAX_SKIPS + 1):
         assert encoder.copy[-1] == 0
-        encoder.encode(np.append(np.full(199, round_number + 1), 5.0), np.append(np.ones(199), 0))
+        encoder.encode(np.append(np.full(199, step + 1), 5.0), np.append(np.ones(199), 0))
     assert encoder.copy[-1] == 5
 
 

@@ -49,6 +49,7 @@ def test_phones(tmp_path, capsys, example):
     assert min(*found["accuracy, held-out trials"], *found["accuracy, held-out people"]) > 0.6
 
 
+@pytest.mark.slow
 def test_language(tmp_path, capsys, example):
     transformers = pytest.importorskip("transformers")
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "play", "rate", "abba", "dune", "now"]

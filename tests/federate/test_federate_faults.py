@@ -88,7 +88,7 @@ def changed(change):
     return lambda reply: replace(reply, arrays={name: change(values) for name, values in reply.arrays.items()})
 
 
-SPOILERS = {
+CORRUPTIONS = {
     "NaN": changed(lambda values: values * np.nan),
     "over 1e.09": changed(lambda values: values + 1e20),
     "shape": changed(lambda values: values[1:]),
@@ -99,7 +99,8 @@ SPOILERS = {
 
 
 @pytest.mark.parametrize(
-    ("split", "fault"), [*((by_features, fault) for fault in SPOILERS), (by_samples, "NaN"), (by_samples, "oversized")]
+    ("split", "fault"),
+    [*((by_features, fault) for fault in CORRUPTIONS), (by_samples, "NaN"), (by_samples, "oversized")],
 )
 def test_a_bad_update_names_its_party_and_the_last_good_model_is_kept(tmp_path, monkeypatch, split, fault):
     data = split(TABLE)
@@ -107,7 +108,7 @@ def test_a_bad_update_names_its_party_and_the_last_good_model_is_kept(tmp_path, 
     monkeypatch.setattr(
         client, "frames", lambda one: [b"\4\0\0\0\0\0\0\0oops"] if one.kind == "garbage" else frames(one)
     )
-    at_step(monkeypatch, culprit, 6, SPOILERS[fault])
+    at_step(monkeypatch, culprit, 6, CORRUPTIONS[fault])
     with pytest.raises(UserError, match=f"^{culprit} sent .*{fault}.*last good model is kept"):
         train(data, tmp_path, holdout=0, staleness=0)
     assert (
@@ -186,8 +187,8 @@ def test_each_party_and_the_coordinator_can_die_and_resume(tmp_path, monkeypatch
         result = federate.serve(out=tmp_path, resume=True, timeout=30).wait()
         assert [party.result()["objective"] for party in parties.values()] == [result["objective"]] * len(data)
     assert result["objective"] == pytest.approx(central_objective(standardised(TABLE), TABLE["y"])[0], abs=1e-4)
-    journal = [json.loads(one)["round"] for one in (tmp_path / "rounds.jsonl").read_text().splitlines()]
-    assert journal == list(range(1, result["rounds"] + 1))
+    logged = [json.loads(one)["round"] for one in (tmp_path / "rounds.jsonl").read_text().splitlines()]
+    assert logged == list(range(1, result["rounds"] + 1))
 
 
 def test_a_party_that_dies_while_ids_are_matched_can_join_again(tmp_path, monkeypatch):

@@ -132,23 +132,26 @@ def test_categories_and_gaps_are_prepared_alike_by_parties_that_share_columns(tm
     np.testing.assert_allclose(found, central.predict_proba(x)[:, 1], atol=0.01)
 
 
-def test_sparse_features_stay_sparse(tmp_path):
-    """Dense, these two files would take 5 GB."""
+@pytest.mark.parametrize("width", [10_000, pytest.param(200_000, marks=pytest.mark.slow)])
+def test_sparse_features_stay_sparse(tmp_path, width):
+    """Both are too wide to form the Hessian. Dense, the wider would take 5 GB."""
     random = np.random.default_rng(0)
     columns = np.column_stack(
         [
             random.integers(0, 20, (3000, 2)),
-            random.integers(20, 200_000, (3000, 4)),
-            199_980 + random.integers(0, 20, 3000),
+            random.integers(20, width, (3000, 4)),
+            width - 20 + random.integers(0, 20, 3000),
         ]
     )
     x = sparse.csr_matrix((np.ones(columns.size), columns.ravel(), np.arange(0, columns.size + 1, 7)))
     x.sum_duplicates()
     y = (x @ random.normal(size=x.shape[1]) > 0).astype(int)
     dump_svmlight_file(x, 2 * y - 1, str(tmp_path / "rows"), zero_based=False)
-    data = {"a": Party(tmp_path / "rows", columns="1-100000"), "b": Party(tmp_path / "rows", columns="100001-200000")}
+    halves = {"a": f"1-{width // 2}", "b": f"{width // 2 + 1}-{width}"}
+    data = {name: Party(tmp_path / "rows", columns=half) for name, half in halves.items()}
     result = train(data, tmp_path / "run", holdout=0, l2=0.01)
-    assert result["objective"] == pytest.approx(central_objective(x, y, l2=0.01)[0], abs=1e-4)
+    used = x[:, x.getnnz(axis=0) > 0]  # the other columns' weights are zero
+    assert result["objective"] == pytest.approx(central_objective(used, y, l2=0.01)[0], abs=1e-4)
 
 
 def test_the_report_compares_alone_with_joint_on_held_out_rows(tmp_path):
@@ -215,6 +218,7 @@ def test_shared_modules_begin_alike_and_keep_their_personal_parts(tmp_path):
     assert (ours["block1/weights/3.weight"] != theirs["block1/weights/3.weight"]).any()
 
 
+@pytest.mark.slow
 def test_a9a_split_66_and_57_matches_the_pooled_model(tmp_path):
     folder = Path(os.environ.get("OXTEAM_DATA", "unset")) / "adult"
     if not folder.is_dir():

@@ -38,7 +38,7 @@ from oxteam.timeouts import TIMEOUTS
 
 
 @pytest.fixture
-def overheard(monkeypatch):
+def received_frames(monkeypatch):
     """The bytes of every frame that the coordinator receives."""
     frames = []
 
@@ -82,7 +82,7 @@ def words_of(content, dtype):
 
 
 @pytest.mark.parametrize("planted", [False, True])
-def test_no_cell_or_id_is_in_the_messages_unless_one_is_planted(tmp_path, monkeypatch, overheard, planted):
+def test_no_cell_or_id_is_in_the_messages_unless_one_is_planted(tmp_path, monkeypatch, received_frames, planted):
     table = people(300)
     table |= {
         "id": np.array([f"person-{row:03}" for row in range(300)]),
@@ -99,13 +99,13 @@ def test_no_cell_or_id_is_in_the_messages_unless_one_is_planted(tmp_path, monkey
             monkeypatch, "shop", 2, lambda reply: replace(reply, **{key: vars(reply)[key] | leak[key] for key in leak})
         )
     train(data, tmp_path, log=True, rounds=4)
-    assert leaks(overheard, table) == ({"person-299", "x4"} if planted else set())
+    assert leaks(received_frames, table) == ({"person-299", "x4"} if planted else set())
     logged = [
         wire.Message(one["kind"], one["fields"], {name: array_of(array) for name, array in one["arrays"].items()})
         for party in data
         for one in sent_by(tmp_path, party)
     ]
-    assert sorted(frame for message in logged for frame in wire.frames(message)) == sorted(overheard)
+    assert sorted(frame for message in logged for frame in wire.frames(message)) == sorted(received_frames)
 
 
 def test_by_features_only_one_number_a_row_leaves_and_no_parameter(tmp_path):
@@ -272,7 +272,7 @@ def test_the_mlp_s_gradient_and_each_row_s_norm_match_torch():
     np.testing.assert_allclose(model.squared_norms(slopes), np.square(rows).sum(axis=1), rtol=1e-5)
 
 
-def test_a_dry_run_sends_nothing_and_its_hash_approves_that_job_only(tmp_path, monkeypatch, overheard):
+def test_a_dry_run_sends_nothing_and_its_hash_approves_that_job_only(tmp_path, monkeypatch, received_frames):
     for variable in ("https_proxy", "grpc_proxy"):  # which must not be used
         monkeypatch.setenv(variable, "http://127.0.0.1:1")
     monkeypatch.setenv("no_proxy", "")
@@ -288,7 +288,7 @@ def test_a_dry_run_sends_nothing_and_its_hash_approves_that_job_only(tmp_path, m
                 coordinator.join("bank", changed, approve=disclosed["hash"]).result()
         with pytest.raises(UserError, match=disclosed["hash"]):
             coordinator.join("bank", bank, approve=False).result()
-        assert not overheard
+        assert not received_frames
         coordinator.join("bank", bank, approve=disclosed["hash"])
         coordinator.join("shop", data["shop"])
         least = central_objective(standardised(table), table["y"])[0]

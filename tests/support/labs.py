@@ -10,7 +10,6 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 from commands import OXTEAM, invoke, oxteam, started, wait_until
-from workloads import Faulty, FaultySGD, Heavy, arm  # noqa: F401
 
 from oxteam.team.jobs.client import QueueClient
 from oxteam.team.jobs.records import JobSpec, ResourceRequest

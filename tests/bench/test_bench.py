@@ -97,7 +97,7 @@ def test_jax_uninstalled_names_its_extra(monkeypatch):
         bench("--framework", "torch,jax")
 
 
-@pytest.mark.parametrize("name", config.WORKLOADS)
+@pytest.mark.parametrize("name", ["graph", "plain", pytest.param("cnn", marks=pytest.mark.slow)])
 def test_profiled_flops_are_torchs(name):
     step = TorchBackend(CPU).step(name, TINY, half=False)
     step.profile.time_a_step()

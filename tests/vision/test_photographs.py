@@ -19,6 +19,7 @@ from safetensors.torch import load_file, save_file
 from sklearn import metrics
 
 from oxteam import UserError
+from oxteam.report import plots
 from oxteam.vision import finetune, prediction, training
 from oxteam.vision.data.sources import Part, Sources, for_scoring
 from oxteam.vision.export import export
@@ -29,9 +30,16 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 TINY = {"model": "test_resnet", "pretrained": False, "image_size": 32, "batch_size": 16, "slice_size": 8, "epochs": 6}
 
 
+@pytest.fixture(autouse=True)
+def no_plots(request, monkeypatch):
+    """Drawing them takes longer than these tiny trainings. The test of the report draws them."""
+    if "report" not in request.node.name:
+        monkeypatch.setattr(plots, "line_plot", lambda *_: "")
+
+
 @pytest.fixture
 def train(team_of, photos, tmp_path):
-    def train(sources=None, out="run", request=(), workers=2, **choices):
+    def train(sources=None, out="run", request=(), workers=1, **choices):
         plan = prepare(sources or Sources(photos), TINY | choices, ClassifierOptions(tmp_path / out, **dict(request)))
         return training.train(plan, team_of(workers))
 
@@ -48,10 +56,12 @@ def labelled(folder):
 
 
 @pytest.mark.parametrize(
-    "choices", [{}, {"tune": "head"}, {"model": "test_vit", "image_size": 48, "lr": 0.002}], ids=str
+    "choices",
+    [{}, {"tune": "head"}, pytest.param({"model": "test_vit", "image_size": 48, "lr": 0.002}, marks=pytest.mark.slow)],
+    ids=str,
 )
 def test_the_saved_model_gives_the_same_answers_in_plain_timm(train, photos, unseen, tmp_path, team_of, choices):
-    summary = train(Sources(photos, test=unseen), **choices)
+    summary = train(Sources(photos, test=unseen), workers=2, **choices)
     assert summary["test"]["accuracy"] > 0.9
 
     paths = sorted(photos.rglob("*.jpg"))
@@ -70,7 +80,7 @@ def test_the_saved_model_gives_the_same_answers_in_plain_timm(train, photos, uns
 @pytest.mark.slow
 @pytest.mark.parametrize("model, size", [("vgg16", 32), ("inception_v3", 80)])
 def test_large_networks_train_on_two_workers(train, tmp_path, model, size):
-    summary = train(model=model, image_size=size, batch_size=4, slice_size=2, request={"max_steps": 1})
+    summary = train(model=model, image_size=size, batch_size=4, slice_size=2, request={"max_steps": 1}, workers=2)
     assert [worker["samples"] for worker in summary["workers"]] == [2, 2]
     timm.create_model(model, num_classes=3, checkpoint_path=tmp_path / "run" / "model.safetensors")
     shutil.rmtree(tmp_path / "run")  # gigabytes
@@ -128,15 +138,20 @@ def test_weights_from_a_local_file(train, tmp_path, suffix, save):
         train(out="other", weights=str(file), model="resnet18")
 
 
-@pytest.mark.parametrize("tune", ["all", "head"])
-def test_resume_recalls_the_flags_and_ends_as_if_unbroken(train, photos, tmp_path, team_of, tune):
-    unbroken = train(out="unbroken", tune=tune, seed=5)
-    train(tune=tune, seed=5, request={"max_steps": 6})
+@pytest.mark.parametrize(
+    "tune, workers",
+    [("all", 1), pytest.param("all", 2, marks=pytest.mark.slow), pytest.param("head", 2, marks=pytest.mark.slow)],
+)
+def test_resume_recalls_the_flags_and_ends_as_if_unbroken(train, photos, tmp_path, team_of, tune, workers):
+    unbroken = train(out="unbroken", tune=tune, seed=5, epochs=3, workers=workers)
+    train(tune=tune, seed=5, epochs=3, workers=workers, request={"max_steps": 6})
     with pytest.raises(UserError, match="started with --seed 5, not 6"):
-        train(tune=tune, seed=6, request={"resume": True})
+        train(tune=tune, seed=6, epochs=3, request={"resume": True})
     with pytest.raises(UserError, match="were not these"):
         train(Sources(photos, val=photos), tune=tune, request={"resume": True})
-    resumed = training.train(prepare(Sources(photos), {}, ClassifierOptions(tmp_path / "run", resume=True)), team_of(2))
+    resumed = training.train(
+        prepare(Sources(photos), {}, ClassifierOptions(tmp_path / "run", resume=True)), team_of(workers)
+    )
     assert resumed["history"] == unbroken["history"]
     torch.testing.assert_close(*(load_file(tmp_path / out / "model.safetensors") for out in ("run", "unbroken")))
 
@@ -173,7 +188,7 @@ def test_a_run_is_replaced_only_when_asked(train, tmp_path):
     assert (tmp_path / "run" / "notes.txt").read_text() == "mine"
 
 
-def test_skipping_bad_images_gives_the_model_of_the_clean_folder_on_any_team(train, photos, tmp_path):
+def test_skipping_bad_images_gives_the_model_of_the_clean_folder(train, photos, tmp_path):
     shutil.copytree(photos, tmp_path / "images")
     (tmp_path / "images" / "soil" / "=cut.jpg").write_bytes((photos / "soil" / "soil00.jpg").read_bytes()[:-300])
     train(Sources(tmp_path / "images"), skip_bad=True, request={"max_steps": 2}, epochs=1)
@@ -240,7 +255,7 @@ def test_figures_agree_with_scikit_learn():
 def test_real_weeds_with_pretrained_weights(train, weeds):
     sources = Sources(weeds / "images", weeds / "fold0" / "train.csv", weeds / "fold0" / "val.csv")
     summary = train(
-        sources, model="resnet18", pretrained=True, tune="head", image_size=96, batch_size=64, slice_size=32
+        sources, model="resnet18", pretrained=True, tune="head", image_size=96, batch_size=64, slice_size=32, workers=2
     )
     assert summary["val"]["images"] == 438
     assert summary["val"]["accuracy"] > 0.45  # always answering Negative gives 0.27

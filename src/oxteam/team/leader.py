@@ -80,7 +80,8 @@ def lead(
         raise UserError(f"Cannot listen at {host}:{port}: {cause}. Choose another --port or --host.") from error
     ports = addresses.ports_after(port)
     enrol_server.scheduler_address = loop.submit(scheduler.open(host, ports, evict_silent=True)).result()
-    cleanup.callback(lambda: loop.submit(_close(server, scheduler)).result())
+    cleanup.callback(lambda: loop.submit(scheduler.shutdown()).result())
+    cleanup.callback(loop.call, server.close)
     loop.submit(dispatcher.run())
 
     context, certified = _page_context(identity, web)

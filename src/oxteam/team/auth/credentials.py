@@ -162,16 +162,14 @@ def _enrol(invite: tls.Invite, name: str) -> Membership:
 def _ask_leader(
     host: str, port: int, pin: str, context: ssl.SSLContext | None, request: dict[str, Any]
 ) -> tuple[Any, str]:
-    wrong_leader = (
-        f"The machine at {host}:{port} is not the leader that gave this invite. Ask the leader for a new one."
-    )
     try:
         with tls.connect_pinned(host, port, bytes.fromhex(pin), TIMEOUTS.enrolment, context) as connection:
             connection.sendall(json.dumps(request | {"versions": versions.installed()}).encode() + b"\n")
             with connection.makefile("rb") as answers:
                 answer, own_host = json.loads(answers.readline(LINE_BYTES)), connection.getsockname()[0]
     except tls.PinMismatch as error:
-        raise UserError(wrong_leader) from error
+        problem = f"The machine at {host}:{port} is not the leader that gave this invite."
+        raise UserError(f"{problem} Ask the leader for a new one.") from error
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or "no answer"
         raise LeaderUnreachable(

@@ -68,11 +68,8 @@ class EnrolServer:
             raise NameTaken(f"A machine named {name} is already in the team. Choose another with --name.")
         if serial is None:
             certificate = self._authority.enrol(secret, name, request["public_key"])
-            return {
-                "team": self._authority.read()["team"],
-                "authority": self._identity.authority,
-                "certificate": certificate,
-            }
+            team = self._authority.read()["team"]
+            return {"team": team, "authority": self._identity.authority, "certificate": certificate}
         if request["to_work"]:
             for stale in namesakes:  # Dask would refuse the returning worker until they timed out
                 await self._scheduler.evict(stale)

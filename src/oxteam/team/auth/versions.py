@@ -22,9 +22,7 @@ def mismatch(machine: str, theirs: Mapping[str, str], leaders: Mapping[str, str]
     differing = [name for name in _MUST_AGREE if release(theirs, name) != release(leaders, name)]
     if not differing:
         return None
-    found = "; ".join(
-        f"{name} {theirs.get(name, 'missing')} where the leader has {leaders[name]}" for name in differing
-    )
+    found = [f"{name} {theirs.get(name, 'missing')} where the leader has {leaders[name]}" for name in differing]
     if "python" in differing:
         fix = f"install oxteam under Python {release(leaders, 'python')}"
     elif "oxteam" in differing:  # it is installed from a clone, and not from a package index
@@ -32,4 +30,4 @@ def mismatch(machine: str, theirs: Mapping[str, str], leaders: Mapping[str, str]
     else:
         fix = "run: pip install " + " ".join(f'"{name}=={release(leaders, name)}.*"' for name in differing)
         fix += " torchvision" if "torch" in differing else ""  # named, so that pip picks the one that fits
-    return f"{machine} has {found}. On {machine}, {fix}"
+    return f"{machine} has {'; '.join(found)}. On {machine}, {fix}"

@@ -92,11 +92,8 @@ class Cluster:
         workers, lease = self.workers(), self._lease
         if lease is None or (grants := lease[0].grants) is None:
             return workers
-        return [
-            replace(w, threads=grants[w.name]["threads"], device=grants[w.name]["device"])
-            for w in workers
-            if w.name in grants
-        ]
+        own = [(worker, grants[worker.name]) for worker in workers if worker.name in grants]
+        return [replace(worker, threads=grant["threads"], device=grant["device"]) for worker, grant in own]
 
     def report_step(self, step: Mapping[str, Any]) -> None:
         """Show a training's step on the status page."""
@@ -109,9 +106,8 @@ class Cluster:
 
     def start_executor(self, worker: WorkerInfo, entry: str, imports: Sequence[str]) -> Future[tuple[int, str]]:
         """Run `entry` in a new process of `worker`. The future gives its process id and address."""
-        return self._loop.submit(
-            self._call(worker, TIMEOUTS.executor_start, "start_executor", entry=entry, imports=list(imports))
-        )
+        starting = self._call(worker, TIMEOUTS.executor_start, "start_executor", entry=entry, imports=list(imports))
+        return self._loop.submit(starting)
 
     def stop_executor(self, worker: WorkerInfo, pid: int) -> Future[None]:
         return self._loop.submit(self._call(worker, TIMEOUTS.connect, "stop_executor", pid=pid))

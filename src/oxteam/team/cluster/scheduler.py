@@ -83,10 +83,7 @@ class TeamScheduler(SchedulerPlugin):
     def workers(self) -> list[WorkerInfo]:
         every = self._scheduler.workers.values() if self._scheduler else ()
         described = (worker for worker in every if "oxteam" in worker.extra)
-        return [
-            WorkerInfo(**worker.extra["oxteam"], address=worker.address, session=worker.server_id)
-            for worker in described
-        ]
+        return [WorkerInfo(**each.extra["oxteam"], address=each.address, session=each.server_id) for each in described]
 
     async def evict(self, worker: WorkerInfo) -> None:
         await self._scheduler.remove_worker(worker.address, stimulus_id="oxteam-evict", close=False)

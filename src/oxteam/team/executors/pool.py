@@ -140,9 +140,7 @@ class ExecutorPool:
             source, message = self._inbox.get(timeout=TIMEOUTS.heartbeat)
         except Empty:
             return None
-        executor = next(
-            (executor for executor in self.executors.values() if source in (executor, *executor.links)), None
-        )
+        executor = next((each for each in self.executors.values() if source in (each, *each.links)), None)
         if executor is None:
             return None
         executor.silent_for = 0.0

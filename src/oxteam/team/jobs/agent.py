@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from oxteam import storage
@@ -28,9 +29,8 @@ class Agent:
         folder = storage.private_folder(storage.cache_folder() / "jobs") / f"{membership.pin[:16]}-{membership.name}"
         shutil.rmtree(folder, ignore_errors=True)  # what a killed agent left
         self._scheduler, self._connected = "", asyncio.Event()
-        self._context = AgentContext(
-            membership.team, membership.name, "", capacity, folder, lambda: RpcClient(self._address, security, True)
-        )
+        connect = partial(RpcClient, lambda: self._scheduler, security, retrying=True)
+        self._context = AgentContext(membership.team, membership.name, "", capacity, folder, connect)
         self._is_away = is_away
         self._tasks: dict[str, Task] = {}
 
@@ -40,12 +40,9 @@ class Agent:
 
     async def run(self) -> None:
         await self._connected.wait()
-        rpc, known = self._context.connect(), None
-        about = {
-            "machine": self._context.machine,
-            "agent": uuid.uuid4().hex,
-            "capacity": asdict(self._context.capacity),
-        }
+        context = self._context
+        rpc, known = context.connect(), None
+        about = {"machine": context.machine, "agent": uuid.uuid4().hex, "capacity": asdict(context.capacity)}
         while True:
             with suppress(UserError):
                 known = (await rpc.call("assignments", about | {"away": self._is_away(), "known": known})).body
@@ -70,6 +67,3 @@ class Agent:
             if key not in self._tasks:
                 self._tasks[key] = Task(self._context, assignment)
             self._tasks[key].follow(assignment)
-
-    def _address(self) -> str:
-        return self._scheduler

@@ -41,8 +41,7 @@ class QueueClient:
         async def work(rpc: RpcClient) -> Any:
             return (await rpc.call("submit", asdict(replace(spec, files=await file_transfer.upload(rpc, tree))))).body
 
-        shown: dict[str, Any] = self._with_rpc(work)
-        return shown
+        return dict(self._with_rpc(work))
 
     def jobs(self) -> list[dict[str, Any]]:
         return list(self._with_rpc(lambda rpc: rpc.call("jobs", bulky=True)).body)
@@ -65,8 +64,7 @@ class QueueClient:
                     await asyncio.sleep(_FOLLOW_SECONDS)
                 after = answer.body["after"]
 
-        shown: dict[str, Any] = self._with_rpc(work, retrying=follow)
-        return shown
+        return dict(self._with_rpc(work, retrying=follow))
 
     def fetch(self, job: int, folder: Path, overwrite: bool) -> list[Path]:
         """Where two machines wrote one name differently, the later one's goes under node-N/."""
@@ -103,9 +101,8 @@ class QueueClient:
         except BrokenPipeError:
             raise
         except OSError as error:
-            raise UserError(
-                "The leader stopped answering. When it is back, `oxteam jobs` shows what it holds."
-            ) from error
+            cure = "When it is back, `oxteam jobs` shows what it holds."
+            raise UserError(f"The leader stopped answering. {cure}") from error
 
 
 def launch_of(command: Sequence[str], nodes: int | None) -> LaunchMode:

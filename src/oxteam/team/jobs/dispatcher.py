@@ -89,10 +89,8 @@ class Dispatcher:
         self._changed = asyncio.Event()
 
     def shown_jobs(self, latest_finished: int = -1) -> list[dict[str, Any]]:
-        jobs = sorted(
-            [*self.lifecycle.unfinished.values(), *self.lifecycle.store.finished(latest_finished)], key=lambda j: j.id
-        )
-        return [self._shown(job) for job in jobs]
+        jobs = [*self.lifecycle.unfinished.values(), *self.lifecycle.store.finished(latest_finished)]
+        return [self._shown(job) for job in sorted(jobs, key=lambda job: job.id)]
 
     def _shown(self, job: JobRecord) -> dict[str, Any]:
         reasons = filter(None, [job.reason, self._waits.get(job.id)])
@@ -114,7 +112,7 @@ class Dispatcher:
         before = self.machines.get(name)
         machine = Machine(agent, Resources.from_json(call.body["capacity"]), call.body["away"], call.comm)
         if before is None or before.agent != agent:
-            self.lifecycle.lose(name, but_for=agent)
+            self.lifecycle.lose(name, except_agent=agent)
         self.machines[name] = machine
         if before is None or not before.is_here or (before.agent, before.away) != (agent, machine.away):
             self.review()
@@ -123,9 +121,8 @@ class Dispatcher:
     async def _report(self, call: RpcMessage) -> None:
         report = call.body
         if call.pieces:
-            self.lifecycle.store.add_output(
-                report["job"], report["attempt"], report["node"], report["start"], *call.pieces
-            )
+            where = report["job"], report["attempt"], report["node"], report["start"]
+            self.lifecycle.store.add_output(*where, *call.pieces)
         else:
             self.lifecycle.record_report(report)
             self.review()

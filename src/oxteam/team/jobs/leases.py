@@ -89,9 +89,8 @@ class LeaseTable:
                 self.release(name)
 
     def uses(self) -> list[Usage]:
-        return [
-            grant.use for lessee in self.active.values() for grant in lessee.grants.values() if not grant.of_its_job
-        ]
+        grants = (grant for lessee in self.active.values() for grant in lessee.grants.values())
+        return [grant.use for grant in grants if not grant.of_its_job]
 
     def withdraw_from(self, away: Collection[str]) -> None:
         """Take back the grants on those machines, unless a training has no others: it would lose its state."""

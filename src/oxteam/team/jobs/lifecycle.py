@@ -48,16 +48,11 @@ class JobLifecycle:
 
     def start(self, number: int, shares: Mapping[str, Resources], agents: Mapping[str, str]) -> None:
         job = self.unfinished[number]
-        everywhere = job.spec.launch is LaunchMode.ranks
-        parts = [
-            JobPart(name, agents[name], resources, everywhere or not at)
-            for at, (name, resources) in enumerate(shares.items())
-        ]
+        attempt, everywhere = job.attempt + 1, job.spec.launch is LaunchMode.ranks
+        parts = [JobPart(name, agents[name], shares[name], everywhere or not at) for at, name in enumerate(shares)]
         if job.attempt:
-            self.store.add_output(job.id, job.attempt + 1, -1, 0, f"oxteam: {job.reason}; trying again.\n".encode())
-        self._save(
-            JobRecord(job.id, job.spec, job.submitted, JobState.running, job.attempt + 1, parts, started=time.time())
-        )
+            self.store.add_output(job.id, attempt, -1, 0, f"oxteam: {job.reason}; trying again.\n".encode())
+        self._save(JobRecord(job.id, job.spec, job.submitted, JobState.running, attempt, parts, started=time.time()))
 
     def cancel(self, number: int) -> None:
         job = deepcopy(self.job(number))
@@ -101,20 +96,18 @@ class JobLifecycle:
             job.next_state, job.exit_code = JobState.failed, job.exit_code or part.exit_code
         self._advance(job)
 
-    def lose(self, machine: str, but_for: str | None = None) -> None:
-        """Give up what ran on `machine`, except what the agent `but_for` runs."""
+    def lose(self, machine: str, except_agent: str | None = None) -> None:
+        """Give up what ran on `machine`, other than what `except_agent` runs."""
         for job in deepcopy(self.running()):
             for part in job.parts:
-                if part.machine == machine and part.agent != but_for and part.runs and part.written is None:
+                if part.machine == machine and part.agent != except_agent and part.runs and part.written is None:
                     part.written = []
                     # Other ranks may have failed first because this one was gone; the loss is then the real cause.
                     if job.next_state is None or (job.next_state is JobState.failed and part.exit_code is None):
                         again = job.attempt <= job.spec.retries and part.exit_code is None
-                        job.next_state, job.reason = (
-                            JobState.queued if again else JobState.failed,
-                            f"{machine} was lost",
-                        )
-                        job.reason += "" if again or job.spec.retries else "; --retries would run such a job again"
+                        job.next_state = JobState.queued if again else JobState.failed
+                        hint = "" if again or job.spec.retries else "; --retries would run such a job again"
+                        job.reason = f"{machine} was lost{hint}"
                     self._advance(job)
 
     def _advance(self, job: JobRecord) -> None:

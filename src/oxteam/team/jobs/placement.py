@@ -70,15 +70,13 @@ def decide(
         elif len(present) < request.nodes:
             blocked[request] = f"waits for the owner to finish using {some(sorted({*able} - {*present}))}"
         elif len(shares) >= request.nodes:
-            blocked[request] = (
-                f"waits its turn, after job {min(decision.reserved[n].job for n in shares if n not in allowed)}"
-            )
+            earlier = min(decision.reserved[name].job for name in shares if name not in allowed)
+            blocked[request] = f"waits its turn, after job {earlier}"
         else:
             blocked[request] = f"waits for {_in_words(request)} to come free"
         decision.waits[job] = blocked[request]
-        soonest = sorted(
-            (_earliest_fit(request, machines[n], on[n], now)[0], n) for n in present if n not in decision.reserved
-        )
+        unreserved = [name for name in present if name not in decision.reserved]
+        soonest = sorted((_earliest_fit(request, machines[name], on[name], now)[0], name) for name in unreserved)
         if len(soonest) >= request.nodes:
             reservation = _Reservation(job, request, soonest[request.nodes - 1][0])
             decision.reserved |= {name: reservation for _, name in soonest[: request.nodes]}
@@ -131,19 +129,14 @@ def _delays_nobody(
     gap = reservation.start - now if math.isfinite(reservation.start) else _SHORT_SECONDS
     if request.seconds is not None and request.seconds <= gap:
         return True
-    return (
-        share_of(
-            reservation.request, left_of(whole, _earliest_fit(reservation.request, whole, uses, now)[1]) - share, whole
-        )
-        is not None
-    )
+    _, staying = _earliest_fit(reservation.request, whole, uses, now)
+    return share_of(reservation.request, left_of(whole, staying) - share, whole) is not None
 
 
 def _in_words(request: ResourceRequest) -> str:
     needs = [count(request.cores, "core")] if request.cores else []
-    needs += [f"{size_in_words(request.memory)} of memory"] * bool(request.memory) + [
-        count(request.gpus, "GPU")
-    ] * bool(request.gpus)
+    needs += [f"{size_in_words(request.memory)} of memory"] if request.memory else []
+    needs += [count(request.gpus, "GPU")] if request.gpus else []
     machines = count(request.nodes, "machine" if request.cores else "whole machine")
     return f"{machines} with {' and '.join(needs)}" if needs else machines
 

@@ -98,9 +98,8 @@ class JobRecord:
     def from_json(cls, stored: dict[str, Any]) -> Self:
         parts = [JobPart(**part | {"resources": Resources.from_json(part["resources"])}) for part in stored["parts"]]
         state, next_state = JobState(stored["state"]), stored["next_state"] and JobState(stored["next_state"])
-        return replace(
-            cls(**stored), spec=JobSpec.from_json(stored["spec"]), parts=parts, state=state, next_state=next_state
-        )
+        spec = JobSpec.from_json(stored["spec"])
+        return replace(cls(**stored), spec=spec, parts=parts, state=state, next_state=next_state)
 
     def shown(self) -> dict[str, Any]:
         """An entry of `oxteam jobs --json`."""

@@ -51,8 +51,9 @@ class JobStore:
         return int(self._run("SELECT coalesce(max(id), 0) + 1 FROM jobs")[0][0])
 
     def save(self, job: JobRecord) -> None:
+        record = json.dumps(asdict(job, dict_factory=partial(_renamed, _KEY_OF)))
         with self._writing(synchronous="FULL"):
-            self._run("INSERT OR REPLACE INTO jobs VALUES (?, ?, ?)", job.id, job.state, _encode(job))
+            self._run("INSERT OR REPLACE INTO jobs VALUES (?, ?, ?)", job.id, job.state, record)
 
     def job(self, number: int) -> JobRecord:
         if not 0 < number < 2**63 or not (found := self._jobs("id = ?", number)):
@@ -81,7 +82,8 @@ class JobStore:
 
     def _jobs(self, condition: str, *values: object) -> list[JobRecord]:
         rows = self._run(f"SELECT record FROM jobs WHERE {condition}", *values)
-        return [_decode(record) for (record,) in rows]
+        decode = partial(json.loads, object_pairs_hook=partial(_renamed, _FIELD_OF))
+        return [JobRecord.from_json(decode(record)) for (record,) in rows]
 
     def _run(self, statement: str, *values: object) -> list[sqlite3.Row]:
         return self._database.execute(statement, values).fetchall()
@@ -93,14 +95,6 @@ class JobStore:
             yield
         except sqlite3.OperationalError as error:
             raise UserError(f"The leader cannot write {self._path}: {error}. Free some space there.") from error
-
-
-def _encode(job: JobRecord) -> str:
-    return json.dumps(asdict(job, dict_factory=partial(_renamed, _KEY_OF)))
-
-
-def _decode(record: str) -> JobRecord:
-    return JobRecord.from_json(json.loads(record, object_pairs_hook=partial(_renamed, _FIELD_OF)))
 
 
 def _renamed(names: Mapping[str, str], pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:

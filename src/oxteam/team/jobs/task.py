@@ -88,16 +88,12 @@ class Task:
         return before
 
     def _start_runner(self, rendezvous: list[Any] | None, files: Mapping[str, Any]) -> None:
-        context, spec = self._context, self._spec
-        shared = env_vars.for_job(self._ids["job"], context.team, self._resources)
-        ranks = (
-            env_vars.for_ranks(self._ids, spec.request, self._resources, context.host, rendezvous)
-            if rendezvous
-            else [{}]
-        )
+        context, spec, share = self._context, self._spec, self._resources
+        common = env_vars.for_job(self._ids["job"], context.team, share)
+        ranks = env_vars.for_ranks(self._ids, spec.request, share, context.host, rendezvous) if rendezvous else [{}]
         settings = {
             "command": spec.command,
-            "environments": [shared | rank for rank in ranks],
+            "environments": [common | rank for rank in ranks],
             "seconds": spec.request.seconds,
             "memory": spec.request.memory or context.capacity.memory,
             "requirements": spec.requirements,
@@ -128,9 +124,8 @@ class Task:
                     last["written"] = await file_transfer.upload(self._rpc, tree) if tree.files else []
             except Exception as error:
                 self.stop()
-                last["problem"] = (
-                    f"on {self._context.machine}: {error if isinstance(error, UserError) else repr(error)}"
-                )
+                cause = error if isinstance(error, UserError) else repr(error)
+                last["problem"] = f"on {self._context.machine}: {cause}"
             await self._report(last)
 
     async def _relay_output(self) -> None:

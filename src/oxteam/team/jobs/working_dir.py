@@ -3,7 +3,7 @@
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,9 +42,7 @@ def pack(folder: Path, extras: Sequence[Path], command: Sequence[str]) -> tuple[
         if not extra.exists():
             raise UserError(f"{extra} does not exist. Check the path.")
         places.append(extra.relative_to(folder).as_posix() if extra.is_relative_to(folder) else extra.name)
-        if not extra.is_relative_to(folder) and (
-            places[-1] in places[:-1] or places[-1] in (*tree.files, *tree.folders)
-        ):
+        if not extra.is_relative_to(folder) and places[-1] in (*places[:-1], *tree.files, *tree.folders):
             raise UserError(
                 f"{extra} would be called {extra.name} in the job's folder, as something else is. Rename one."
             )
@@ -62,7 +60,7 @@ def stamps(folder: Path) -> dict[Path, tuple[int, int]]:
 
 def written_since(folder: Path, before: dict[Path, tuple[int, int]]) -> FileTree:
     tree = FileTree()
-    _add(tree, "", folder, iter([path for path, stamp in stamps(folder).items() if stamp != before.get(path)]), WRITTEN)
+    _add(tree, "", folder, [path for path, stamp in stamps(folder).items() if stamp != before.get(path)], WRITTEN)
     return tree
 
 
@@ -71,7 +69,7 @@ def _stamp(path: Path) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def _add(tree: FileTree, place: str, root: Path, paths: Iterator[Path], limit: FolderLimit) -> None:
+def _add(tree: FileTree, place: str, root: Path, paths: Iterable[Path], limit: FolderLimit) -> None:
     sizes: Counter[str] = Counter()
     total = 0
     for number, path in enumerate(paths, 1):

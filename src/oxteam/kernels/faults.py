@@ -28,9 +28,6 @@ class CellFault(Exception):
     def reason(self) -> int:
         return self.code % REASONS
 
-    def __reduce__(self) -> tuple[type["CellFault"], tuple[int, tuple[int, ...], int]]:
-        return CellFault, (self.code, self.cell, self.value)
-
 
 class Declined(Exception):
     """A device cannot compute this call, though another may. The message completes "It ...", as in "has no GPU"."""

@@ -49,7 +49,7 @@ def compiled(program: Program, layout: BlockLayout) -> Compiled:
         return Compiled(code)
 
 
-def optimised(text: str) -> llvm.ModuleRef:
+def _machine_code(text: str) -> bytes:
     machine, module = _machine(), llvm.parse_assembly(text)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
@@ -57,11 +57,7 @@ def optimised(text: str) -> llvm.ModuleRef:
     options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
     passes = llvm.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
-    return module
-
-
-def _machine_code(text: str) -> bytes:
-    return bytes(_machine().emit_object(optimised(text)))
+    return bytes(machine.emit_object(module))
 
 
 def _machine() -> llvm.TargetMachine:

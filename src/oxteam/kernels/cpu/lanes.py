@@ -1,6 +1,6 @@
 """A block's values and its mask of active cells, in LLVM."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
@@ -28,16 +28,10 @@ class Lanes:
         self.b, self.program, self.layout = Builder(), program, layout
         self.uniformity = Uniformity(program, layout.row_axis, layout.column_axis)
         self.width = layout.columns if layout.columns > 1 else 0
-        self.elements = {
-            "bool": "i1",
-            "int": f"i{layout.int_bits}",
-            "float": ("float", "double")[program.float_bits > 32],
-        }
-        self.fault_label, self.fault_code, self.fault_value = (
-            self.b.label(),
-            self.b.slot("i64", 0),
-            self.b.slot("i64", 0),
-        )
+        real = "double" if program.float_bits > 32 else "float"
+        self.elements = {"bool": "i1", "int": f"i{layout.int_bits}", "float": real}
+        self.fault_label = self.b.label()
+        self.fault_code, self.fault_value = self.b.slot("i64", 0), self.b.slot("i64", 0)
         self._slots: dict[Var, list[Operand]] = {}
         self._mask = self.mask_slots()
 
@@ -80,9 +74,6 @@ class Lanes:
             return Operand(f"<{', '.join([str(operand)] * self.width)}>", operand.element, self.width)
         splat = self.b.splat(operand, self.width)
         return self.b.op("add", splat, counting(splat.element, self.width)) if value.across is Across.LINEAR else splat
-
-    def each_row(self, args: Sequence[BlockValue], compute: Callable[[int], Operand], across: Across) -> BlockValue:
-        return BlockValue([compute(row) for row in range(max(len(arg.rows) for arg in args))], across)
 
     def fault_if(self, is_bad: Sequence[Operand], code: int, value: Operand | None = None) -> None:
         """Fault if `is_bad` holds for any active cell. Only a block of one cell reports `value`."""

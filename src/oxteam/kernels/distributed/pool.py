@@ -171,18 +171,15 @@ class DevicePool:
     def _handle(self, executor: Executor, message: Any) -> None:
         match message:
             case m.Answer():
-                self._entries[executor].proxy.handle(message)
+                self._entries[executor].proxy.requests.resolve(message.ticket, message.value, message.error)
             case Arrived():
                 worker, proxy = executor.worker, WorkerProxy(executor)
                 executor.send(m.Configure(worker.threads_among(len(self._executors.executors))))
-                entry = _ExecutorDevices(
-                    proxy,
-                    ExecutorDevice(executor.name, proxy, False),
-                    ExecutorDevice(f"{executor.name} (GPU)", proxy, True),
-                )
+                cpu = ExecutorDevice(worker.name, proxy, on_gpu=False)
+                gpu = ExecutorDevice(f"{worker.name} (GPU)", proxy, on_gpu=True)
                 if self._executors.is_local:
-                    entry.cpu.bandwidth = entry.gpu.bandwidth = _LOOPBACK_BYTES_A_SECOND
-                self._entries = self._entries | {executor: entry}
+                    cpu.bandwidth = gpu.bandwidth = _LOOPBACK_BYTES_A_SECOND
+                self._entries = self._entries | {executor: _ExecutorDevices(proxy, cpu, gpu)}
                 self._notify()
             case Lost(reason):
                 if self._calls:

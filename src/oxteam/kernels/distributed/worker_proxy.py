@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
-from oxteam.kernels.distributed.messages import Answer, Drop
+from oxteam.kernels.distributed.messages import Drop
 from oxteam.kernels.faults import Declined
 from oxteam.team.net.pending import PendingRequests
 
@@ -25,11 +25,11 @@ class WorkerProxy:
         self.executor, self.is_alive = executor, True
         self.has_blocks: set[str] = set()  # an estimate: the executor asks for any that it lacks
         self.cannot_reach: set[str] = set()  # addresses of other executors
-        self._requests, self._lock = PendingRequests[Any](), threading.Lock()
+        self.requests, self._lock = PendingRequests[Any](), threading.Lock()
         self._dropped: deque[int] = deque()
 
     def request(self, message_with: Callable[[int], object]) -> Future[Any]:
-        ticket, answer = self._requests.add()
+        ticket, answer = self.requests.add()
         self.send(message_with(ticket))
         return answer
 
@@ -52,10 +52,7 @@ class WorkerProxy:
             while self._dropped and self.is_alive:
                 self.executor.send(Drop(self._dropped.popleft()))
 
-    def handle(self, answer: Answer) -> None:
-        self._requests.resolve(answer.ticket, answer.value, answer.error)
-
     def lose(self, reason: str) -> None:
         with self._lock:
             self.is_alive = False
-        self._requests.close(lambda: WorkerLost(reason))
+        self.requests.close(lambda: WorkerLost(reason))

@@ -105,24 +105,21 @@ class Inputs:
         self._emit = emit
         self._found: dict[Hashable, Value] = {}
 
-    def argument(self, name: str, value: Any) -> Value:
-        return self._declare(name, value, True)
-
     def capture(self, key: Hashable, name: str, fetch: Callable[[], Any]) -> Value:
         if key not in self._found:
             value = normalised(fetch(), name, False)
             self.captures.append(Capture(name, fetch, type_key(value, False)))
-            self._found[key] = self._declare(name, value, False)
+            self._found[key] = self.declare(name, value, False)
         return self._found[key]
 
-    def _declare(self, name: str, value: Any, is_argument: bool) -> Value:
+    def declare(self, name: str, value: Any, is_argument: bool) -> Value:
         if isinstance(value, np.ndarray | RemoteArray):
             shape = tuple(self._emit.variable("int") for _ in range(value.ndim))
             self._emit.small.update(shape)
             self.arrays.append(Array(name, value.dtype.name, shape))
             return ArrayView(len(self.arrays) - 1)
         if type(value) is tuple:
-            return tuple(self._declare(f"{name}[{at}]", part, is_argument) for at, part in enumerate(value))
+            return tuple(self.declare(f"{name}[{at}]", part, is_argument) for at, part in enumerate(value))
         if not isinstance(value, bool | int | float):
             return StaticObject(value)
         if not is_argument:

@@ -54,7 +54,7 @@ def translate(function: FunctionType, arguments: Mapping[str, Any], compile_opti
     cell = tuple(emit.variable("int") for _ in range(compile_options.axes))
     emit.small.update(cell)
     inputs = Inputs(emit)
-    given = {name: inputs.argument(name, value) for name, value in arguments.items()}
+    given = {name: inputs.declare(name, value, is_argument=True) for name, value in arguments.items()}
     frame = Frame(function, emit, inputs, compile_options.backend == "python")
     returned = frame.run({function.__code__.co_varnames[0]: cell, **given})
 

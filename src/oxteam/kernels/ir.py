@@ -4,9 +4,9 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Literal, get_args
 
-Type = Literal["bool", "int", "float"]
+Type = Literal["bool", "int", "float"]  # each widens to the next
 
 # Operations on ints that fault when their result does not fit. `offset` is a sum that is known to fit.
 OVERFLOWING = frozenset({"add", "sub", "mul", "neg", "abs", "floordiv", "shl", "to_int"})
@@ -156,6 +156,14 @@ class Program:
 
     def __hash__(self) -> int:
         return hash(self.digest)
+
+
+def constant(number: bool | int | float) -> Const:
+    return Const(number, "bool" if isinstance(number, bool) else "int" if isinstance(number, int) else "float")
+
+
+def widest(*atoms: Atom, at_least: Type = "bool") -> Type:
+    return max([at_least, *(atom.type for atom in atoms)], key=get_args(Type).index)
 
 
 def fits(number: int, bits: int) -> bool:

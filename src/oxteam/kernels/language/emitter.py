@@ -10,8 +10,8 @@ from typing import Any
 from oxteam.errors import UserError
 from oxteam.kernels import ir
 from oxteam.kernels.faults import outside_subset
-from oxteam.kernels.ir import Assign, Atom, Check, Const, SourceLocation, Statement, Type, Var
-from oxteam.kernels.language.values import Value, constant, in_words, widest
+from oxteam.kernels.ir import Assign, Atom, Check, Const, SourceLocation, Statement, Type, Var, constant, widest
+from oxteam.kernels.language.values import Value, in_words
 
 _FOLDS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod", "neg", "abs", "xor")},
@@ -44,9 +44,8 @@ class Emitter:
         return Var(self.number(), kind)
 
     def here(self, error: str = "", message: str = "", array: int = -1) -> int:
-        return self.locations.setdefault(
-            replace(self.location, error=error, message=message, array=array), len(self.locations)
-        )
+        location = replace(self.location, error=error, message=message, array=array)
+        return self.locations.setdefault(location, len(self.locations))
 
     def unsupported(self, problem: str) -> UserError:
         return outside_subset(self.location, problem)
@@ -70,6 +69,14 @@ class Emitter:
 
     def copy(self, target: Var, source: Atom) -> None:
         self.body.append(Assign(target, "copy", (self.require_fit(self.cast(source, target.type)),), self.here()))
+
+    def merge(self, bodies: Sequence[list[Statement]], atoms: Sequence[Atom]) -> Var:
+        """A phi node: a new variable, which the end of each body sets to its own atom."""
+        target = self.variable(widest(*atoms))
+        for body, atom in zip(bodies, atoms, strict=True):
+            with self.into(body):
+                self.copy(target, atom)
+        return target
 
     def require_fit(self, atom: Atom) -> Atom:
         if isinstance(atom, Const) and atom.type == "int" and not ir.fits(int(atom.value), 64):

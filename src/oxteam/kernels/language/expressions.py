@@ -9,22 +9,12 @@ from types import FunctionType
 from typing import Any
 
 from oxteam.errors import count
-from oxteam.kernels.ir import Assign, Atom, Const, Debug, If, Statement, Var
+from oxteam.kernels.ir import Assign, Atom, Const, Debug, If, Statement, Var, constant
 from oxteam.kernels.language import functions
 from oxteam.kernels.language.emitter import ZERO, Emitter
 from oxteam.kernels.language.inputs import Inputs
 from oxteam.kernels.language.source import look_up, source_of
-from oxteam.kernels.language.values import (
-    ArrayView,
-    Incompatible,
-    MaybeUnset,
-    StaticObject,
-    Value,
-    constant,
-    in_words,
-    widest,
-    zipped,
-)
+from oxteam.kernels.language.values import ArrayView, Incompatible, MaybeUnset, StaticObject, Value, in_words, zipped
 
 OPERATORS: dict[type, str] = {
     ast.Add: "add",
@@ -132,13 +122,10 @@ class Expressions:
         is_at = [emit.compare("eq", at, constant(place)) for place in range(length)]
 
         def pick(atoms: list[Atom]) -> Atom:
-            return reduce(
-                lambda so_far, place: emit.select(is_at[place], atoms[place], so_far), range(1, length), atoms[0]
-            )
+            return reduce(lambda so_far, n: emit.select(is_at[n], atoms[n], so_far), range(1, length), atoms[0])
 
-        return self._usable(
-            zipped(items, pick), "This tuple's items are unlike things, so its index must be a constant."
-        )
+        problem = "This tuple's items are unlike things, so its index must be a constant."
+        return self._usable(zipped(items, pick), problem)
 
     def _element(self, view: ArrayView, indices: tuple[Value, ...]) -> Value:
         array = self.inputs.arrays[view.array]
@@ -219,23 +206,15 @@ class Expressions:
             with emit.into(body):
                 values.append(lazy())
 
-        def join(atoms: list[Atom]) -> Atom:
-            target = emit.variable(widest(*atoms))
-            for body, atom in zip(bodies, atoms, strict=True):
-                with emit.into(body):
-                    emit.copy(target, atom)
-            return target
-
         both = [*bodies[0], *bodies[1]]
         if len(both) <= _MOST_EAGER and all(isinstance(s, Assign) and not s.may_fault for s in both):
             emit.body += both
             joined = zipped(values, lambda atoms: emit.select(condition, *atoms))
         else:
-            joined = zipped(values, join)
+            joined = zipped(values, partial(emit.merge, bodies))
             emit.body.append(If(condition, *bodies))
-        return self._usable(
-            joined, f"This is either {in_words(values[0])} or {in_words(values[1])}; they must be alike."
-        )
+        problem = f"This is either {in_words(values[0])} or {in_words(values[1])}; they must be alike."
+        return self._usable(joined, problem)
 
     def _short_circuit(self, is_and: bool, operands: Sequence[ast.expr], read: Callable[[ast.expr], Value]) -> Value:
         first = self.emit.scalar(read(operands[0]))
@@ -260,9 +239,8 @@ class Expressions:
             matches = [self._compare(ast.Eq(), left, item) for item in right]
             holds = reduce(partial(emit.op, "or", "bool"), matches, emit.cast(ZERO, "bool"))
         elif isinstance(op, ast.Eq | ast.NotEq | ast.Is | ast.IsNot) and StaticObject in (type(left), type(right)):
-            holds = constant(
-                isinstance(left, StaticObject) and isinstance(right, StaticObject) and bool(left.value == right.value)
-            )
+            equal = isinstance(left, StaticObject) and isinstance(right, StaticObject) and left.value == right.value
+            holds = constant(bool(equal))
         elif isinstance(op, ast.Eq | ast.NotEq) and isinstance(left, tuple) and isinstance(right, tuple):
             matches = [self._compare(ast.Eq(), *pair) for pair in zip(left, right, strict=False)]
             holds = reduce(partial(emit.op, "and", "bool"), matches, emit.scalar(constant(len(left) == len(right))))

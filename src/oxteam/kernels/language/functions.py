@@ -9,10 +9,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from oxteam.kernels import ir
-from oxteam.kernels.ir import Atom, Const, Type
+from oxteam.kernels.ir import Atom, Const, Type, constant
 from oxteam.kernels.language import library
 from oxteam.kernels.language.emitter import ONE, ZERO, Emitter
-from oxteam.kernels.language.values import ArrayView, Enumerated, Range, Value, constant, in_words
+from oxteam.kernels.language.values import ArrayView, Enumerated, Range, Value, in_words
 
 _LARGEST_UNROLLED_POWER = 16
 
@@ -167,14 +167,8 @@ _BY_NAME = [
     for name in (*ir.UNARY_MATHS, *ir.BINARY_MATHS, *_C_NAMES)
     if hasattr(module, name)
 ]
-_OPERATORS: dict[Any, str] = {
-    np.add: "add",
-    np.subtract: "sub",
-    np.multiply: "mul",
-    np.divide: "div",
-    np.floor_divide: "floordiv",
-}
-_OPERATORS |= {np.mod: "mod", np.power: "pow", np.left_shift: "shl", np.right_shift: "shr"}
+_OPERATORS: dict[Any, str] = {np.add: "add", np.subtract: "sub", np.multiply: "mul", np.divide: "div"}
+_OPERATORS |= {np.floor_divide: "floordiv", np.mod: "mod", np.power: "pow", np.left_shift: "shl", np.right_shift: "shr"}
 _OPERATORS |= {np.bitwise_and: "and", np.bitwise_or: "or", np.bitwise_xor: "xor"}
 
 # Each is called with the frame, then the arguments.

@@ -8,9 +8,9 @@ import numpy as np
 
 from oxteam.errors import UserError
 from oxteam.kernels.faults import MOST_AXES
-from oxteam.kernels.ir import Array, Var
+from oxteam.kernels.ir import Array, Var, constant
 from oxteam.kernels.language.emitter import Emitter
-from oxteam.kernels.language.values import ArrayView, StaticObject, Value, constant
+from oxteam.kernels.language.values import ArrayView, StaticObject, Value
 from oxteam.kernels.remote_array import RemoteArray
 
 _LONGEST_TUPLE = 64  # a longer constant is an array

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
-from oxteam.kernels.ir import Atom, Const, Exit, If, LabelledBlock, Statement, Var
+from oxteam.kernels.ir import Atom, Const, Exit, If, LabelledBlock, Statement, Var, constant, widest
 from oxteam.kernels.language import functions
 from oxteam.kernels.language.emitter import ONE, ZERO, Emitter
 from oxteam.kernels.language.expressions import OPERATORS, Expressions
@@ -24,9 +24,7 @@ from oxteam.kernels.language.values import (
     StaticObject,
     Value,
     atoms_of,
-    constant,
     in_words,
-    widest,
     zipped,
 )
 
@@ -55,6 +53,15 @@ class MergePoint:
     paths: list[tuple[Names, list[Statement]]] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class LoopHeader:
+    """Emits a loop's test, and the code that a `for` runs before and after its body."""
+
+    test: Callable[[], Atom]
+    begin: Callable[[], None] = lambda: None
+    advance: Callable[[], None] = lambda: None
+
+
 class Frame(Expressions):
     def __init__(
         self, function: FunctionType, emit: Emitter, inputs: Inputs, debugging: bool, callers: tuple[Any, ...] = ()
@@ -68,7 +75,7 @@ class Frame(Expressions):
         for name, value in arguments.items():
             self._bind(name, value)
         with self.emit.into([]) as body:
-            if self._goes_on(self.source.body):
+            if self._falls_through(self.source.body):
                 self._returns.paths.append(({_RESULT: StaticObject(None)}, body))
         results = [names[_RESULT] for names, _ in self._returns.paths]
         if not self._close(self._returns, body):
@@ -98,7 +105,7 @@ class Frame(Expressions):
         self.emit.location = location
         return result
 
-    def _goes_on(self, statements: Sequence[ast.stmt]) -> bool:
+    def _falls_through(self, statements: Sequence[ast.stmt]) -> bool:
         """Translate them. False if no path reaches their end."""
         return all(self._statement(statement) for statement in statements)
 
@@ -113,9 +120,8 @@ class Frame(Expressions):
                 if expression is not None:
                     self._assign(target, self.value(expression))
             case ast.AugAssign(target, op, expression) if type(op) in OPERATORS:
-                self._assign(
-                    target, functions.binary(OPERATORS[type(op)], self, *map(self.value, (target, expression)))
-                )
+                left, right = self.value(target), self.value(expression)
+                self._assign(target, functions.binary(OPERATORS[type(op)], self, left, right))
             case ast.Expr(expression):
                 self.value(expression)
             case ast.Assert(test, words):
@@ -131,7 +137,7 @@ class Frame(Expressions):
             case ast.If():
                 return self._if(node)
             case ast.While(test):
-                return self._loop(node, lambda: self.truth(test), lambda: None, lambda: None)
+                return self._loop(node, LoopHeader(lambda: self.truth(test)))
             case ast.For():
                 return self._for(node)
             case ast.Pass():
@@ -178,11 +184,7 @@ class Frame(Expressions):
             is_new = isinstance(first, Var) and first.number > merge.label
             if all(repr(atom) == repr(first) for atom in atoms) and not (copy_new and is_new):
                 return first
-            target = self.emit.variable(widest(*atoms))
-            for (_, body), atom in zip(merge.paths, atoms, strict=True):
-                with self.emit.into(body):
-                    self.emit.copy(target, atom)
-            return target
+            return self.emit.merge([body for _, body in merge.paths], atoms)
 
         every = dict.fromkeys(name for names, _ in merge.paths for name in names)
         self.names = {name: _joined([names.get(name) for names, _ in merge.paths], join) for name in every}
@@ -199,12 +201,12 @@ class Frame(Expressions):
 
     def _if(self, node: ast.If) -> bool:
         if isinstance(condition := self.truth(node.test), Const):
-            return self._goes_on(node.body if condition.value else node.orelse)
+            return self._falls_through(node.body if condition.value else node.orelse)
         before, after, branch = self.names, MergePoint(self.emit.number()), If(condition, [], [])
         for body, statements in (branch.then, node.body), (branch.otherwise, node.orelse):
             self.names = dict(before)
             with self.emit.into(body):
-                if self._goes_on(statements):
+                if self._falls_through(statements):
                     self._leave(after)
         self.emit.body.append(branch)
         return self._merge_paths(after, copy_new=False)
@@ -217,7 +219,7 @@ class Frame(Expressions):
         if not isinstance(items, Range | tuple | ArrayView):
             raise emit.unsupported(f"A loop goes over a range, a tuple or an array, not {in_words(items)}.")
         if items == ():
-            return self._goes_on(node.orelse)
+            return self._falls_through(node.orelse)
         steps = items if isinstance(items, Range) else Range(ZERO, emit.scalar(functions.length(self, items)), ONE)
         rises = emit.compare("gt", steps.step, ZERO)
         self.names[counter] = (steps.start, first_count or ZERO)
@@ -225,7 +227,7 @@ class Frame(Expressions):
         def counters() -> list[Atom]:
             return list(atoms_of(self.names[counter]))
 
-        def goes_on() -> Atom:
+        def test() -> Atom:
             return emit.select(rises, *(emit.compare(name, counters()[0], steps.stop) for name in ("lt", "gt")))
 
         def begin() -> None:
@@ -239,18 +241,11 @@ class Frame(Expressions):
             name = "offset" if steps.step in (ONE, constant(-1)) else "add"
             self.names[counter] = (emit.op(name, "int", at, steps.step), emit.op("add", "int", ordinal, ONE))
 
-        is_left = self._loop(node, goes_on, begin, advance, counter)
+        is_left = self._loop(node, LoopHeader(test, begin, advance), counter)
         self.names.pop(counter, None)
         return is_left
 
-    def _loop(
-        self,
-        node: ast.For | ast.While,
-        goes_on: Callable[[], Atom],
-        begin: Callable[[], None],
-        advance: Callable[[], None],
-        *hidden: str,
-    ) -> bool:
+    def _loop(self, node: ast.For | ast.While, header: LoopHeader, *hidden: str) -> bool:
         """The body is translated again until the types at its end are those that it began with."""
         emit, before = self.emit, self.names
         stored = (n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
@@ -263,13 +258,10 @@ class Frame(Expressions):
             top = {name: zipped([form], lambda atoms: emit.variable(atoms[0].type)) for name, form in forms.items()}
             self.names = before | top
             with emit.into([]) as body:
-                repeats = self._iteration(node, after, goes_on, begin, advance)
+                repeats = self._iteration(node, header, after)
             ends = self.names if repeats else top
-            forms = {
-                name: zipped([top.get(name), ends.get(name)], _zero_of_widest)
-                for name in changing
-                if name in top or name in ends
-            }
+            bound = [name for name in changing if name in top or name in ends]
+            forms = {name: zipped([top.get(name), ends.get(name)], _zero_of_widest) for name in bound}
             if repr(forms) == repr({name: zipped([value], _zero_of_widest) for name, value in top.items()}):
                 break
             for merge, length in zip(outer, known, strict=True):
@@ -280,35 +272,28 @@ class Frame(Expressions):
                 self._carry(top, ends)
         return self._close(after, body, repeats=True)
 
-    def _iteration(
-        self,
-        node: ast.For | ast.While,
-        after: MergePoint,
-        goes_on: Callable[[], Atom],
-        begin: Callable[[], None],
-        advance: Callable[[], None],
-    ) -> bool:
+    def _iteration(self, node: ast.For | ast.While, header: LoopHeader, after: MergePoint) -> bool:
         emit, top = self.emit, self.names
         self.locate(node)
-        if (is_over := emit.negated(goes_on())) != constant(False):
+        if (is_over := emit.negated(header.test())) != constant(False):
             self.names = dict(top)
             with emit.into([]) as ending:
-                if self._goes_on(node.orelse):
+                if self._falls_through(node.orelse):
                     self._leave(after)
             emit.body.append(If(is_over, ending, []))
         self.names = dict(top)
         self._loops.append((after, end := MergePoint(emit.number())))
         with emit.into([]) as body:
             self.locate(node)
-            begin()
-            if self._goes_on(node.body):
+            header.begin()
+            if self._falls_through(node.body):
                 self._leave(end)
         self._loops.pop()
         if not end.paths:
             emit.body.append(LabelledBlock(end.label, body))  # the list itself, to which its exit is yet to be added
             return False
         self._close(end, body)
-        advance()
+        header.advance()
         return True
 
     def _carry(self, top: Names, names: Names) -> None:

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from oxteam.kernels.ir import Atom, Const, Program, Var
+from oxteam.kernels.ir import Atom, Const, Program, Var, constant, widest
 from oxteam.kernels.language import functions, library
 from oxteam.kernels.language.emitter import Emitter
 from oxteam.kernels.language.inputs import Capture, Inputs, gather, normalised, type_key
 from oxteam.kernels.language.source import source_of
 from oxteam.kernels.language.statements import Frame
-from oxteam.kernels.language.values import Value, atoms_of, constant, in_words, widest
+from oxteam.kernels.language.values import Value, atoms_of, in_words
 from oxteam.kernels.liveness import without_dead_code
 
 
@@ -47,31 +47,27 @@ class Translation:
         return arrays
 
 
-def translate(function: FunctionType, arguments: Mapping[str, Any], compile_options: CompileOptions) -> Translation:
+def translate(function: FunctionType, arguments: Mapping[str, Any], options: CompileOptions) -> Translation:
     """`arguments` are normalised, and omit the first, which is the cell."""
     source = source_of(function)
     emit = Emitter(source.location(source.node))
-    cell = tuple(emit.variable("int") for _ in range(compile_options.axes))
+    cell = tuple(emit.variable("int") for _ in range(options.axes))
     emit.small.update(cell)
     inputs = Inputs(emit)
     given = {name: inputs.declare(name, value, is_argument=True) for name, value in arguments.items()}
-    frame = Frame(function, emit, inputs, compile_options.backend == "python")
+    frame = Frame(function, emit, inputs, options.backend == "python")
     returned = frame.run({function.__code__.co_varnames[0]: cell, **given})
 
     cell_shape, results = _shape_of(returned, emit), list(atoms_of(returned))
-    float_bits = compile_options.precision or _float_bits(
-        [compile_options.dtype, *(array.dtype for array in inputs.arrays)], compile_options
-    )
-    if compile_options.image:
+    float_bits = options.precision or _float_bits([options.dtype, *(array.dtype for array in inputs.arrays)], options)
+    if options.image:
         if cell_shape not in ((), (3,), (4,)):
             raise emit.unsupported(
                 f"A colour is a grey, (red, green, blue) or those and alpha, not {in_words(returned)}."
             )
         dtype, results = "uint8", [_level(frame, result) for result in emit.alike(results)]
     else:
-        dtype = (
-            compile_options.dtype or {"bool": "bool", "int": "int64", "float": f"float{float_bits}"}[widest(*results)]
-        )
+        dtype = options.dtype or {"bool": "bool", "int": "int64", "float": f"float{float_bits}"}[widest(*results)]
         results = [_stored(frame, result, np.dtype(dtype)) for result in results]
     floats = f"float{float_bits}"
     arrays = tuple(replace(a, dtype=min(a.dtype, floats)) if a.dtype[0] == "f" else a for a in inputs.arrays)
@@ -90,10 +86,10 @@ def translate(function: FunctionType, arguments: Mapping[str, Any], compile_opti
     return Translation(program, inputs.captures)
 
 
-def _float_bits(dtypes: Sequence[str | None], compile_options: CompileOptions) -> int:
+def _float_bits(dtypes: Sequence[str | None], options: CompileOptions) -> int:
     if "float64" in dtypes:
         return 64
-    return 32 if "float32" in dtypes or compile_options.backend == "webgpu" or compile_options.image else 64
+    return 32 if "float32" in dtypes or options.backend == "webgpu" or options.image else 64
 
 
 def _shape_of(value: Value, emit: Emitter) -> tuple[int, ...]:

@@ -4,9 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from oxteam.kernels.ir import Atom, Const, Type, Var
-
-TYPES: tuple[Type, ...] = ("bool", "int", "float")  # each widens to the next
+from oxteam.kernels.ir import Atom, Const, Var, constant
 
 
 @dataclass(frozen=True)
@@ -51,14 +49,6 @@ class Incompatible:
 
 
 Value = Atom | tuple["Value", ...] | ArrayView | StaticObject | Range | Enumerated | MaybeUnset | Incompatible
-
-
-def constant(number: bool | int | float) -> Const:
-    return Const(number, "bool" if isinstance(number, bool) else "int" if isinstance(number, int) else "float")
-
-
-def widest(*atoms: Atom, at_least: Type = "bool") -> Type:
-    return max([at_least, *(atom.type for atom in atoms)], key=TYPES.index)
 
 
 def atoms_of(value: Value) -> Iterator[Atom]:

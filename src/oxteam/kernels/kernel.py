@@ -87,13 +87,8 @@ class Kernel:
         if workers and (team is None or backend == "python"):
             raise UserError('Waiting for workers needs a team, and a backend other than "python".')
         options = RunOptions(registry_of(team), backend, spread, workers or 0, timeout, on_progress, on_join)
-        return BoundKernel(
-            self,
-            extents,
-            CompileOptions(len(extents), _dtype_name(dtype), precision, image, backend),
-            options,
-            BufferPool() if keep else None,
-        )
+        compile_options = CompileOptions(len(extents), _dtype_name(dtype), precision, image, backend)
+        return BoundKernel(self, extents, compile_options, options, BufferPool() if keep else None)
 
     def _prepare(
         self, compile_options: CompileOptions, args: Sequence[Any], keywords: dict[str, Any]
@@ -137,15 +132,12 @@ class BoundKernel:
             raise UserError(
                 f"The output would take {size_in_words(size)}, and this machine has {size_in_words(_memory())}."
             )
-        remote = (
-            RemoteArray(output, options.registry) if self._buffers else None
-        )  # made first, so that a failure frees the output's rows
+        remote = None
         if self._buffers:
+            remote = RemoteArray(output, options.registry)  # made first, so that a failure frees the output's rows
             output.local = self._buffers.empty(output.shape, output.dtype)
         if size:
-            inputs = [
-                self._distributed(array, declared.dtype) for array, declared in zip(arrays, program.arrays, strict=True)
-            ]
+            inputs = [self._input(array, known.dtype) for array, known in zip(arrays, program.arrays, strict=True)]
             lineage.make(output, Lineage(call, inputs, options.backend), options)
         else:
             output.add(None, output.rows)
@@ -164,7 +156,7 @@ class BoundKernel:
         finally:
             cancelled.set()
 
-    def _distributed(self, array: Any, dtype: str) -> DistributedArray:
+    def _input(self, array: Any, dtype: str) -> DistributedArray:
         if isinstance(array, RemoteArray) and array.dtype == dtype:
             return array._array_for(self._options.registry)
         with np.errstate(over="ignore"):

@@ -63,11 +63,11 @@ def _compiled(program: Program) -> Callable[..., Any]:
         (1, f"return ({''.join(f'{writer.name(result)}, ' for result in program.results)})", None),
     ]
     tree = ast.parse("\n".join("    " * depth + code for depth, code, _ in lines))
-    own = [program.locations[location] if location is not None else None for _, _, location in lines]
     first = program.locations[0] if program.locations else ir.SourceLocation("<kernel>", 1, "")
-    numbers = list(
-        itertools.accumulate(own, lambda n, s: s.line if s and s.file == first.file else n, initial=first.line)
-    )
+    numbers = [first.line]  # a line that is not from the kernel's file takes the number of the one before
+    for _, _, location in lines:
+        source = None if location is None else program.locations[location]
+        numbers.append(source.line if source and source.file == first.file else numbers[-1])
     for node in ast.walk(tree):
         if isinstance(node, ast.stmt | ast.expr):
             node.lineno = node.end_lineno = numbers[node.lineno]
@@ -131,10 +131,10 @@ class _PythonWriter:
         if assign.op == "load":
             code = code_of(assign.location, faults.BAD_INDEX)
             value = f"_{assign.target.type}(_load(_arrays[{assign.array}], {code}, {', '.join(args)}))"
+        elif assign.op in _TEMPLATES:
+            value = _TEMPLATES[assign.op].format(*args)
         else:
-            value = (
-                _TEMPLATES[assign.op].format(*args) if assign.op in _TEMPLATES else f"_{assign.op}({', '.join(args)})"
-            )
+            value = f"_{assign.op}({', '.join(args)})"
         if assign.may_fault and assign.target.type == "int":
             return f"_fitting({value}, {code_of(assign.location, faults.OVERFLOW)})"
         return value

@@ -85,11 +85,8 @@ def _compiled(name: str) -> Any:
         for part in range(begin, end):
             last = rows * (part + 1) // parts
             for first in range(rows * part // parts, last, _DEPTH):
-                depth, left, right = (
-                    min(_DEPTH, last - first),
-                    task[5] + first * left_step,
-                    task[7] + first * right_step,
-                )
+                depth = min(_DEPTH, last - first)
+                left, right = task[5] + first * left_step, task[7] + first * right_step
                 for k in range(depth):
                     for panel in range(panels):
                         copy_line(right + k * right_step + panel * LINE, packed + (panel * _DEPTH + k) * LINE)

@@ -83,11 +83,8 @@ def _compiled(name: str, dtype: torch.dtype) -> Any:
                     total[i] += value[i]
 
     def gather(begin: int, end: int, task: Any) -> None:
-        width, sources, targets = (
-            task[0],
-            carray(pointer(task[1]), end, np.int64),
-            carray(pointer(task[2]), end, np.int64),
-        )
+        width = task[0]
+        sources, targets = carray(pointer(task[1]), end, np.int64), carray(pointer(task[2]), end, np.int64)
         left, right, step = task[5], task[5] + width * size, task[6]
         for row in range(begin, end):
             soon = min(row + _AHEAD, end - 1)

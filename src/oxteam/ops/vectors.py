@@ -92,9 +92,8 @@ def multiply_tile(typing: Any, rows: Any, depth: Any, left: Any, right: Any, ter
             factors, along = builder.load(_at(builder, below, 0, line), align=4), builder.mul(loop.index, left[2])
             for row, total in enumerate(sums):
                 number = builder.load(_at(builder, builder.add(row_of(left, row), along), 0, _FLOAT))
-                builder.store(
-                    builder.call(fused, [_repeated(builder, number, line), factors, builder.load(total)]), total
-                )
+                numbers = _repeated(builder, number, line)
+                builder.store(builder.call(fused, [numbers, factors, builder.load(total)]), total)
         least = _repeated(builder, floor, line)
         for row, total in enumerate(map(builder.load, sums)):
             kept = builder.select(builder.fcmp_ordered("<", total, least), least, total)  # so written, NaN passes

@@ -144,9 +144,8 @@ class _Socket(WebSocketHandler):
             self.write_message({"name": self.name})
             self._gateway.notify()
         elif "lacking" in fields:
-            self._requests.resolve(
-                fields["ticket"], RpcMessage({"lacking": [str(digest)[:64] for digest in fields["lacking"]]})
-            )
+            lacking = [str(digest)[:64] for digest in fields["lacking"]]
+            self._requests.resolve(fields["ticket"], RpcMessage({"lacking": lacking}))
         else:
             printable = "".join(letter for letter in str(fields["error"])[:300] if letter.isprintable())
             self._requests.resolve(fields["ticket"], RpcMessage({"error": printable}))

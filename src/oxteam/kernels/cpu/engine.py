@@ -39,9 +39,8 @@ class CpuEngine:
         layout = plan.layout_for(program, call.shape, bits, jit.vector_bytes())
         if layout.column_axis == 0 and len(rows) < layout.columns:
             layout = plan.cell_by_cell(axes, bits)
-        threads = (
-            self.threads if program.loops else min(self.threads, 1 + len(rows) * call.row_cells // _CELLS_A_THREAD)
-        )
+        cells = len(rows) * call.row_cells
+        threads = self.threads if program.loops else min(self.threads, 1 + cells // _CELLS_A_THREAD)
         tile = _CpuTile(call, arrays, rows, out, stop)
         try:
             return tile.run(layout, plan.boxes_of(layout, rows, call.shape, threads), threads)

@@ -60,10 +60,8 @@ def llvm_text(program: Program, layout: BlockLayout) -> str:
             if axis == layout.column_axis:
                 places[axis] = [b.intrinsic("smin", first, b.op("sub", end, layout.columns))]
             else:
-                last = b.op("sub", end, 1)
-                places[axis] = [
-                    b.intrinsic("smin", b.op("add", first, row), last) for row in range(layout.extent(axis))
-                ]
+                last, rows = b.op("sub", end, 1), range(layout.extent(axis))
+                places[axis] = [b.intrinsic("smin", b.op("add", first, row), last) for row in rows]
             across = Across.LINEAR if axis == layout.column_axis else Across.UNIFORM
             lanes.write(program.cell[axis], BlockValue(places[axis], across))
         lanes.mask = lanes.every(True)

@@ -53,9 +53,8 @@ class Load:
 
     def _first(self, axis: int, row: int) -> Operand:
         index, written = self._b.lane(self._indices[axis].row(row), 0), self._assign.args[axis]
-        return (
-            self._b.op("add", index, self._extents[axis]) if isinstance(written, Const) and written.value < 0 else index
-        )
+        is_from_end = isinstance(written, Const) and written.value < 0
+        return self._b.op("add", index, self._extents[axis]) if is_from_end else index
 
     def _is_plain(self, axis: int, row: int, first: Operand) -> Operand:
         b, index, extent = self._b, self._indices[axis], self._extents[axis]
@@ -86,9 +85,8 @@ class Load:
             is_bad = [b.op("icmp uge", row, extent) for row in rows]
             lanes.fault_if(is_bad, code_of(self._assign.location, faults.BAD_INDEX + axis), index.rows[0])
             zero = literal(0, extent.element, extent.lanes)
-            safe.append(
-                BlockValue([b.select(bad, zero, row) for bad, row in zip(is_bad, rows, strict=True)], Across.VARYING)
-            )
+            rows = [b.select(bad, zero, row) for bad, row in zip(is_bad, rows, strict=True)]
+            safe.append(BlockValue(rows, Across.VARYING))
         loaded = []
         for row in self._rows:  # no axis is empty here, or an active cell would have faulted
             offsets = self._offset([index.row(row) for index in safe])
@@ -116,9 +114,8 @@ class Load:
         else:
             shifted = [b.op("add", row, limit) for row in rows] if dtype.kind == "i" else rows
             most = 2 * limit - 1 if dtype.kind == "i" else limit - 1
-            self._lanes.fault_if(
-                [b.op("icmp ugt", r, most) for r in shifted], code_of(self._assign.location, faults.OVERFLOW)
-            )
+            overflows = [b.op("icmp ugt", row, most) for row in shifted]
+            self._lanes.fault_if(overflows, code_of(self._assign.location, faults.OVERFLOW))
             rows = [b.cast("trunc", row, element) for row in rows]
         return BlockValue(rows, Across.VARYING if self._width else Across.UNIFORM)
 
@@ -130,12 +127,11 @@ def store_results(lanes: Lanes, row: int, place: Operand, stride: Operand | None
     for result in program.results:
         vector = lanes.vector(lanes.read(result), row)
         if result.type == "float":
-            vectors.append(b.cast("fptrunc" if element == "float" else "fpext", vector, element))
+            cast = "fptrunc" if element == "float" else "fpext"
         else:
             grows = int(element[1:]) > int(vector.element[1:])
-            vectors.append(
-                b.cast("trunc" if not grows else "zext" if result.type == "bool" else "sext", vector, element)
-            )
+            cast = "trunc" if not grows else "zext" if result.type == "bool" else "sext"
+        vectors.append(b.cast(cast, vector, element))
     if stride is None and len(vectors) == 1:
         b.store(b.place(place, element, 0, lanes.width), vectors[0])
         return

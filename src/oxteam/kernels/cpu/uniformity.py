@@ -37,6 +37,8 @@ class Variation:
 INVARIANT = Variation()
 # For each place where masked-out cells wait: the variables that they will read, and how those cells are distributed.
 Waiting = tuple[tuple[Live, Variation], ...]
+# From the outside in: each enclosing block's label (None for an `if`), and its divergence.
+Enclosing = tuple[tuple[int | None, Variation], ...]
 
 
 class Uniformity:
@@ -67,10 +69,7 @@ class Uniformity:
         }
         return Variation(variation.by_row, Across.LINEAR) if patterns in stays_linear.get(assign.op, ()) else variation
 
-    def _visit(
-        self, body: Sequence[Statement], waiting: Waiting, around: tuple[tuple[int | None, Variation], ...]
-    ) -> None:
-        """`around` has, from the outside in, each enclosing block's label (None for an `if`) and its divergence."""
+    def _visit(self, body: Sequence[Statement], waiting: Waiting, around: Enclosing) -> None:
         for statement in body:
             match statement:
                 case Assign():
@@ -84,9 +83,8 @@ class Uniformity:
                     self._visit(otherwise, (*waiting, *done), inside)
                 case LabelledBlock(label, inner):
                     divergence = self.divergence.setdefault(label, INVARIANT)
-                    self._visit(
-                        inner, (*waiting, (self._live.after[statement], divergence)), (*around, (label, divergence))
-                    )
+                    inside = (*around, (label, divergence))
+                    self._visit(inner, (*waiting, (self._live.after[statement], divergence)), inside)
                 case Exit(label):
                     since = around[[name for name, _ in around].index(label) :]
                     divergence = reduce(Variation.__or__, [variation for _, variation in since], self.divergence[label])
@@ -101,9 +99,7 @@ class Uniformity:
         for divergence in preserved:
             variation = Variation(variation.by_row or divergence.by_row, max(variation.across, divergence.across))
         if known is not None:
-            variation = Variation(
-                variation.by_row or known.by_row,
-                variation.across if variation.across == known.across else Across.VARYING,
-            )
+            across = variation.across if variation.across == known.across else Across.VARYING
+            variation = Variation(variation.by_row or known.by_row, across)
         self._is_settled &= variation == known
         self._of[assign.target] = variation

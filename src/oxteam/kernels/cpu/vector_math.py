@@ -59,10 +59,8 @@ class VectorMath:
     def sine(self, quarter_turns: int, from_library: Callable[[], Operand]) -> Operand:
         b, x, terms = self._b, self._x, 9 if self._is_double else 5
         r, quarters = self._reduced(b.cast("fpext", x, "double"), _HALF_PI, 4 if self._is_double else 2, 32)
-        r, quarters = (
-            b.cast("fptrunc", r, x.element),
-            b.op("add", b.cast("trunc", quarters, self._whole), quarter_turns),
-        )
+        r = b.cast("fptrunc", r, x.element)
+        quarters = b.op("add", b.cast("trunc", quarters, self._whole), quarter_turns)
         z = b.op("fmul", r, r)
         odd = self._polynomial(z, [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, terms)])
         sine = b.op("fadd", r, b.op("fmul", b.op("fmul", r, z), odd))

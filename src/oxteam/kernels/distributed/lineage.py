@@ -36,8 +36,7 @@ def make(output: DistributedArray, lineage: Lineage, options: RunOptions) -> Non
         lineage,
         inputs=[copies.get(array, array) for array in lineage.inputs],
         seconds=perf_counter() - started + max((before.seconds for before in earlier), default=0),
-        held_bytes=sum(copy.local.nbytes for copy in copies)
-        + max((before.held_bytes for before in earlier), default=0),
+        held_bytes=sum(copy.local.nbytes for copy in copies) + max((each.held_bytes for each in earlier), default=0),
     )
     if options.registry.pool:
         options.registry.pool.results.add(output)

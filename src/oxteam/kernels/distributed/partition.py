@@ -44,9 +44,8 @@ def next_partition(
 
     better = min(_cut(rates, total, grain), {max(rates, key=rates.__getitem__): range(total)}, key=seconds)
     lost = max(0.0, partition.lost_seconds + seconds(partition.rows) - seconds(better))
-    moved = sum(
-        (Spans.of(shard) - Spans.of(partition.rows.get(worker, range(0)))).size for worker, shard in better.items()
-    )
+    gained = (Spans.of(shard) - Spans.of(partition.rows.get(worker, range(0))) for worker, shard in better.items())
+    moved = sum(rows.size for rows in gained)
     if moved and lost > moved * row_seconds:
         return Partition(better, rates)
     return Partition(partition.rows, rates, lost if moved else 0.0)

@@ -67,13 +67,9 @@ class KernelRun:
         self._no_gpu = unsupported_reason(context.call)
         self._suits_gpu = options.backend == "auto" and not self._no_gpu
         self._has_remote_input = not all(array.is_all_local for array in context.inputs)
-        is_asked_for = options.spread or bool(options.workers)
-        self._with_team = options.backend != "python" and (
-            self._registry.has_team or is_asked_for or self._has_remote_input
-        )
-        self._starts_locally = options.backend != "webgpu" and not (
-            is_asked_for or self._has_remote_input or self._scheduler.partition
-        )
+        needs_team = options.spread or bool(options.workers) or self._has_remote_input
+        self._with_team = options.backend != "python" and (self._registry.has_team or needs_team)
+        self._starts_locally = options.backend != "webgpu" and not (needs_team or self._scheduler.partition)
 
     @property
     def _pool(self) -> "DevicePool | None":

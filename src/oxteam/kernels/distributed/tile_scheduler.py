@@ -46,9 +46,8 @@ class TileScheduler:
         self.device_stats = defaultdict[Device, DeviceStats](DeviceStats)
         self._context, self._transfers, self._rows = context, transfers, context.call.shape[0]
         self._grain = tiling.grain_of(context.call.shape)
-        self.partition = next(
-            (array.partition for array in context.inputs if array.partition and array.shape[0] == self._rows), None
-        )
+        aligned = (array for array in context.inputs if array.shape[0] == self._rows)
+        self.partition = next((array.partition for array in aligned if array.partition), None)
 
     @property
     def pending(self) -> Spans:

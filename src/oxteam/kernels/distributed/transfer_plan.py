@@ -53,9 +53,8 @@ class TransferPlanner:
                 transfer.sources.append(m.ByHash(array.key, [(start, digest) for start, digest, _ in blocks]))
                 transfer.blocks |= {digest: content for _, digest, content in blocks}
         if host is not None:
-            transfer.size += sum(
-                len(block) for digest, block in transfer.blocks.items() if digest not in host.has_blocks
-            )
+            unsent = (block for digest, block in transfer.blocks.items() if digest not in host.has_blocks)
+            transfer.size += sum(map(len, unsent))
         return transfer
 
     def note_sent(self, host: WorkerProxy | None, rows: range, transfer: Transfer) -> None:

@@ -1,6 +1,5 @@
 """Leading a team: starting the scheduler, the enrolment server, the queue and the pages; and revoking members."""
 
-import asyncio
 import errno
 import pkgutil
 import socket
@@ -119,11 +118,6 @@ def revoke(name: str) -> None:
     authority.revoke(name)
     with suppress(credentials.LeaderUnreachable):  # a leader that is not running reads the list when it starts
         _own_membership(authority).greet()  # any contact makes the enrolment server read the list again
-
-
-async def _close(server: asyncio.Server, scheduler: TeamScheduler) -> None:
-    server.close()
-    await scheduler.shutdown()
 
 
 def _own_membership(authority: TeamAuthority) -> Membership:

@@ -17,6 +17,7 @@ from oxteam.team.executors.pool import Arrived, Executor, ExecutorPool, Lost, Wo
 from oxteam.team.executors.runtime import ExecutorContext, Failed
 from oxteam.team.local import LocalCluster
 from oxteam.team.system import resources
+from oxteam.team.transfer.fetch import Manifest
 
 _CHUNK_SECONDS = 0.05  # quick items travel together, as a round trip costs a millisecond
 _MOST_LOSSES = 3
@@ -55,18 +56,16 @@ def map_over(cluster: Cluster, function: Callable[[Any], Any], items: Sequence[A
     if isinstance(cluster, LocalCluster) and not cluster.fixed_size:
         cluster.grow_to(min(resources.cores(), len(items)))
     with closing(ExecutorPool(cluster, f"{__name__}:serve", (), say)) as pool:
-        return _Mapping(cluster, pool, function, items).run()
+        manifest = pool.wrap(_pickled(function), lambda content: [memoryview(content)])
+        return _MapRun(cluster, pool, manifest, items).run()
 
 
-class _Mapping:
-    def __init__(
-        self, cluster: Cluster, pool: ExecutorPool, function: Callable[[Any], Any], items: Sequence[Any]
-    ) -> None:
-        self._cluster, self._pool, self._items = cluster, pool, items
-        self._function = pool.wrap(_pickled(function), lambda content: [memoryview(content)])
+class _MapRun:
+    def __init__(self, cluster: Cluster, pool: ExecutorPool, function: Manifest, items: Sequence[Any]) -> None:
+        self._cluster, self._pool, self._function, self._items = cluster, pool, function, items
         self._waiting = deque(range(len(items)))
         self._answers: dict[int, Any] = {}
-        self._out: dict[Executor, list[int]] = {}
+        self._running: dict[Executor, list[int]] = {}
         self._idle: dict[Executor, int] = {}  # and how many items each should take next
         self._losses: Counter[int] = Counter()
 
@@ -87,13 +86,13 @@ class _Mapping:
                 executor.send((self._function, threads))
                 self._idle[executor] = 1
             case Done(answers, seconds):
-                chunk = self._out.pop(executor)
+                chunk = self._running.pop(executor)
                 self._answers |= zip(chunk, cloudpickle.loads(answers), strict=True)
                 self._idle[executor] = min(2 * len(chunk), int(_CHUNK_SECONDS * len(chunk) / max(seconds, 1e-9)))
                 self._pool.reset_backoff(executor)
             case Lost(reason):
                 self._idle.pop(executor, None)
-                chunk = self._out.pop(executor, [])
+                chunk = self._running.pop(executor, [])
                 self._waiting.extendleft(reversed(chunk))
                 self._losses.update(chunk[:1] if len(chunk) == 1 else [])
                 if chunk and self._losses[chunk[0]] >= _MOST_LOSSES:
@@ -113,8 +112,8 @@ class _Mapping:
         while self._idle and self._waiting:
             executor, size = self._idle.popitem()
             size = max(1, min(size, len(self._waiting) // (2 * len(self._pool.executors))))
-            self._out[executor] = [self._waiting.popleft() for _ in range(size)]
-            executor.send(_pickled([self._items[at] for at in self._out[executor]]))
+            self._running[executor] = [self._waiting.popleft() for _ in range(size)]
+            executor.send(_pickled([self._items[at] for at in self._running[executor]]))
 
 
 def _pickled(value: object) -> bytes:

@@ -59,9 +59,8 @@ class Daemon:
                     self._join(Membership.from_json(command["membership"]), specs, NodeLimits(**command["limits"]))
                 else:
                     security = TeamSecurity(tls.Identity(**command["identity"]))
-                    await self._start_worker(
-                        WorkerSpec(**command["worker"]), "this machine", command["scheduler"], LOOPBACK, security
-                    )
+                    spec = WorkerSpec(**command["worker"])
+                    await self._start_worker(spec, "this machine", command["scheduler"], LOOPBACK, security)
         self._exit(0)
 
     @contextmanager

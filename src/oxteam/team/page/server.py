@@ -66,9 +66,8 @@ async def serve(
 ) -> tuple[HTTPServer, int]:
     """Returns the server and its port. `settings` has the status page's `state`, or another page's `package`."""
     routes: list[Any] = [(rf"/([^/]*)/{name}", *handler) for name, handler in handlers.items()]
-    application = Application(
-        [*routes, (r"/([^/]*)/?(.*)", _Page)], token=token, log_function=lambda _: None, **settings
-    )
+    routes.append((r"/([^/]*)/?(.*)", _Page))
+    application = Application(routes, token=token, log_function=lambda _: None, **settings)
     server = HTTPServer(application, ssl_options=context, max_body_size=1024, idle_connection_timeout=30)
 
     async def start(port: int) -> int:

@@ -3,6 +3,7 @@
 import shlex
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from oxteam.errors import UserError
@@ -26,9 +27,9 @@ class PageState:
         dispatcher, leases = self._dispatcher, self._dispatcher.leases
         jobs = dispatcher.shown_jobs(_FINISHED_SHOWN)
         queued = sorted((job for job in jobs if job["state"] == "queued"), key=lambda job: -job["priority"])
-        others = [job for job in reversed(jobs) if job["state"] != "queued"]
-        running = [job for job in others if job["state"] == "running"]
-        shown = [*running, *queued[:_QUEUED_SHOWN], *(job for job in others if job["state"] != "running")]
+        running = [job for job in reversed(jobs) if job["state"] == "running"]
+        finished = [job for job in reversed(jobs) if job["state"] not in ("queued", "running")]
+        shown = [*running, *queued[:_QUEUED_SHOWN], *finished]
         return {
             "team": self._team,
             "now": time.time(),
@@ -50,19 +51,16 @@ class PageState:
             if capacity := machine.capacity:
                 busy = capacity.cores - placement.free_on(name, capacity, uses).cores
                 state = "silent" if not machine.is_here else "owner's" if machine.away else "busy" if busy else "idle"
-                shown.append(
-                    {"name": name, "system": systems.get(name, ""), "state": state, "busy": busy, **vars(capacity)}
-                )
+                system = systems.get(name, "")
+                shown.append({"name": name, "system": system, "state": state, "busy": busy, **vars(capacity)})
         return shown
 
     def _token(self) -> str:
         """An invite, which is made only when somebody opens the page."""
-        try:
-            if self._invite and time.time() < self._invite[1] + _RENEW_SECONDS:
+        if self._invite and time.time() < self._invite[1] + _RENEW_SECONDS:
+            with suppress(UserError):  # a revocation may have voided it
                 self._authority.check_invite(self._invite[0].secret)
                 return self._invite[0].token()
-        except UserError:  # voided by a revocation
-            pass
         self._invite = self._authority.invite(), time.time()
         return self._invite[0].token()
 

@@ -35,12 +35,10 @@ def own_source(name: str) -> ModuleSource | None:
     spec = _spec(name)
     if spec is None or not _is_own(spec):
         return None
-    is_package = spec.submodule_search_locations is not None
-    if spec.origin is None:
+    origin, is_package = spec.origin, spec.submodule_search_locations is not None
+    if origin is None:
         return ModuleSource("", is_package, b"")  # a folder with no __init__.py
-    return (
-        ModuleSource(spec.origin, is_package, Path(spec.origin).read_bytes()) if spec.origin.endswith(".py") else None
-    )
+    return ModuleSource(origin, is_package, Path(origin).read_bytes()) if origin.endswith(".py") else None
 
 
 def install_line(module: str) -> str:

@@ -10,7 +10,7 @@ from oxteam.train.planner.load_balance import Throughput, share_out
 
 # Most of a gradient's bytes belong to the last layers, and are ready for this share of a micro-batch's time.
 _OVERLAP = 0.45
-_BESIDE_COMPUTING = 2  # an exchange that shares caches with a backward pass costs this many times a quiet probe
+_CONTENTION = 2  # an exchange that shares caches with a backward pass costs this many times a quiet probe
 _STEP_SECONDS = 1e-3  # the driver's messages, for each worker
 _TOLERANCE = 1.02  # a worker that costs less than this takes part: the measurements are no better
 _SYNC_SHARE = 0.06  # of the time, that "auto" lets go on exchanges
@@ -50,57 +50,47 @@ class Forecast:
     left_out: dict[str, str] = field(default_factory=dict)  # and why
 
 
-def predict(workers: Sequence[Candidate], step_spec: StepSpec) -> Forecast:
+def predict(workers: Sequence[Candidate], spec: StepSpec) -> Forecast:
     """For a team of exactly these `workers`."""
-    size, every = len(workers), step_spec.sync_every
-    handled = 2 * (size - 1) / size * step_spec.wire_bytes  # each worker sends this much, and receives it
-    overheads = {
-        w.name: w.update_seconds + w.on_cpu * _BESIDE_COMPUTING * handled / w.loopback / every for w in workers
-    }
-    throughputs = {
-        worker.name: Throughput.steady(worker.seconds_per_sample, overheads[worker.name]) for worker in workers
-    }
+    size, every = len(workers), spec.sync_every
+    handled = 2 * (size - 1) / size * spec.wire_bytes  # each worker sends this much, and receives it
+    overheads = {w.name: w.update_seconds + w.on_cpu * _CONTENTION * handled / w.loopback / every for w in workers}
+    throughputs = {w.name: Throughput.steady(w.seconds_per_sample, overheads[w.name]) for w in workers}
     # Between two averages, workers need not keep in step, so the micro-batches of several steps are shared out as one.
     pooled = min(every, _POOLED_STEPS)
-    micro_batches = share_out(
-        cut(range(pooled * step_spec.batch_size), min(step_spec.slice_size, step_spec.batch_size)), throughputs
-    )
-    shares = {
-        name: round(sum(len(micro_batch.rows) for micro_batch in share) / pooled)
-        for name, share in micro_batches.items()
-    }
+    micro_batches = share_out(cut(range(pooled * spec.batch_size), min(spec.slice_size, spec.batch_size)), throughputs)
+    shares = {name: round(sum(len(each.rows) for each in share) / pooled) for name, share in micro_batches.items()}
     busy = {worker.name: overheads[worker.name] + shares[worker.name] * worker.seconds_per_sample for worker in workers}
 
     neighbours = Counter(worker.machine for worker in workers)
 
     def transfer(worker: Candidate) -> float:
         here = neighbours[worker.machine]
-        crossing = 2 * here * (size - here) / size * step_spec.wire_bytes
+        crossing = 2 * here * (size - here) / size * spec.wire_bytes
         return max(crossing / max(worker.link, 1.0), handled / worker.loopback)
 
     def wait_after(worker: Candidate) -> float:
         if every > 1:
-            return transfer(tightest) / every
-        last_slice = min(shares[worker.name], step_spec.slice_size) * worker.seconds_per_sample
-        return max(0.0, transfer(tightest) - _OVERLAP * last_slice)
+            return transfer(worst_linked) / every
+        last_slice = min(shares[worker.name], spec.slice_size) * worker.seconds_per_sample
+        return max(0.0, transfer(worst_linked) - _OVERLAP * last_slice)
 
-    tightest = max(workers, key=transfer)
+    worst_linked = max(workers, key=transfer)
     last = max(workers, key=lambda worker: busy[worker.name] + wait_after(worker))
     seconds = busy[last.name] + wait_after(last) + size * _STEP_SECONDS
     link_bound = len(neighbours) > 1 and wait_after(last) > 0.15 * seconds
-    bottleneck = (
-        f"the link of {tightest.machine} ({megabits(tightest.link)})" if link_bound else f"computing on {last.name}"
-    )
-    return Forecast(seconds, step_spec.batch_size / seconds, shares, bottleneck, link_bound)
+    link = f"the link of {worst_linked.machine} ({megabits(worst_linked.link)})"
+    bottleneck = link if link_bound else f"computing on {last.name}"
+    return Forecast(seconds, spec.batch_size / seconds, shares, bottleneck, link_bound)
 
 
-def choose(candidates: Sequence[Candidate], step_spec: StepSpec) -> Forecast:
+def choose(candidates: Sequence[Candidate], spec: StepSpec) -> Forecast:
     """The fastest team that was found among `candidates`, of which one at least must fit. Never slower than any one."""
     ranked = sorted((c for c in candidates if c.fits), key=lambda candidate: candidate.seconds_per_sample)
-    micro_batches = -(-step_spec.batch_size // step_spec.slice_size)
+    micro_batches = -(-spec.batch_size // spec.slice_size)
 
     def seconds(team: Sequence[Candidate]) -> float:
-        return predict(team, step_spec).step_seconds
+        return predict(team, spec).step_seconds
 
     # A second machine may not repay the link where five would, so the search starts from many teams.
     starts = [ranked[:size] for size in range(1, min(micro_batches, len(ranked)) + 1)] + [[one] for one in ranked]
@@ -118,16 +108,16 @@ def choose(candidates: Sequence[Candidate], step_spec: StepSpec) -> Forecast:
         if other not in team and len(team) < micro_batches and seconds([*team, other]) <= limit:
             team = [*team, other]
 
-    best = predict(team, step_spec)
-    reasons = {other.name: _why_not(other, team, step_spec, best) for other in candidates if other not in team}
-    link_bound = best.link_bound or any(predict([*team, o], step_spec).link_bound for o in ranked if o not in team)
+    best = predict(team, spec)
+    reasons = {other.name: _why_not(other, team, spec, best) for other in candidates if other not in team}
+    link_bound = best.link_bound or any(predict([*team, o], spec).link_bound for o in ranked if o not in team)
     return replace(best, left_out=reasons, link_bound=link_bound)
 
 
-def local_steps(candidates: Sequence[Candidate], step_spec: StepSpec) -> int:
+def local_steps(candidates: Sequence[Candidate], spec: StepSpec) -> int:
     """How many steps between exchanges "auto" means: the fewest that give nearly all that more would."""
     speeds = {
-        every: choose(candidates, replace(step_spec, sync_every=every)).samples_per_second
+        every: choose(candidates, replace(spec, sync_every=every)).samples_per_second
         for every in (1, 2, 3, 4, 6, 8, 12, 16, 24, MOST_LOCAL_STEPS)
     }
     return next(every for every, speed in speeds.items() if speed >= (1 - _SYNC_SHARE) * max(speeds.values()))
@@ -137,13 +127,13 @@ def megabits(bytes_per_second: float) -> str:
     return f"{8 * bytes_per_second / 1e6:,.0f} Mbit/s"
 
 
-def _why_not(other: Candidate, team: Sequence[Candidate], step_spec: StepSpec, best: Forecast) -> str:
+def _why_not(other: Candidate, team: Sequence[Candidate], spec: StepSpec, best: Forecast) -> str:
     if not other.fits:
         return "a slice does not fit in its memory"
     if not other.link:
         return "the other workers cannot reach it; check its firewall"
-    if len(team) * step_spec.slice_size >= step_spec.batch_size:
-        return f"faster workers take every slice; a batch size of {(len(team) + 1) * step_spec.slice_size} would use it"
-    worse = predict([*team, other], step_spec)
+    if len(team) * spec.slice_size >= spec.batch_size:
+        return f"faster workers take every slice; a batch size of {(len(team) + 1) * spec.slice_size} would use it"
+    worse = predict([*team, other], spec)
     cause = f"of {worse.bottleneck}" if worse.link_bound else "the others would wait for it"
     return f"with it a step would take {worse.step_seconds:.3g} s, not {best.step_seconds:.3g} s, because {cause}"

@@ -49,23 +49,14 @@ def share_out(
 
     While micro-batches last, every worker gets one: that is also how its speed stays known.
     """
-    known = [
-        throughput.seconds_per_sample
-        for throughput in throughputs.values()
-        if throughput.seconds_per_sample is not None
-    ]
+    known = [each.seconds_per_sample for each in throughputs.values() if each.seconds_per_sample is not None]
     assumed = 0.99 * min(known, default=1.0)  # an unmeasured worker gets tried
     speed = {name: throughput.seconds_per_sample or assumed for name, throughput in throughputs.items()}
     shares = {name: list((held or {}).get(name, [])) for name in throughputs}
-    finish = {
-        name: throughputs[name].overhead + speed[name] * sum(s.cost for s in shares[name]) for name in throughputs
-    }
+    finish = {name: throughputs[name].overhead + speed[name] * sum(s.cost for s in shares[name]) for name in shares}
 
     taken = {micro_batch.index for share in shares.values() for micro_batch in share}
-    waiting = sorted(
-        (micro_batch for micro_batch in micro_batches if micro_batch.index not in taken),
-        key=lambda micro_batch: -micro_batch.cost,
-    )
+    waiting = sorted((each for each in micro_batches if each.index not in taken), key=lambda each: -each.cost)
     takers: dict[float, list[str]] = {}  # by the micro-batch's cost
     idle = [name for name, share in shares.items() if not share]
     for position, micro_batch in enumerate(waiting):
@@ -74,9 +65,9 @@ def share_out(
         takers.setdefault(micro_batch.cost, []).append(chosen)
         idle = [name for name in idle if name != chosen]
         finish[chosen] += speed[chosen] * micro_batch.cost
-    # Those of equal cost go out in the workers' order, so that a wobble in speed does not waste what was loaded ahead.
-    dealt = (name for names in takers.values() for name in sorted(names, key=list(shares).index))
-    for name, micro_batch in zip(dealt, waiting, strict=True):
+    # Those of equal cost go out in the workers' order, so that a small change in speed wastes no prefetched data.
+    in_order = (name for names in takers.values() for name in sorted(names, key=list(shares).index))
+    for name, micro_batch in zip(in_order, waiting, strict=True):
         shares[name].append(micro_batch)
     return shares
 
@@ -87,11 +78,9 @@ def share_out_in_turn(
     """The same for the micro-batches of several local steps, in order. Only the last must end together."""
     totals = share_out(micro_batches, throughputs, held)
     shares = {name: list((held or {}).get(name, [])) for name in throughputs}
-    owed = {
-        name: Counter(micro_batch.cost for micro_batch in share[len(shares[name]) :]) for name, share in totals.items()
-    }
+    owed = {name: Counter(each.cost for each in share[len(shares[name]) :]) for name, share in totals.items()}
     taken = {micro_batch.index for share in shares.values() for micro_batch in share}
-    for micro_batch in (micro_batch for micro_batch in micro_batches if micro_batch.index not in taken):
+    for micro_batch in (each for each in micro_batches if each.index not in taken):
         # Each worker's micro-batches are spread evenly, so that it takes part in as many of the steps as it can.
         takers = (name for name in shares if owed[name][micro_batch.cost])
         chosen = min(takers, key=lambda name: (len(shares[name]) + 0.5) / len(totals[name]))

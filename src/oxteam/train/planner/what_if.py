@@ -11,40 +11,36 @@ from oxteam.train.planner import cost_model
 from oxteam.train.planner.cost_model import Candidate, StepSpec
 
 
-def slow_link_remedies(spec: TrainSpec, candidates: Sequence[Candidate], step_spec: StepSpec) -> dict[str, float]:
+def slow_link_remedies(spec: TrainSpec, candidates: Sequence[Candidate], step: StepSpec) -> dict[str, float]:
     """Samples a second with each of the flags for slow links."""
-    changed = {
-        f"--compress {name}": replace(step_spec, wire_bytes=spec.wire_bytes(SyncConfig(1, name))) for name in CODECS
-    }
-    changed["--sync-every auto"] = replace(step_spec, sync_every=cost_model.local_steps(candidates, step_spec))
+    changed = {f"--compress {name}": replace(step, wire_bytes=spec.wire_bytes(SyncConfig(1, name))) for name in CODECS}
+    changed["--sync-every auto"] = replace(step, sync_every=cost_model.local_steps(candidates, step))
     return {flag: cost_model.choose(candidates, each).samples_per_second for flag, each in changed.items()}
 
 
-def outline(spec: TrainSpec, candidates: Sequence[Candidate], step_spec: StepSpec) -> dict[str, Any]:
+def outline(spec: TrainSpec, candidates: Sequence[Candidate], step: StepSpec) -> dict[str, Any]:
     """What `oxteam plan --json` prints."""
-    best = cost_model.choose(candidates, step_spec)
+    best = cost_model.choose(candidates, step)
     able = [candidate for candidate in candidates if candidate.fits]
     fastest = min(able, key=lambda candidate: candidate.seconds_per_sample)
     link = min(fastest.link, 1e9 / 8) if len({candidate.machine for candidate in able}) == 1 else fastest.link
     linked = [replace(candidate, link=min(candidate.link, link)) for candidate in able]
     another = replace(fastest, name="another worker", machine="another machine", link=link)
 
-    def speed(team: Sequence[Candidate], changed: StepSpec = step_spec) -> float:
+    def speed(team: Sequence[Candidate], changed: StepSpec = step) -> float:
         return cost_model.choose(team, changed).samples_per_second if team else 0.0
 
     what_if = {
         f"one more machine like {fastest.name}": speed([*linked, another]),
-        f"a batch size of {2 * step_spec.batch_size}": speed(
-            able, replace(step_spec, batch_size=2 * step_spec.batch_size)
-        ),
+        f"a batch size of {2 * step.batch_size}": speed(able, replace(step, batch_size=2 * step.batch_size)),
         "a switch ten times as fast": speed([replace(candidate, link=10 * candidate.link) for candidate in able]),
-        **(slow_link_remedies(spec, able, step_spec) if best.link_bound else {}),
+        **(slow_link_remedies(spec, able, step) if best.link_bound else {}),
     }
     return {
         "samples_per_second": best.samples_per_second,
         "step_seconds": best.step_seconds,
         "bottleneck": best.bottleneck,
-        "sync_every": step_spec.sync_every,
+        "sync_every": step.sync_every,
         "workers": [
             {
                 "name": candidate.name,

@@ -23,7 +23,7 @@ from oxteam.team.system.limits import NodeLimits
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
 
-_OWN_WORKER_SECONDS = 120
+_START_SECONDS = 120  # for the leader's own worker
 
 
 class Team:
@@ -76,9 +76,7 @@ class Team:
             cluster = _cluster_of(membership, cleanup)
             if work:
                 supervisor.Supervisor(membership, limits, cleanup)
-                cluster.wait_until(
-                    lambda workers: any(w.machine == membership.name for w in workers), _OWN_WORKER_SECONDS
-                )
+                cluster.wait_until(lambda listed: any(w.machine == membership.name for w in listed), _START_SECONDS)
             team = cls(TeamHandle(cluster, membership, cleanup.pop_all()))
             team._links = links
             return team

@@ -3,15 +3,17 @@
 import asyncio
 import math
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
-from contextlib import ExitStack, aclosing, contextmanager, suppress
+from contextlib import ExitStack, aclosing, asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
+from distributed.comm import Comm
+from distributed.core import send_recv
+
 from oxteam import tls
 from oxteam.errors import UserError
-from oxteam.team.cluster import watch
 from oxteam.team.cluster.lease import Lease
 from oxteam.team.cluster.scheduler import WorkerInfo
 from oxteam.team.net import addresses
@@ -113,7 +115,11 @@ class Cluster:
         return self._loop.submit(self._call(worker, TIMEOUTS.connect, "stop_executor", pid=pid))
 
     async def _call(self, worker: WorkerInfo, seconds: float, op: str, **arguments: Any) -> Any:
-        calling = asyncio.ensure_future(watch.call(worker.address, self.security, op, **arguments))
+        async def call() -> Any:
+            async with _connected(worker.address, self.security) as comm:
+                return await send_recv(comm, op=op, **arguments)
+
+        calling = asyncio.ensure_future(call())
         try:
             for _ in range(math.ceil(seconds)):
                 if (await asyncio.wait([calling], timeout=1))[0]:
@@ -128,9 +134,30 @@ class Cluster:
         while True:
             with suppress(OSError, UserError):
                 self._scheduler = await asyncio.to_thread(find_scheduler)
-                async with aclosing(watch.follow_workers(self._scheduler, self.security)) as updates:
+                async with aclosing(follow_workers(self._scheduler, self.security)) as updates:
                     async for workers in updates:
                         with self._changed:
                             self._workers = sorted(workers, key=lambda worker: (worker.machine, worker.slot))
                             self._changed.notify_all()
             await asyncio.sleep(TIMEOUTS.retry)
+
+
+async def follow_workers(scheduler: str, security: TeamSecurity) -> AsyncGenerator[list[WorkerInfo], None]:
+    """Yield the workers at each change and every few seconds, applying revocations. OSError: the leader is lost."""
+    async with _connected(scheduler, security) as comm:
+        version = -1
+        while True:
+            async with asyncio.timeout(TIMEOUTS.long_poll + TIMEOUTS.connect):
+                answer = await send_recv(comm, op="oxteam_workers", known=version)
+            version = answer["version"]
+            security.guard.revoke(answer["revoked"])
+            yield [WorkerInfo(**worker) for worker in answer["workers"]]
+
+
+@asynccontextmanager
+async def _connected(address: str, security: TeamSecurity) -> AsyncIterator[Comm]:
+    comm = await security.connect(address)
+    try:
+        yield comm
+    finally:
+        comm.abort()

@@ -74,7 +74,7 @@ class QueueClient:
             for node, listing_hashes in enumerate((await rpc.call("written", job)).body):
                 for name, file in (await file_transfer.read_listing(rpc, listing_hashes))["files"].items():
                     files[name if files.get(name, file) == file else f"node-{node}/{name}"] = file
-            new = {name: file for name, file in files.items() if not _holds(folder / name, file["pieces"])}
+            new = {name: file for name, file in files.items() if not file_transfer.matches(folder / name, file)}
             if not overwrite and (taken := [name for name in new if os.path.lexists(folder / name)]):
                 raise UserError(f"That would replace {some(taken)}. Pass --overwrite, or another folder as --out.")
             with storage.writing(folder):
@@ -111,7 +111,3 @@ def launch_of(command: Sequence[str], nodes: int | None) -> LaunchMode:
     if is_training and not any(word.startswith(("--processes", "--device")) for word in words):
         return LaunchMode.growing if nodes is None else LaunchMode.training
     return LaunchMode.once if nodes is None else LaunchMode.ranks
-
-
-def _holds(path: Path, pieces: list[str]) -> bool:
-    return path.is_file() and file_transfer.pieces_of(path) == pieces

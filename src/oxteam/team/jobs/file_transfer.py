@@ -77,8 +77,8 @@ async def download(rpc: RpcClient, files: Mapping[str, Any], folder: Path, cache
         await asyncio.to_thread(_write, batch, cached, dict(zip(lacking, fetched, strict=True)), cache)
 
 
-def pieces_of(path: Path) -> list[str]:
-    return [piece.digest for piece in _pieces(path)]
+def matches(path: Path, listed: Mapping[str, Any]) -> bool:
+    return path.is_file() and [piece.digest for piece in _pieces(path)] == listed["pieces"]
 
 
 def _pieces(path: Path) -> list[_Piece]:

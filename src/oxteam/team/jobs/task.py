@@ -72,7 +72,7 @@ class Task:
         await asyncio.to_thread(self.wait_for_processes)
         threading.Thread(target=shutil.rmtree, args=(self._folder, True), daemon=True).start()
 
-    async def _prepare(self) -> dict[Path, tuple[int, int]]:
+    async def _prepare(self) -> working_dir.Stamps:
         """Returns the files as they stand before the job. No await may follow the runner's start."""
         listing = await file_transfer.read_listing(self._rpc, self._spec.files)
         with storage.writing(self._work):

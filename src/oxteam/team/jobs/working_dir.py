@@ -12,8 +12,10 @@ from pathspec import GitIgnoreSpec
 from oxteam import storage
 from oxteam.errors import UserError, size_in_words, some
 from oxteam.team.jobs.file_transfer import FileTree
+from oxteam.team.transfer.fetch import Stamp, stamp_of
 
 Rules = list[tuple[Path, GitIgnoreSpec]]
+Stamps = dict[Path, Stamp | None]
 
 _NEVER = (".git", "__pycache__")
 
@@ -54,19 +56,14 @@ def pack(folder: Path, extras: Sequence[Path], command: Sequence[str]) -> tuple[
     return tree, places, [_moved(word, moved, sent) for word in (program, *arguments)]
 
 
-def stamps(folder: Path) -> dict[Path, tuple[int, int]]:
-    return {path: _stamp(path) for path in _walk(folder, None, set(), follow=False) if path.is_file()}
+def stamps(folder: Path) -> Stamps:
+    return {path: stamp_of(path) for path in _walk(folder, None, set(), follow=False) if path.is_file()}
 
 
-def written_since(folder: Path, before: dict[Path, tuple[int, int]]) -> FileTree:
+def written_since(folder: Path, before: Stamps) -> FileTree:
     tree = FileTree()
     _add(tree, "", folder, [path for path, stamp in stamps(folder).items() if stamp != before.get(path)], WRITTEN)
     return tree
-
-
-def _stamp(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns
 
 
 def _add(tree: FileTree, place: str, root: Path, paths: Iterable[Path], limit: FolderLimit) -> None:

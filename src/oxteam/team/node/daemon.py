@@ -24,7 +24,7 @@ from oxteam import tls
 from oxteam.errors import UserError
 from oxteam.report.progress import say
 from oxteam.team.auth.credentials import LeaderUnreachable, Membership
-from oxteam.team.cluster.watch import follow_workers
+from oxteam.team.cluster.client import follow_workers
 from oxteam.team.executors.launcher import ExecutorSpec, Launcher
 from oxteam.team.jobs.agent import Agent
 from oxteam.team.jobs.records import Resources

@@ -15,7 +15,7 @@ from oxteam.team.transfer import remote_import
 from oxteam.team.transfer.blob_store import BlobCache, digest_of
 
 Manifest = Sequence[Any]  # pieces in order: each is content, or the hash of content
-Stamp = tuple[int, int]
+Stamp = tuple[int, int]  # a file's size and modification time
 
 _WORTH_HASHING = 32_768
 
@@ -60,7 +60,7 @@ class BlobServer:
         """The file's hash, or None if the executor sees the very same file at that path."""
         if not SharedFiles.offers(path):
             raise PermissionError(f"{path} is not one of this job's files")
-        if their_stamp is not None and their_stamp == _stamp(path):
+        if their_stamp is not None and their_stamp == stamp_of(path):
             return None
         if path not in self._digests:
             self._digests[path] = digest_of(Path(path).read_bytes())
@@ -87,7 +87,7 @@ class BlobFetcher:
         return b"".join(self._blob(piece) if isinstance(piece, str) else piece for piece in manifest)
 
     def file(self, path: str) -> bytes | None:
-        digest = self._ask("file", path, _stamp(path)).result()
+        digest = self._ask("file", path, stamp_of(path)).result()
         return None if digest is None else self._blob(digest)
 
     def module(self, name: str) -> remote_import.ModuleSource | None:
@@ -101,7 +101,7 @@ class BlobFetcher:
         return content
 
 
-def _stamp(path: str) -> Stamp | None:
+def stamp_of(path: str | Path) -> Stamp | None:
     with suppress(OSError, ValueError):
         status = Path(path).stat()
         return status.st_size, status.st_mtime_ns

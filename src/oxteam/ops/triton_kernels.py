@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 import triton
 import triton.language as tl
+from triton.language import constexpr, tensor
 
 from oxteam.ops.layouts import Layout
 
@@ -29,13 +30,7 @@ def prepare(
 
 @triton.jit
 def planes(
-    x: tl.tensor,
-    shift: tl.tensor,
-    scale: tl.tensor,
-    out: tl.tensor,
-    pixels: tl.tensor,
-    channels: tl.constexpr,
-    block: tl.constexpr,
+    x: tensor, shift: tensor, scale: tensor, out: tensor, pixels: tensor, channels: constexpr, block: constexpr
 ) -> None:
     blocks = tl.cdiv(pixels, block)
     plane = tl.program_id(0) // blocks
@@ -47,13 +42,7 @@ def planes(
 
 @triton.jit
 def interleaved(
-    x: tl.tensor,
-    shift: tl.tensor,
-    scale: tl.tensor,
-    out: tl.tensor,
-    pixels: tl.tensor,
-    channels: tl.constexpr,
-    block: tl.constexpr,
+    x: tensor, shift: tensor, scale: tensor, out: tensor, pixels: tensor, channels: constexpr, block: constexpr
 ) -> None:
     numbers = pixels * channels
     blocks = tl.cdiv(numbers, block)
@@ -65,13 +54,7 @@ def interleaved(
 
 @triton.jit
 def interleaved_to_planes(
-    x: tl.tensor,
-    shift: tl.tensor,
-    scale: tl.tensor,
-    out: tl.tensor,
-    pixels: tl.tensor,
-    channels: tl.constexpr,
-    block: tl.constexpr,
+    x: tensor, shift: tensor, scale: tensor, out: tensor, pixels: tensor, channels: constexpr, block: constexpr
 ) -> None:
     blocks = tl.cdiv(pixels, block)
     at = tl.program_id(0) % blocks * block + tl.arange(0, block)

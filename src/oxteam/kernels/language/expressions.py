@@ -30,14 +30,7 @@ OPERATORS: dict[type, str] = {
     ast.BitOr: "or",
     ast.BitXor: "xor",
 }
-_COMPARISONS: dict[type, str] = {
-    ast.Lt: "lt",
-    ast.LtE: "le",
-    ast.Gt: "gt",
-    ast.GtE: "ge",
-    ast.Eq: "eq",
-    ast.NotEq: "ne",
-}
+_COMPARISONS = {ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne"}
 _MOST_EAGER = 12  # statements that cannot fault; this few are cheaper to run than to branch around
 _LIBRARIES = ("numpy", "scipy", "torch", "random", "statistics")
 

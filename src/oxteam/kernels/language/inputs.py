@@ -16,12 +16,6 @@ from oxteam.kernels.remote_array import RemoteArray
 _LONGEST_TUPLE = 64  # a longer constant is an array
 
 
-@dataclass(frozen=True)
-class ArrayType:
-    dtype: np.dtype[Any]
-    ndim: int
-
-
 @dataclass(frozen=True, eq=False)
 class ByIdentity:
     value: Any
@@ -69,7 +63,7 @@ def type_key(value: Any, is_argument: bool) -> Hashable:
     if type(value) is tuple:
         return tuple(type_key(part, is_argument) for part in value)
     if isinstance(value, np.ndarray | RemoteArray):
-        return ArrayType(value.dtype, value.ndim)
+        return np.ndarray, value.dtype, value.ndim
     return (str, value) if isinstance(value, str) else ByIdentity(value)
 
 

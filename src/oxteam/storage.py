@@ -58,9 +58,8 @@ def writing(path: Path) -> Iterator[None]:
                 f"Cannot write {path}: the disk is full, or a quota is reached ({error.strerror}). "
                 "What was saved before is intact. Free some space; a training run can then be resumed."
             ) from error
-        raise UserError(
-            f"Cannot write {path}: {error.strerror or error}. Choose a place that you can write to."
-        ) from error
+        cause = error.strerror or error
+        raise UserError(f"Cannot write {path}: {cause}. Choose a place that you can write to.") from error
 
 
 @contextmanager

@@ -133,9 +133,8 @@ def _certify(subject: str, public_key: str, signing_key: str, is_authority: bool
     public: Any = serialization.load_pem_public_key(public_key.encode())
     # Valid whatever a desktop's clock says. Membership ends by revocation.
     always = datetime.datetime(2000, 1, 1), datetime.datetime(2100, 1, 1)
-    builder = x509.CertificateBuilder(
-        name(_AUTHORITY_NAME), name(subject), public, x509.random_serial_number(), *always
-    )
+    issuer, serial = name(_AUTHORITY_NAME), x509.random_serial_number()
+    builder = x509.CertificateBuilder(issuer, name(subject), public, serial, *always)
     builder = builder.add_extension(x509.BasicConstraints(is_authority, None), critical=True)
     return builder.sign(_private(signing_key), hashes.SHA256()).public_bytes(_PEM).decode()
 

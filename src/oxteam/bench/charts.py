@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from matplotlib.ticker import NullFormatter
 
 from oxteam.bench import tables
 from oxteam.report.plots import BLUE, ORANGE, as_data_uri
@@ -19,7 +19,6 @@ _COLOURS = {
     "the rest": "#8a94a1",
 }
 _NAMED_SHARE = 0.02  # of the step
-_PLAIN_NUMBERS = "{:,g}".format
 
 
 def time_by_kind(workloads: Sequence[Mapping[str, Any]]) -> str:
@@ -62,7 +61,7 @@ def roofline(device: Mapping[str, Any], workload: Mapping[str, Any]) -> str:
                 thread = {"arrowstyle": "-", "color": "#c3c9d1", "linewidth": 0.6, "relpos": (0, 0.5)}
                 axes.annotate(operators[at]["name"], (x[at], y[at]), place, fontsize=8, va="center", arrowprops=thread)
     for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter(FuncFormatter(lambda value, _: _PLAIN_NUMBERS(value)))
+        axis.set_major_formatter(lambda value, _: f"{value:,g}")
         axis.set_minor_formatter(NullFormatter())
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)

@@ -1,13 +1,13 @@
 """Measuring each worker of a team. That runs in executors, under the settings that training gets."""
 
 import platform
-from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
 from oxteam.bench.config import BenchConfig
 from oxteam.errors import UserError
+from oxteam.report.progress import say
 from oxteam.team.cluster.scheduler import WorkerInfo
 from oxteam.team.executors.pool import Arrived, Executor, ExecutorPool, Lost, error_of
 from oxteam.team.executors.runtime import ExecutorContext, Failed, Notice
@@ -39,7 +39,7 @@ def serve(context: ExecutorContext) -> None:
     task: _MeasureTask = context.inbox.get()
     config, worker = task.config, task.worker
 
-    def say(text: str) -> None:
+    def announce(text: str) -> None:
         context.send(Notice(f"Measuring {worker.name}, {text}"))
 
     def note(text: str) -> None:
@@ -47,7 +47,7 @@ def serve(context: ExecutorContext) -> None:
 
     device.use_threads(task.threads, config)
     for found in device.find(worker.device, worker.slot, task.every_device, config, note):
-        context.send(device.measure(found, config, say, note))
+        context.send(device.measure(found, config, announce, note))
     context.send(_Finished())
     context.inbox.get()
 
@@ -56,18 +56,14 @@ def machine_of(team: Team, worker: WorkerInfo) -> str:
     return (platform.node() or "this machine") if handle_of(team).local else worker.machine
 
 
-def measure_workers(
-    team: Team, config: BenchConfig, say: Callable[[str], None]
-) -> tuple[list[dict[str, Any]], list[str]]:
+def measure_workers(team: Team, config: BenchConfig) -> tuple[list[dict[str, Any]], list[str]]:
     """Each device's figures, and notes of what was not measured. A machine's workers take turns."""
     cluster = handle_of(team).cluster
     if not (granted := cluster.granted()):
         raise UserError("The team has no workers. Run `oxteam join` on a machine, or pass --local.")
     every = isinstance(cluster, LocalCluster) and not cluster.fixed_size and cluster.device is None
-    notes = [
-        f"{worker.name}: it was busy." for worker in cluster.workers() if worker.name not in {w.name for w in granted}
-    ]
     waiting, measured = list(granted), {worker.name: list[dict[str, Any]]() for worker in granted}
+    notes = [f"{worker.name}: it was busy." for worker in cluster.workers() if worker.name not in measured]
 
     def on_message(executor: Executor, message: Any) -> None:
         worker = executor.worker
@@ -81,8 +77,10 @@ def measure_workers(
                 notes.append(f"{worker.name}: {text}")
             case Lost(reason):
                 notes.append(f"{worker.name}: it {reason}. It may have run out of memory; try a smaller --size.")
-            case Failed() | _Finished():
-                notes.extend([f"{worker.name}: {error_of(executor, message)}"] if isinstance(message, Failed) else [])
+            case Failed():
+                notes.append(f"{worker.name}: {error_of(executor, message)}")
+                pool.stop(executor)
+            case _Finished():
                 pool.stop(executor)
 
     with closing(ExecutorPool(cluster, f"{__name__}:serve", TRAINER_IMPORTS, say)) as pool:

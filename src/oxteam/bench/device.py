@@ -64,13 +64,8 @@ def find(
         if backends:
             yield BenchDevice(str(device), hardware, backends, meter, devices.free_memory(device))
         for tpu in jax_backend.devices("tpu")[:1] if with_jax and device.type == "cpu" else []:
-            yield BenchDevice(
-                "tpu:0",
-                tpu.device_kind,
-                [jax_backend.JaxBackend(tpu)],
-                energy.no_meter(),
-                tpu.memory_stats()["bytes_limit"],
-            )
+            memory = tpu.memory_stats()["bytes_limit"]
+            yield BenchDevice("tpu:0", tpu.device_kind, [jax_backend.JaxBackend(tpu)], energy.no_meter(), memory)
 
 
 def use_threads(threads: int, config: BenchConfig) -> None:
@@ -87,9 +82,8 @@ def measure(
     for backend in device.backends:
         for name in (name for name in config.workloads if name in backend.workloads):
             title = f"{device.name}: {TITLES[name]} ({backend.framework})"
-            if (
-                need := workloads.memory_needed(name if backend.framework == "torch" else "plain", config.size)
-            ) > device.memory:
+            need = workloads.memory_needed(name if backend.framework == "torch" else "plain", config.size)
+            if need > device.memory:
                 note(f"{title} was left out. It needs about {size_in_words(need)}, of {size_in_words(device.memory)}.")
                 continue
             say(title)
@@ -144,13 +138,8 @@ def _time_half_precision(backend: Backend, name: str, config: BenchConfig, roofl
     steps = [backend.step(name, size, half).run for half in (False, True)]
     rounds = [[median(timed(step, config.seconds / 20)) for step in steps] for _ in range(3 if emulated else 4)]
     full, half = map(median, zip(*rounds[1:], strict=True))
-    return {
-        "type": backend.half,
-        "size": asdict(size),
-        "seconds": half,
-        "float32_seconds": full,
-        "speedup": full / half,
-    }
+    timings = {"seconds": half, "float32_seconds": full, "speedup": full / half}
+    return {"type": backend.half, "size": asdict(size), **timings}
 
 
 def _processor() -> str:

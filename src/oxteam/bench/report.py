@@ -20,10 +20,8 @@ def write(path: Path, results: Mapping[str, Any]) -> None:
         if (profiled := [workload for workload in device["workloads"] if workload["operators"]])
     ]
     team = tables.side_by_side(ranked(best_results(results))) if results["together"] else None
-    title = f"Benchmark of {results['name']}"
-    write_page(
-        path, __package__, "report.html", title=title, results=results, tables=tables, team=team, details=details
-    )
+    values = {"title": f"Benchmark of {results['name']}", "results": results, "team": team, "details": details}
+    write_page(path, __package__, "report.html", tables=tables, **values)
 
 
 def write_comparison(path: Path, comparison: Mapping[str, Any]) -> None:

@@ -1,26 +1,24 @@
 """A benchmark from start to finish, its bench.json, and saved ones side by side."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from oxteam import storage
 from oxteam.bench.config import TITLES, BenchConfig
 from oxteam.bench.cost import EpochPricing
 from oxteam.errors import UserError
-from oxteam.team.team import handle_of
-
-if TYPE_CHECKING:
-    from oxteam.team.team import Team
+from oxteam.report.progress import say
+from oxteam.team.team import Team, handle_of
 
 RESULTS, _VERSION = "bench.json", 1
 _COMPARED = ("graph", "cnn")
 
 
-def gather(team: "Team", config: BenchConfig, pricing: EpochPricing, say: Callable[[str], None]) -> dict[str, Any]:
+def gather(team: Team, config: BenchConfig, pricing: EpochPricing) -> dict[str, Any]:
     from oxteam.bench import collect
 
     machines = {worker.name: collect.machine_of(team, worker) for worker in handle_of(team).cluster.workers()}
@@ -28,7 +26,7 @@ def gather(team: "Team", config: BenchConfig, pricing: EpochPricing, say: Callab
         given.check(set(machines.values()))
     together = []
     with handle_of(team).cluster.leasing(say):
-        devices, notes = collect.measure_workers(team, config, say)
+        devices, notes = collect.measure_workers(team, config)
         if not any(device["workloads"] for device in devices):
             raise UserError(" ".join(["Nothing could be measured.", *notes]))
         able = len({device["worker"] for device in devices}) > 1 and "torch" in config.frameworks

@@ -1,6 +1,6 @@
 """Results as rows of text, for the terminal and for the page. What was not measured is left blank."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from oxteam.bench.config import TITLES, UNITS
@@ -15,19 +15,17 @@ class TextTable(NamedTuple):
     rows: list[list[str]]
 
 
-def _table(rows: Sequence[Mapping[str, str]]) -> TextTable:
+def _table(by_column: Iterable[Mapping[str, str]]) -> TextTable:
+    """Without the columns that are blank in every row."""
+    rows = list(by_column)
     header = [name for name in (rows[0] if rows else ()) if any(row[name] for row in rows)]
     return TextTable(header, [[row[name] for name in header] for row in rows])
 
 
 def _number(value: float) -> str:
-    return (
-        f"{value:,.0f}"
-        if value >= 100
-        else f"{value:#.3g}"
-        if value >= 0.01
-        else f"{value:.6f}".rstrip("0").rstrip(".")
-    )
+    if value >= 100:
+        return f"{value:,.0f}"
+    return f"{value:#.3g}" if value >= 0.01 else f"{value:.6f}".rstrip("0").rstrip(".")
 
 
 def duration(seconds: float) -> str:
@@ -55,36 +53,30 @@ def _each(results: Figures) -> Iterator[tuple[dict[str, str], Figures]]:
 
 def devices(results: Figures) -> TextTable:
     return _table(
-        [
-            {
-                "device": label(results, device),
-                "hardware": device["hardware"],
-                "threads": _if(device["threads"], str),
-                "peak GFLOPS": _giga(device["peak_flops"]),
-                "in half precision": ", ".join(
-                    f"{_giga(peak)} ({by})" for by, peak in device["half_peak_flops"].items()
-                ),
-                "memory GB/s": _giga(device["bandwidth"]),
-            }
-            for device in results["devices"]
-        ]
+        {
+            "device": label(results, device),
+            "hardware": device["hardware"],
+            "threads": _if(device["threads"], str),
+            "peak GFLOPS": _giga(device["peak_flops"]),
+            "in half precision": ", ".join(f"{_giga(peak)} ({by})" for by, peak in device["half_peak_flops"].items()),
+            "memory GB/s": _giga(device["bandwidth"]),
+        }
+        for device in results["devices"]
     )
 
 
 def steps(results: Figures) -> TextTable:
     return _table(
-        [
-            names
-            | {
-                "step": duration(own["step_seconds"]["median"]),
-                "10% to 90%": " to ".join(duration(own["step_seconds"][key]) for key in ("p10", "p90")),
-                "throughput": f"{_number(own['samples_per_second'])} {UNITS[own['name']]}/s",
-                "memory": _if(own["peak_memory"], size_in_words),
-                "of peak": f"{own['utilisation']:.0%}",
-                "roofline": _if(own["roofline_seconds"], duration),
-            }
-            for names, own in _each(results)
-        ]
+        {
+            **names,
+            "step": duration(own["step_seconds"]["median"]),
+            "10% to 90%": " to ".join(duration(own["step_seconds"][key]) for key in ("p10", "p90")),
+            "throughput": f"{_number(own['samples_per_second'])} {UNITS[own['name']]}/s",
+            "memory": _if(own["peak_memory"], size_in_words),
+            "of peak": f"{own['utilisation']:.0%}",
+            "roofline": _if(own["roofline_seconds"], duration),
+        }
+        for names, own in _each(results)
     )
 
 
@@ -113,16 +105,14 @@ def kinds(results: Figures) -> TextTable:
 
 def operators(workload: Figures) -> TextTable:
     return _table(
-        [
-            {
-                "operator": operator["name"] if len(operator["name"]) < 30 else f"{operator['name'][:27]}...",
-                "calls": f"{operator['calls']:,}",
-                "time": duration(operator["seconds"]),
-                "G ops/s": _giga(operator["operations"] / operator["seconds"]),
-                "GB/s": _giga(operator["bytes"] / operator["seconds"]),
-            }
-            for operator in notable(workload)
-        ]
+        {
+            "operator": operator["name"] if len(operator["name"]) < 30 else f"{operator['name'][:27]}...",
+            "calls": f"{operator['calls']:,}",
+            "time": duration(operator["seconds"]),
+            "G ops/s": _giga(operator["operations"] / operator["seconds"]),
+            "GB/s": _giga(operator["bytes"] / operator["seconds"]),
+        }
+        for operator in notable(workload)
     )
 
 
@@ -146,10 +136,8 @@ def epochs(results: Figures) -> TextTable:
 
 def side_by_side(best_results: Sequence[Figures]) -> TextTable:
     return _table(
-        [
-            {"network": title(each), "results": each.get("results", ""), "on": each["on"]}
-            | {"peak GFLOPS": _if(each["peak_flops"], _giga), "speed": f"{each['speed']:.2f} x"}
-            | _epoch(each["epoch"])
-            for each in best_results
-        ]
+        {"network": title(each), "results": each.get("results", ""), "on": each["on"]}
+        | {"peak GFLOPS": _if(each["peak_flops"], _giga), "speed": f"{each['speed']:.2f} x"}
+        | _epoch(each["epoch"])
+        for each in best_results
     )

@@ -62,7 +62,7 @@ def bench(
         out.mkdir(parents=True, exist_ok=True)
 
     with local_team(None, device) if local else open_team(team, None, device) as chosen:
-        measured = results.gather(chosen, config, pricing, say)
+        measured = results.gather(chosen, config, pricing)
     storage.write_json(out / results.RESULTS, measured)
     from oxteam.bench import report
 

@@ -57,7 +57,6 @@ class LossAwareRule:
         is_due = cost >= self._budget or self._delays >= MAX_DELAYS
         if self._policy.relays and not np.array_equal(values, self._last_values):
             is_due, self._last_values = True, values.copy()
-        self._budget, self._delays = (
-            (_BUDGET_GROWTH * cost, 0) if is_due else (_BUDGET_DECAY * self._budget, self._delays + 1)
-        )
+        self._budget = _BUDGET_GROWTH * cost if is_due else _BUDGET_DECAY * self._budget
+        self._delays = 0 if is_due else self._delays + 1
         return not is_due

@@ -36,11 +36,9 @@ def draw(name: str, graph: Graph, kept: Flags, in_millimetres: bool) -> bytes:
         shown = np.zeros(len(r), dtype=bool)
         shown[remoteness.argsort()[:_LEGIBLE_HITS]] = True
         touching, points = shown[graph.edge_index].any(0), np.stack([across, up], 1)
-        for label, chosen, colour in kinds:
-            lines = points[graph.edge_index[:, chosen & touching].T]
-            axes.add_collection(
-                LineCollection(list(lines), colors=colour, linewidths=0.7, label=f"{label}: {chosen.sum():,}")
-            )
+        for kind, chosen, colour in kinds:
+            lines = list(points[graph.edge_index[:, chosen & touching].T])
+            axes.add_collection(LineCollection(lines, colors=colour, linewidths=0.7, label=f"{kind}: {chosen.sum():,}"))
         axes.scatter(*points[shown].T, s=2, color=_INK, linewidths=0, zorder=3)
         axes.set(title=title if shown.all() else f"{title}: {part}", xlabel=x_name + unit, ylabel=y_name + unit)
         axes.spines[["top", "right"]].set_visible(False)

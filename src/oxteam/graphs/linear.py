@@ -39,13 +39,9 @@ class TunedLinear:
 
     @cached_property
     def _sums(self) -> tuple[Tensor, Tensor]:
-        wide, parts = (
-            torch.promote_types(self.weight.dtype, torch.float32),
-            torch.get_num_threads() if self._own_kernels else 1,
-        )
-        return self.weight.new_zeros(parts, *self.weight.shape, dtype=wide), self.weight.new_zeros(
-            len(self.weight), dtype=wide
-        )
+        weight, wide = self.weight, torch.promote_types(self.weight.dtype, torch.float32)
+        parts = torch.get_num_threads() if self._own_kernels else 1
+        return weight.new_zeros(parts, *weight.shape, dtype=wide), weight.new_zeros(len(weight), dtype=wide)
 
     @cached_property
     def _forward_factor(self) -> Tensor:

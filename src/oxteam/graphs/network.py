@@ -97,10 +97,8 @@ def _check(x: torch.Tensor, edge_index: torch.Tensor, weight: torch.Tensor) -> N
     if x.ndim != 2 or x.shape[1] != FEATURES:
         raise UserError(f"x must have the shape (nodes, {FEATURES}), not {tuple(x.shape)}.")
     if edge_index.ndim != 2 or len(edge_index) != 2 or edge_index.dtype not in (torch.int32, torch.int64):
-        raise UserError(
-            "edge_index must be int32 or int64 of shape (2, edges), "
-            f"not {edge_index.dtype} of {tuple(edge_index.shape)}."
-        )
+        given = f"{edge_index.dtype} of {tuple(edge_index.shape)}"
+        raise UserError(f"edge_index must be int32 or int64 of shape (2, edges), not {given}.")
     if not x.device == edge_index.device == weight.device:
         raise UserError(
             f"x is on {x.device}, edge_index on {edge_index.device} and the network on {weight.device}. Choose one."

@@ -82,9 +82,8 @@ def prepare(
         )
     if without_edges := [event.name for event in events if not event.whole.edges]:
         say(f"Leaving out {count(len(without_edges), 'file')} with no edges: {some(without_edges)}.")
-    usable, given = (
-        [each for each in part if each.whole.edges] for part in (events[: len(files)], events[len(files) :])
-    )
+    usable = [event for event in events[: len(files)] if event.whole.edges]
+    given = [event for event in events[len(files) :] if event.whole.edges]
     if not usable:
         raise UserError("There are no edges to train on. Give other data, or raise --phi-slope and --z0.")
     setup = TrackingSetup(options, recipe, events, *_divide(usable, given if val else None))

@@ -1,6 +1,6 @@
 """`oxteam tracks score`: a finished run's answers for other events."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from oxteam import storage
 from oxteam.graphs import event_display, metrics
 from oxteam.graphs.dataset import EdgeScorer, GraphDataset
 from oxteam.graphs.detector import Floats
-from oxteam.graphs.events import Event, Graph
+from oxteam.graphs.events import Event, Graph, Integers
 from oxteam.graphs.model_file import TrackingModel
 from oxteam.graphs.network import InteractionNetwork
 from oxteam.report.progress import Progress, say
@@ -30,11 +30,10 @@ def score_graphs(
         return []
     model, rows = EdgeScorer(network), GraphDataset([replace(graph, truth=None) for graph in graphs])
     with Progress() as progress:
-        joined = (
-            infer(model, rows, 1, team, progress, "scoring")
-            if team
-            else infer_here(model, rows, 1, device, progress, "scoring")
-        )
+        if team:
+            joined = infer(model, rows, 1, team, progress, "scoring")
+        else:
+            joined = infer_here(model, rows, 1, device, progress, "scoring")
     return _split(joined.numpy(), graphs)
 
 
@@ -47,26 +46,15 @@ def score(
     graphs, wholes = [graph for event in events for graph in event.graphs], [event.whole for event in events]
     scores = _split(np.concatenate([np.empty(0), *score_graphs(model.network, graphs, team, device)]), wholes)
     tracks = [metrics.tracks(whole, own >= threshold) for whole, own in zip(wholes, scores, strict=True)]
-
-    def edge_lines(at: int) -> Iterable[str]:
-        sources, targets = events[at].hit_ids[wholes[at].edge_index].tolist()
-        return map("{},{},{:.9g}".format, sources, targets, scores[at].tolist())
-
-    def hit_lines(at: int) -> Iterable[str]:
-        return map("{},{}".format, events[at].hit_ids.tolist(), tracks[at].tolist())
-
-    files = {"scores": out} | {
-        name: out.with_name(f"{out.stem}-{ending}")
-        for name, ending in (("tracks", "tracks.csv"), ("picture", "event.png"))
-    }
-    _write(files["scores"], "graph,source,target,score", events, edge_lines)
-    _write(files["tracks"], "graph,hit,track", events, hit_lines)
-    with storage.replacing(files["picture"]) as draft:
+    tracks_file, picture = (out.with_name(f"{out.stem}-{ending}") for ending in ("tracks.csv", "event.png"))
+    _write(out, "graph,source,target,score", events, map(_edge_lines, events, scores))
+    _write(tracks_file, "graph,hit,track", events, map(_hit_lines, events, tracks))
+    with storage.replacing(picture) as draft:
         draft.write_bytes(event_display.draw(events[0].name, wholes[0], scores[0] >= threshold, events[0].from_hits))
     return metrics.edge_metrics(wholes, scores, threshold) | {
         "builder": metrics.builder_metrics(events),
         "tracks": metrics.track_metrics(events, tracks),
-        "files": {name: str(path) for name, path in files.items()},
+        "files": {"scores": str(out), "tracks": str(tracks_file), "picture": str(picture)},
     }
 
 
@@ -74,12 +62,21 @@ def _split(scores: Floats, graphs: Sequence[Graph]) -> list[Floats]:
     return np.split(scores, np.cumsum([graph.edges for graph in graphs])[:-1])
 
 
-def _write(path: Path, header: str, events: Sequence[Event], lines_of: Callable[[int], Iterable[str]]) -> None:
+def _edge_lines(event: Event, scores: Floats) -> Iterable[str]:
+    sources, targets = event.hit_ids[event.whole.edge_index].tolist()
+    return map("{},{},{:.9g}".format, sources, targets, scores.tolist())
+
+
+def _hit_lines(event: Event, tracks: Integers) -> Iterable[str]:
+    return map("{},{}".format, event.hit_ids.tolist(), tracks.tolist())
+
+
+def _write(path: Path, header: str, events: Sequence[Event], lines_by_event: Iterable[Iterable[str]]) -> None:
     with (
         storage.replacing(path) as draft,
         draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
         file.write(f"{header}\n")
-        for at, event in enumerate(events):
+        for event, lines in zip(events, lines_by_event, strict=True):
             name = csv_text([[event.name]]).removesuffix("\n")
-            file.writelines(f"{name},{line}\n" for line in lines_of(at))
+            file.writelines(f"{name},{line}\n" for line in lines)

@@ -1,6 +1,5 @@
 """From the paths that a user typed to events."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -27,13 +26,13 @@ def find(paths: Sequence[Path]) -> list[Path]:
 
 
 def read(files: Sequence[Path], cuts: Cuts, encoding: str | None = None) -> list[Event]:
+    def read_event(file: Path) -> Event:
+        if _is_graph(file):
+            return heptrkx.read_graph(file)
+        return building.build(file, trackml.read_hits(file, encoding), cuts)
+
     with Progress() as progress:
-        return [
-            heptrkx.read_graph(file)
-            if _is_graph(file)
-            else building.build(file, trackml.read_hits(file, encoding), cuts)
-            for file in progress.track("reading events", files, len(files))
-        ]
+        return [read_event(file) for file in progress.track("reading events", files, len(files))]
 
 
 def is_among(path: Path, files: Sequence[Path]) -> bool:
@@ -54,9 +53,7 @@ def _part(path: Path) -> str | None:
 def _files_of(path: Path) -> list[Path]:
     if path.is_dir():
         # macOS leaves a hidden "._" twin of each file on other systems' disks.
-        shown = (
-            file for file in sorted(path.rglob("*")) if not re.search(r"(^|/)\.", file.relative_to(path).as_posix())
-        )
+        shown = (file for file in sorted(path.rglob("*")) if "/." not in f"/{file.relative_to(path).as_posix()}")
         if not (files := [file for file in shown if _is_graph(file) or _part(file) == "hits"]):
             raise UserError(f"{path} holds no events. {_KINDS}")
         return files

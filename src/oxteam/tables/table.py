@@ -44,13 +44,8 @@ def read_table(path: Path, encoding: str | None = None) -> Table:
     if is_libsvm(text):
         labels, matrix = read_libsvm(path, text)
         cells = pa.Array.from_buffers(pa.float64(), len(labels), [None, pa.py_buffer(labels)])
-        return Table(
-            str(path),
-            len(labels),
-            {LIBSVM_LABEL: Column(LIBSVM_LABEL, cells, _by_row(str(path)))},
-            _digest([content]),
-            matrix,
-        )
+        columns = {LIBSVM_LABEL: Column(LIBSVM_LABEL, cells, _by_row(str(path)))}
+        return Table(str(path), len(labels), columns, _digest([content]), matrix)
     return _from_regular_text(path, text, separator) or _from_rows(path, split_rows(path, text, separator), separator)
 
 
@@ -138,11 +133,8 @@ def _table(source: str, names: Sequence[str], cells: list[Any], place: Callable[
 def _ends_with_total(first: Any) -> bool:
     """As a spreadsheet may. Where the word occurs above too, it is a category."""
     last = first[-1].as_py()
-    return (
-        isinstance(last, str)
-        and last.strip(" :").lower() in _TOTALS
-        and first.index(last).as_py() == len(first) - 1 > 0
-    )
+    is_total = isinstance(last, str) and last.strip(" :").lower() in _TOTALS
+    return is_total and first.index(last).as_py() == len(first) - 1 > 0
 
 
 def _digest(parts: Iterable[Any]) -> str:

@@ -2,7 +2,6 @@
 
 import difflib
 import logging
-from copy import deepcopy
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -75,9 +74,6 @@ class Classifier(nn.Module):
             classifier = cls(_create(recipe, config, load_weights), config)
         classifier._check_image_size()
         return classifier
-
-    def copy(self) -> Self:
-        return deepcopy(self)
 
     def save(self, run: Path) -> None:
         config = self.config

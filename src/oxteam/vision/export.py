@@ -12,7 +12,7 @@ from torch import nn
 
 from oxteam import storage
 from oxteam.errors import UserError, missing_extra, size_in_words
-from oxteam.vision.classifier import Classifier, ModelConfig, in_brief
+from oxteam.vision.classifier import Classifier, in_brief
 
 EXPORT_VERSION = 1
 _OPSET = 18  # the first whose Resize can antialias
@@ -39,20 +39,14 @@ def export(run: Path, out: Path) -> None:
     except ImportError as error:
         raise UserError(f"Exporting {missing_extra('onnx')}") from error
     classifier = Classifier.load(run)
-    config, model = classifier.config, _Probabilities(classifier).eval()
+    config, size, model = classifier.config, classifier.config.image_size, _Probabilities(classifier).eval()
     if sum(parameter.nbytes for parameter in model.parameters()) > _MAX_BYTES:
         raise UserError(f"One ONNX file holds up to {size_in_words(_MAX_BYTES)}. Train a smaller --model.")
-    shape = 3, config.image_size, config.image_size, 3
-    trial = torch.randint(256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    trial = torch.randint(256, (3, size, size, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 
-    exported = _trace(model, trial[:2], config)
-    _accept_any_size(onnx, exported.graph, config.image_size)
-    described = {
-        "version": EXPORT_VERSION,
-        "classes": config.names,
-        "image_size": config.image_size,
-        "mask": config.mask,
-    }
+    exported = _trace(model, trial[:2], config.architecture)
+    _accept_any_size(onnx, exported.graph, size)
+    described = {"version": EXPORT_VERSION, "classes": config.names, "image_size": size, "mask": config.mask}
     onnx.helper.set_model_props(exported, {key: json.dumps(value) for key, value in described.items()})
     content = exported.SerializeToString()
 
@@ -66,7 +60,7 @@ def export(run: Path, out: Path) -> None:
         draft.write_bytes(content)
 
 
-def _trace(model: nn.Module, example: torch.Tensor, config: ModelConfig) -> Any:
+def _trace(model: nn.Module, example: torch.Tensor, architecture: str) -> Any:
     for noisy in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(noisy).setLevel(logging.ERROR)
     try:
@@ -82,9 +76,7 @@ def _trace(model: nn.Module, example: torch.Tensor, config: ModelConfig) -> Any:
             )
     except Exception as error:
         cause = in_brief(error.__cause__ or error)
-        raise UserError(
-            f"torch cannot export {config.architecture} to ONNX: {cause}. Train another --model."
-        ) from error
+        raise UserError(f"torch cannot export {architecture} to ONNX: {cause}. Train another --model.") from error
     assert program is not None
     exported = program.model_proto
     for node in exported.graph.node:

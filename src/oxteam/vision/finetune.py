@@ -75,50 +75,40 @@ class FineTuner:
         """Validates each epoch, checkpoints, and leaves the best epoch's weights in the classifier."""
         out, whole = self.options.out, self.recipe.tune == Tune.all
         best = KeepBest(self._patience(), on_best=lambda: self.classifier.save(out) if whole else None)
-        fit_options = {
-            "metrics": {"accuracy": best.accuracy},
-            "callbacks": [best],
-            "out": out,
-            "resume": self.options.resume,
-        }
-        result, test_logits = (self._tune_all if whole else self._tune_head)(fit_options)
+        tune, resume = self._tune_all if whole else self._tune_head, self.options.resume
+        result, test_logits = tune(metrics={"accuracy": best.accuracy}, callbacks=[best], out=out, resume=resume)
         return FineTuneResult(result, best.best_epoch, best.logits, test_logits)
 
     def fit_without_validation(self, on_step: Callable[[Run], None]) -> torch.Tensor:
         """The test images' logits after the last epoch. Choosing the best epoch by them would bias a fold's score."""
         self._shown = False
         tune = self._tune_all if self.recipe.tune == Tune.all else self._tune_head
-        logits = tune({"callbacks": [on_step]})[1]
+        logits = tune(callbacks=[on_step])[1]
         assert logits is not None
         return logits
 
-    def _tune_all(self, fit_options: dict[str, Any]) -> tuple[Result, torch.Tensor | None]:
+    def _tune_all(self, **fit_options: Any) -> tuple[Result, torch.Tensor | None]:
         train, val, test = self.splits.train, self.splits.val, self.splits.test
         store = ImageCache([*train.paths, *val.paths], self.classifier.config.image_size, self.options.cache_mb * 10**6)
         training = PhotoDataset(store, range(len(train)), train.targets, self.recipe.augment)
         validation = PhotoDataset(store, range(len(train), len(train) + len(val)), val.targets)
         new_head = optimization.head_parameters(self.classifier.network) if self.recipe.has_weights else []
-        result = self._fit(self.classifier, new_head, training, validation, fit_options)
+        result = self._fit(self.classifier, new_head, training, validation, **fit_options)
         return result, self._infer(self.classifier, test.paths, "testing") if test else None
 
-    def _tune_head(self, fit_options: dict[str, Any]) -> tuple[Result, torch.Tensor | None]:
+    def _tune_head(self, **fit_options: Any) -> tuple[Result, torch.Tensor | None]:
         train, val, test = self.splits.train, self.splits.val, self.splits.test
         features = self.features([*train.paths, *val.paths, *test.paths])
         of_train, of_val, of_test = features.split([len(train), len(val), len(test)])
         training = TensorDataset(of_train, torch.tensor(train.targets))
         with generators_kept():
             model = linear_probe.LinearProbe(of_train, len(self.splits.classes.labels))
-        result = self._fit(model, [], training, TensorDataset(of_val, torch.tensor(val.targets)), fit_options)
+        result = self._fit(model, [], training, TensorDataset(of_val, torch.tensor(val.targets)), **fit_options)
         model.fold_into(self.classifier)
         return result, model.eval()(of_test).detach() if test else None
 
     def _fit(
-        self,
-        model: nn.Module,
-        new_head: list[nn.Parameter],
-        training: Any,
-        validation: Any,
-        fit_options: dict[str, Any],
+        self, model: nn.Module, new_head: list[nn.Parameter], training: Any, validation: Any, **fit_options: Any
     ) -> Result:
         recipe, splits, options = self.recipe, self.splits, self.options
         assert recipe.lr is not None

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 from dataclasses import asdict
 from statistics import fmean, stdev
 from typing import Any
@@ -31,9 +32,8 @@ def held_out_rows(targets: Sequence[int], groups: Sequence[str] | None, folds: i
     """Each fold's rows. Classes are spread evenly, and a group is never split."""
     if groups is not None and len(set(groups)) < folds:
         raise UserError(f"There are only {len(set(groups))} groups, too few for {folds} folds. Use fewer --folds.")
-    splitter = (StratifiedKFold if groups is None else StratifiedGroupKFold)(
-        folds, shuffle=True, random_state=seed % 2**32
-    )
+    splitter_class = StratifiedKFold if groups is None else StratifiedGroupKFold
+    splitter = splitter_class(folds, shuffle=True, random_state=seed % 2**32)
     try:
         rows = [held_out.tolist() for _, held_out in splitter.split(targets, targets, groups)]
     except ValueError as error:
@@ -98,11 +98,8 @@ class CrossValidation:
 
     def _take(self, worker: str) -> int | None:
         with self._lock:
-            fold = min(
-                set(range(len(self._rows))) - self._done.keys(),
-                key=lambda f: (len(self._workers_on[f]), -f),
-                default=None,
-            )
+            unfinished = set(range(len(self._rows))) - self._done.keys()
+            fold = min(unfinished, key=lambda f: (len(self._workers_on[f]), -f), default=None)
             shares_cores = handle_of(self._team).local  # there, a second try would only slow the first
             if fold is None or self._ending.is_set() or (shares_cores and self._workers_on[fold]):
                 return None
@@ -119,9 +116,8 @@ class CrossValidation:
         rest = all_images.select([row for row in range(len(all_images)) if row not in held_out])
         splits = DataSplits(setup.splits.classes, rest, all_images.select([]), all_images.select(self._rows[fold]))
         with one_worker_of(self._team, worker) as alone:
-            return FineTuner(self._start.copy(), splits, setup.recipe, setup.options, alone).fit_without_validation(
-                check
-            )
+            tuner = FineTuner(deepcopy(self._start), splits, setup.recipe, setup.options, alone)
+            return tuner.fit_without_validation(check)
 
     def _finish(self, fold: int, worker: str, logits: torch.Tensor) -> None:
         with self._lock:
@@ -140,19 +136,16 @@ class CrossValidation:
             logits[rows], worker = self._done[fold]
             fold_of |= dict.fromkeys(rows, fold + 1)
             scored = metrics.summarise(logits[rows], all_images.select(rows).targets, names)
-            figures.append(
-                {"fold": fold + 1, "worker": worker} | {k: scored[k] for k in ("images", "accuracy", "macro_f1")}
-            )
+            headline = {key: scored[key] for key in ("images", "accuracy", "macro_f1")}
+            figures.append({"fold": fold + 1, "worker": worker} | headline)
+        by_fold = {key: [fold[key] for fold in figures] for key in ("accuracy", "macro_f1")}
         summary = {
             "version": RESULT_VERSION,
             "recipe": asdict(self._setup.recipe),
             "classes": names,
             "skipped": len(self._setup.splits.skipped),
             "folds": figures,
-            **{
-                key: {"mean": fmean(values := [fold[key] for fold in figures]), "std": stdev(values)}
-                for key in ("accuracy", "macro_f1")
-            },
+            **{key: {"mean": fmean(values), "std": stdev(values)} for key, values in by_fold.items()},
             "out_of_fold": metrics.summarise(logits, all_images.targets, names),
         }
         confidences, answers = (values.tolist() for values in logits.softmax(1).max(1))

@@ -86,9 +86,8 @@ def cached_features(
 
 def _key(classifier: Classifier, paths: Sequence[Path]) -> str:
     config, head = classifier.config, {p.data_ptr() for p in classifier.network.get_classifier().parameters()}
-    digest = hashlib.sha256(
-        repr((config.architecture, config.image_size, config.mean, config.std, config.mask)).encode()
-    )
+    settings = config.architecture, config.image_size, config.mean, config.std, config.mask
+    digest = hashlib.sha256(repr(settings).encode())
     for weight in classifier.network.state_dict().values():
         if weight.data_ptr() not in head:
             digest.update(weight.contiguous().numpy().tobytes())

@@ -20,20 +20,12 @@ def summarise(logits: torch.Tensor, targets: Sequence[int], names: Sequence[str]
     right, present, predicted = confusion.diagonal(), confusion.sum(1), confusion.sum(0)
     precision, recall = right / np.maximum(predicted, 1), right / np.maximum(present, 1)
     f1 = 2 * right / np.maximum(present + predicted, 1)
+    by_class = zip(names, present.tolist(), precision.tolist(), recall.tolist(), f1.tolist(), strict=True)
     return {
         "images": len(targets),
         "accuracy": accuracy(logits, truth),
         "macro_f1": float(f1[present + predicted > 0].mean()),
         "log_loss": float(F.cross_entropy(logits, truth)),
-        "classes": [
-            {
-                "name": name,
-                "images": int(present[at]),
-                "precision": float(precision[at]),
-                "recall": float(recall[at]),
-                "f1": float(f1[at]),
-            }
-            for at, name in enumerate(names)
-        ],
+        "classes": [dict(zip(("name", "images", "precision", "recall", "f1"), row, strict=True)) for row in by_class],
         "confusion": confusion.tolist(),
     }

@@ -26,9 +26,8 @@ def plan_training(recipe: ClassifierRecipe, sync_config: SyncConfig, team: Team)
     size, samples = classifier.config.image_size, min(recipe.slice_size, recipe.batch_size)
     noise = torch.randint(256, (size, size, 3), dtype=torch.uint8)
     optimizer, _ = optimization.make_optimizer(classifier, [], 1e-3, 1)
-    spec = TrainSpec(
-        classifier, {TRAINING: [(noise, 0)] * samples}, optimizer, torch.nn.CrossEntropyLoss(), sync_config=sync_config
-    )
+    datasets = {TRAINING: [(noise, 0)] * samples}
+    spec = TrainSpec(classifier, datasets, optimizer, torch.nn.CrossEntropyLoss(), sync_config=sync_config)
     run_size = RunSize(recipe.batch_size, recipe.slice_size, 1, spec.gradient_bytes())
     with Progress() as progress, ReplicaGroup(team, spec, lambda text: None) as replicas:
         progress.status("Measuring speeds, memory and links.")

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from oxteam.report.progress import Progress
 from oxteam.team.team import Team
 from oxteam.train.inference import infer, infer_here
@@ -31,14 +29,11 @@ def evaluate(run: Path, found: LabelledImages, team: Team | None, device: str | 
     return metrics.summarise(_logits(classifier, split.paths, team, device), split.targets, classifier.config.names)
 
 
-def _logits(classifier: Classifier, paths: Sequence[Path], team: Team | None, device: str | None) -> torch.Tensor:
+def _logits(classifier: Classifier, paths: Sequence[Path], team: Team | None, device: str | None) -> Any:
     size = classifier.config.image_size
     images = PhotoDataset(ImageCache(paths, size, 0), range(len(paths)))
     slice_size = max(1, min(32, _PIXELS_A_SLICE // size**2))
     with Progress() as progress:
-        logits: torch.Tensor = (
-            infer(classifier, images, slice_size, team, progress, "scoring")
-            if team
-            else infer_here(classifier, images, slice_size, device, progress, "scoring")
-        )
-    return logits
+        if team:
+            return infer(classifier, images, slice_size, team, progress, "scoring")
+        return infer_here(classifier, images, slice_size, device, progress, "scoring")

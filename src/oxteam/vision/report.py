@@ -28,30 +28,24 @@ def write(path: Path, summary: Mapping[str, Any], splits: DataSplits, tuned: Fin
         kind, figures, split, logits = "validation", summary["val"], splits.val, tuned.val_logits
     else:
         kind, figures, split, logits = "test", summary["test"], splits.test, tuned.test_logits
-    extras = {"duration": clock(summary["seconds"]), "curves": _curves(tuned.result.losses, summary["history"])}
-    _write(path, "report.html", summary, (kind, figures, logits, split), extras)
+    details = _details(path, summary, figures, logits, split)
+    curves, duration = _curves(tuned.result.losses, summary["history"]), clock(summary["seconds"])
+    write_page(path, __package__, "report.html", kind=kind, duration=duration, curves=curves, **details)
 
 
 def write_folds(path: Path, summary: Mapping[str, Any], logits: torch.Tensor, all_images: Split) -> None:
-    _write(path, "folds.html", summary, ("held-out", summary["out_of_fold"], logits, all_images), {})
+    details = _details(path, summary, summary["out_of_fold"], logits, all_images)
+    write_page(path, __package__, "folds.html", kind="held-out", **details)
 
 
-def _write(
-    path: Path, template: str, summary: Mapping[str, Any], scored: tuple[str, Any, torch.Tensor, Split], extras: Any
-) -> None:
-    kind, figures, logits, split = scored
-    write_page(
-        path,
-        __package__,
-        template,
-        title=f"{path.resolve().parent.name}: {summary['recipe']['model']}",
-        run=summary,
-        kind=kind,
-        figures=figures,
-        matrix=_matrix(np.array(figures["confusion"]), summary["classes"]),
-        mistakes=_worst_mistakes(logits, split, summary["classes"]),
-        **extras,
-    )
+def _details(path: Path, run: Mapping[str, Any], figures: Any, logits: torch.Tensor, split: Split) -> dict[str, Any]:
+    return {
+        "title": f"{path.resolve().parent.name}: {run['recipe']['model']}",
+        "run": run,
+        "figures": figures,
+        "matrix": _matrix(np.array(figures["confusion"]), run["classes"]),
+        "mistakes": _worst_mistakes(logits, split, run["classes"]),
+    }
 
 
 def _curves(losses: Sequence[float], history: Sequence[Mapping[str, Any]]) -> dict[str, str]:
@@ -62,29 +56,22 @@ def _curves(losses: Sequence[float], history: Sequence[Mapping[str, Any]]) -> di
     def by_epoch(label: str, key: str, colour: str) -> plots.Curve:
         return plots.Curve(label, ends, [entry[key] for entry in history], colour)
 
-    by_step = plots.Curve(
-        "each step", [(at + 1) / steps_per_epoch for at in shown], [losses[at] for at in shown], plots.PALE_BLUE, False
-    )
-    loss = [by_step, by_epoch("training", "loss", plots.BLUE), by_epoch("validation", "val_loss", plots.ORANGE)]
-    return {
-        "Loss by epoch": plots.line_plot(loss, "epoch", "loss"),
-        "Accuracy by epoch": plots.line_plot(
-            [by_epoch("validation", "val_accuracy", plots.ORANGE)], "epoch", "accuracy"
-        ),
+    epochs = [(at + 1) / steps_per_epoch for at in shown]
+    by_step = plots.Curve("each step", epochs, [losses[at] for at in shown], plots.PALE_BLUE, dots=False)
+    curves = {
+        "loss": [by_step, by_epoch("training", "loss", plots.BLUE), by_epoch("validation", "val_loss", plots.ORANGE)],
+        "accuracy": [by_epoch("validation", "val_accuracy", plots.ORANGE)],
     }
+    return {f"{name.capitalize()} by epoch": plots.line_plot(lines, "epoch", name) for name, lines in curves.items()}
 
 
 def _matrix(confusion: Any, names: Sequence[str]) -> dict[str, Any]:
     """The confusion matrix; of many classes, the part with the most mistakes."""
     mistakes = confusion.sum(0) + confusion.sum(1) - 2 * confusion.diagonal()
     shown = np.sort(np.argsort(-mistakes, kind="stable")[:_MOST_CLASSES_IN_MATRIX])
-    return {
-        "names": [names[at] for at in shown],
-        "rows": [
-            [(int(confusion[row, at]), confusion[row, at] / max(1, confusion[row].sum())) for at in shown]
-            for row in shown
-        ],
-    }
+    shares = confusion / np.maximum(1, confusion.sum(1, keepdims=True))
+    rows = [[(int(confusion[row, at]), shares[row, at]) for at in shown] for row in shown]
+    return {"names": [names[at] for at in shown], "rows": rows}
 
 
 def _worst_mistakes(logits: torch.Tensor, split: Split, names: Sequence[str]) -> list[dict[str, Any]]:

@@ -51,9 +51,8 @@ def prepare(sources: Sources, choices: Mapping[str, Any], options: ClassifierOpt
     begun = _has_checkpoint(out)
     saved = SavedRun.read(out)
     if begun:
-        run_folder.require_same_flags(
-            out, asdict(saved.recipe), choices, free=() if saved.recipe.folds else _FREE_TO_CHANGE
-        )
+        free = () if saved.recipe.folds else _FREE_TO_CHANGE
+        run_folder.require_same_flags(out, asdict(saved.recipe), choices, free)
     recipe = replace(saved.recipe, **choices)
     sources = replace(sources, encoding=sources.encoding or saved.encoding)
     splits = _splits_for(recipe, sources)

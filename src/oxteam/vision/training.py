@@ -43,7 +43,10 @@ def train(setup: ClassifierSetup, team: Team) -> dict[str, Any]:
             if recipe.tune == Tune.head:
                 tuner.features(splits.train.paths)  # once, across the whole team
             return folds.run()
-        _describe(splits)
+        say(
+            f"{len(splits.classes.labels)} classes: {count(len(splits.train), 'image')} to train on, "
+            f"{len(splits.val):,} to validate, {len(splits.test):,} to test."
+        )
         tuned = tuner.fit_with_validation()
         classifier.save(out)
         summary = _summarise(recipe, splits, tuned)
@@ -52,21 +55,13 @@ def train(setup: ClassifierSetup, team: Team) -> dict[str, Any]:
     return summary
 
 
-def _describe(splits: DataSplits) -> None:
-    say(
-        f"{len(splits.classes.labels)} classes: {count(len(splits.train), 'image')} to train on, "
-        f"{len(splits.val):,} to validate, {len(splits.test):,} to test."
-    )
-
-
 def _report_problems(splits: DataSplits, out: Path) -> None:
     for note in splits.notes:
         say(note)
     if splits.skipped:
         problems.write(out / SKIPPED, splits.skipped)
     else:
-        with storage.writing(out):
-            (out / SKIPPED).unlink(missing_ok=True)
+        run_folder.discard(out, [SKIPPED])
 
 
 def _summarise(recipe: ClassifierRecipe, splits: DataSplits, tuned: FineTuneResult) -> dict[str, Any]:

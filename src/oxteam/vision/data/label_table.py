@@ -52,12 +52,11 @@ def _locate_files(rows: Sequence[Row], finder: ImageFinder) -> tuple[int, int] |
         return None
     # Labels such as 0, 1, 2 can look like files named by number, but they repeat. An index has no title.
     best = [column for column, score in votes.items() if score >= 0.5 * max(votes.values())]
-    firsts = {
-        column: next(
-            at for at, row in enumerate(rows) if is_image_name(row.cell(column)) or finder.find(row.cell(column))
-        )
-        for column in best
-    }
+
+    def names_an_image(cell: str) -> bool:
+        return is_image_name(cell) or bool(finder.find(cell))
+
+    firsts = {column: next(at for at, row in enumerate(rows) if names_an_image(row.cell(column))) for column in best}
     untitled = {column for column, first in firsts.items() if first and not rows[first - 1].cell(column)}
     column = max(best, key=lambda at: (at not in untitled, len(distinct[at]), votes[at]))
     first = firsts[column]
@@ -96,7 +95,6 @@ def _is_row_number(rows: Sequence[Row], column: int) -> bool:
 
 def _locate_groups(table: Path, header: Row | None, title: str) -> int:
     if header is None or not (columns := columns_named(header, [title])):
-        raise UserError(
-            f"{table} has no column {title!r}. Its columns are: {some(header.cells, 20) if header else 'unnamed'}."
-        )
+        titles = some(header.cells, 20) if header else "unnamed"
+        raise UserError(f"{table} has no column {title!r}. Its columns are: {titles}.")
     return columns[0]

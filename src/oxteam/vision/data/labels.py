@@ -71,9 +71,8 @@ def from_table(
         else:
             found.groups.setdefault(matches[0], group)
             continue
-        found.faults.append(
-            ImageProblem(kind, row.cell(sheet.files) or "no name", f"{detail} ({table}, line {row.line})")
-        )
+        file = row.cell(sheet.files) or "no name"
+        found.faults.append(ImageProblem(kind, file, f"{detail} ({table}, line {row.line})"))
     return found.only(found.labels.keys() - disputed)
 
 

@@ -70,17 +70,15 @@ def _read(sources: Sources, group_column: str | None) -> LabelledData:
     given = {Part.train: sources.labels, Part.val: sources.val, Part.test: sources.test}
     tables = {part: source for part, source in given.items() if source and not source.is_dir()}
     finder = ImageFinder(root, paths if tables else [])
-    found = LabelledData(
-        {part: from_table(table, finder, group_column, sources.encoding) for part, table in tables.items()}
-    )
+    parts = {part: from_table(table, finder, group_column, sources.encoding) for part, table in tables.items()}
+    found = LabelledData(parts)
     for part, source in given.items():
         if source and source.is_dir():
             found.parts[part] = from_folders(source, list_images(source))
 
     folders, others = _divided(root, paths)
-    has_classes = Part.train in folders and any(
-        path.parent != folders[Part.train][0] for path in folders[Part.train][1]
-    )
+    train_folder, train_paths = folders.get(Part.train, (root, []))
+    has_classes = any(path.parent != train_folder for path in train_paths)
     if table := found.parts.get(Part.train):
         # A table that names the training images of a divided folder, and no others, needs no dividing.
         shares = {part: table.only(set(members)) for part, (_, members) in folders.items()}
@@ -128,9 +126,8 @@ def _verified(found: LabelledData, skip_bad: bool) -> LabelledData:
     if Part.train in parts:
         leaks = _shared_with_training(parts, Part.test, digests)
         for path, twin in leaks.items():
-            problems.append(
-                ImageProblem(ProblemKind.leak, str(path), "it stands in both" if twin == path else f"a copy of {twin}")
-            )
+            detail = "it stands in both" if twin == path else f"a copy of {twin}"
+            problems.append(ImageProblem(ProblemKind.leak, str(path), detail))
         parts[Part.train] = parts[Part.train].only(usable - leaks.keys())  # the test stays as it was given
         if shared := [path.name for path in _shared_with_training(parts, Part.val, digests)]:
             found.notes.append(
@@ -160,9 +157,8 @@ def _conflicts(
                 other, its_label = first.setdefault(digest, (path, label))
                 if meanings[label] != meanings[its_label]:
                     twin = "elsewhere" if other == path else f"its copy {other}"
-                    found.append(
-                        ImageProblem(ProblemKind.conflict, str(path), f"labelled {label}, and {twin} {its_label}")
-                    )
+                    detail = f"labelled {label}, and {twin} {its_label}"
+                    found.append(ImageProblem(ProblemKind.conflict, str(path), detail))
                     disputed.add(digest)
     return disputed, found
 

@@ -86,9 +86,8 @@ def read_splits(sources: Sources, seed: int, skip_bad: bool = False) -> DataSpli
     found = for_training(sources, skip_bad)
     classes = Classes.of(found.parts[Part.train])
     encoded = {part: classes.encode(labelled) for part, labelled in found.parts.items()}
-    train, val = (
-        (encoded[Part.train], encoded[Part.val]) if Part.val in encoded else stratify(encoded[Part.train], seed)
-    )
+    train = encoded[Part.train]
+    train, val = (train, encoded[Part.val]) if Part.val in encoded else stratify(train, seed)
     return DataSplits(classes, train, val, encoded.get(Part.test, Split([], [])), None, found.skipped, found.notes)
 
 
@@ -97,9 +96,7 @@ def read_unsplit(sources: Sources, group_column: str | None, skip_bad: bool) -> 
     found = for_training(sources, skip_bad, group_column)
     training = found.parts[Part.train]
     classes, nothing = Classes.of(training), Split([], [])
-    train, val = (
-        classes.encode(found.parts[part]) if part in found.parts else nothing for part in (Part.train, Part.val)
-    )
+    train, val = classes.encode(training), classes.encode(found.parts[Part.val]) if Part.val in found.parts else nothing
     all_images = Split(train.paths + val.paths, train.targets + val.targets)
     if Part.test in found.parts:
         found.notes.append("The test folder is kept out of the folds.")

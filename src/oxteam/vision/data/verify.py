@@ -73,10 +73,8 @@ def _open_cache() -> sqlite3.Connection:
 
 
 def _read_cache(keys: Iterable[bytes]) -> dict[bytes, bytes]:
-    with (
-        suppress(OSError, sqlite3.Error),
-        closing(_open_cache()) as database,
-    ):  # without the cache, images are just checked again
+    # Without the cache, images are just checked again.
+    with suppress(OSError, sqlite3.Error), closing(_open_cache()) as database:
         database.execute("BEGIN")
         return dict(row for key in keys for row in database.execute("SELECT * FROM sound WHERE key = ?", (key,)))
     return {}

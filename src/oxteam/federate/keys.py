@@ -37,14 +37,12 @@ class KeyPair:
     def seal(self, public: str, content: bytes) -> str:
         """For one other party. The coordinator passes it on, and cannot read it."""
         nonce = os.urandom(_NONCE_BYTES)
-        return (nonce + AESGCM(derive(self.agree(public), "seal")).encrypt(nonce, content, None)).hex()
+        return (nonce + self._cipher(public).encrypt(nonce, content, None)).hex()
 
     def unseal(self, public: str, sealed: str) -> bytes:
         content = bytes.fromhex(sealed)
         try:
-            return AESGCM(derive(self.agree(public), "seal")).decrypt(
-                content[:_NONCE_BYTES], content[_NONCE_BYTES:], None
-            )
+            return self._cipher(public).decrypt(content[:_NONCE_BYTES], content[_NONCE_BYTES:], None)
         except InvalidTag as error:
             raise Malformed("what another party sealed was altered") from error
 
@@ -56,6 +54,9 @@ class KeyPair:
         """The second half. The two keys commute, so an id that both parties hold gives the same tag at both."""
         products = self._times(map(bytes, points))
         return _rows((hashlib.sha256(product).digest()[:TAG_BYTES] for product in products), TAG_BYTES)
+
+    def _cipher(self, public: str) -> AESGCM:
+        return AESGCM(derive(self.agree(public), "seal"))
 
     def _times(self, points: Iterable[bytes]) -> Iterable[bytes]:
         return map(self._private.exchange, map(X25519PublicKey.from_public_bytes, points))

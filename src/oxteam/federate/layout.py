@@ -39,15 +39,10 @@ class PartyInfo:
     @classmethod
     def parse(cls, hello: Message) -> Self:
         info = cls(**hello.fields)
-        for name, kind in {
-            "rows": int,
-            "samples": int,
-            "padded_ids": int,
-            "bare_ids": int,
-            "key": str,
-            "fingerprint": str,
-        }.items():
-            hello.get(name, kind)
+        for name in ("rows", "samples", "padded_ids", "bare_ids"):
+            hello.get(name, int)
+        for name in ("key", "fingerprint"):
+            hello.get(name, str)
         classes = [classes for classes in info.labels.values() if classes is not None]
         if not (
             0 < info.rows <= MAX_ROWS
@@ -56,14 +51,15 @@ class PartyInfo:
             and info.model in ("linear", "mlp", "module")
             and set(info.columns.values()) <= {NUMBERS, TEXT, EMPTY}
             and all(isinstance(names, list) and all(isinstance(name, str) for name in names) for names in classes)
-            and (
-                info.span == []
-                or (range(MAX_FEATURES).index(info.span[0]) < range(MAX_FEATURES + 1).index(*info.span[1:]))
-            )
+            and (info.span == [] or _is_span(*info.span))
             and (info.label_epsilon in (None, "off") or float(info.label_epsilon or 0) > 0)
         ):
             raise Malformed("its description of its table is out of bounds")
         return info
+
+
+def _is_span(first: int, past: int) -> bool:
+    return range(MAX_FEATURES).index(first) < range(MAX_FEATURES + 1).index(past)  # raises if out of range
 
 
 @dataclass(frozen=True)
@@ -74,6 +70,15 @@ class ColumnBlock:
     holders: list[str]
     columns: dict[str, str]  # name to NUMBERS or TEXT
     spans: list[list[int]]
+
+    @property
+    def is_shared(self) -> bool:
+        return len(self.holders) > 1
+
+    @property
+    def has_shared_text(self) -> bool:
+        """Its holders then need a common key, to hash the categories alike."""
+        return self.is_shared and TEXT in self.columns.values()
 
     def describe(self) -> str:
         return some([*self.columns, *(f"{first}-{past - 1}" for first, past in self.spans)], 6)
@@ -237,13 +242,12 @@ def choose_method(
         algorithm = "admm" if convex else "prox" if job.l1 else "sgd" if linked or job.staleness else "fedavg"
     if algorithm == "admm" and networks:
         raise UserError(f"ADMM fits linear sub-models, and that of {networks[0]} is not one. Use --algorithm sgd.")
-    if algorithm == "fedavg" and all(len(block.holders) == 1 for block in blocks) and len(infos) > 1:
+    if algorithm == "fedavg" and not any(block.is_shared for block in blocks) and len(infos) > 1:
         raise UserError("No two parties share a column, so FedAvg has nothing to average. Use --algorithm sgd or admm.")
     in_step = algorithm == "fedavg" or (algorithm == "admm" and linked)
     if in_step and job.staleness:
         raise UserError(f"Here {algorithm} works in synchronous rounds. Leave out --staleness, or use --algorithm sgd.")
     synchronous = in_step or job.secure_aggregation or job.epsilon
     staleness = job.staleness if job.staleness is not None else 0 if synchronous else 4
-    return Method(
-        algorithm, staleness, job.rounds or (30 if not convex else 200 if algorithm == "fedavg" else 1000), convex
-    )
+    default_rounds = 30 if not convex else 200 if algorithm == "fedavg" else 1000
+    return Method(algorithm, staleness, job.rounds or default_rounds, convex)

@@ -46,13 +46,11 @@ def run(
     folders = {name: Path(out, PARTIES, name) for name in parties}
     with serve(list(parties), out=out, resume=resume, listen=_LOOPBACK, progress=progress, **settings) as coordinator:
         finished = resume and all((folder / RESULT).exists() for folder in folders.values())
-        result = _run_parties(
-            coordinator, {} if finished else parties, {name: {"run": folders[name], "log": log} for name in parties}
-        )
+        options = {name: {"run": folders[name], "log": log} for name in parties}
+        result = _run_parties(coordinator, {} if finished else parties, options)
     # A party that protects its labels reports only estimates to the coordinator, so take its own figures.
-    own = [
-        storage.read_json(folders[name] / RESULT, FORMAT_VERSION) for name in parties if name not in result["absent"]
-    ]
+    present = (name for name in parties if name not in result["absent"])
+    own = [storage.read_json(folders[name] / RESULT, FORMAT_VERSION) for name in present]
     return result | {"figures": [entry for one in own for entry in one["figures"] if entry["party"] == one["party"]]}
 
 
@@ -105,23 +103,14 @@ def _match_to_trained_parties(parties: dict[str, Party], plan: FederationPlan, r
             continue
         from oxteam.federate.party.dataset import open_table
 
-        trained = (trained_encoding(run / PARTIES / one) for one in plan.setup_messages if one not in found)
+        unclaimed = [one for one in plan.setup_messages if one not in found]
+        trained = (trained_encoding(run / PARTIES / one) for one in unclaimed)
         encoding = party.encoding or next(filter(None, trained), None)
         table = open_table(replace(party, encoding=encoding))
-        held = {
-            one: [block for block in plan.blocks if one in block.holders]
-            for one in plan.setup_messages
-            if one not in found
-        }
-        fits = [
-            one
-            for one, blocks in held.items()
-            if blocks
-            and all(
-                block.columns.keys() <= table.columns.keys() and bool(block.spans) == (table.sparse is not None)
-                for block in blocks
-            )
-        ]
+        held = {one: [block for block in plan.blocks if one in block.holders] for one in unclaimed}
+        titles, is_sparse = table.columns.keys(), table.sparse is not None
+        in_table = [block for block in plan.blocks if block.columns.keys() <= titles and bool(block.spans) == is_sparse]
+        fits = [one for one, blocks in held.items() if blocks and all(block in in_table for block in blocks)]
         if not fits or any(held[one] != held[fits[0]] for one in fits):
             names = ", ".join(plan.setup_messages)
             raise UserError(
@@ -142,9 +131,7 @@ def _merged(texts: list[str], same_people: bool) -> str:
     return merged.getvalue()
 
 
-def _run_parties(
-    coordinator: Coordinator, parties: dict[str, Any], options: dict[str, dict[str, Any]]
-) -> dict[str, Any]:
+def _run_parties(coordinator: Coordinator, parties: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
     """Each party is a process, unless its data or its model is an object of this one."""
     failures: dict[str, Exception] = {}
     processes: dict[str, subprocess.Popen[str]] = {}
@@ -189,14 +176,9 @@ def _run_parties(
 
 
 def _command(party: Party, options: dict[str, Any]) -> list[str]:
-    flags = {
-        "run": options["run"],
-        "out": options.get("out"),
-        "model": party.model,
-        "label-epsilon": party.label_epsilon,
-        "encoding": party.encoding,
-    }
+    flags = {"run": options["run"], "out": options.get("out"), "model": party.model, "encoding": party.encoding}
     flags |= {"columns": ",".join(party.columns), "personal": ",".join(party.personal)}
+    flags["label-epsilon"] = party.label_epsilon
     arguments = [f"--{flag}={value}" for flag, value in flags.items() if value]
     arguments += ["--log"] * options["log"] + ["--no-labels"] * (not party.labels)
     arguments += ["--", "-", os.fspath(party.data)]

@@ -39,6 +39,10 @@ def route_name(part: str, task: int, owner: str) -> str:
     return f"{part}/{task}/{owner}"
 
 
+def count_statuses(statuses: Array) -> dict[str, int]:
+    return dict(zip(STATUSES, np.bincount(statuses, minlength=len(STATUSES)).tolist(), strict=True))
+
+
 def match_tags(ours: Array, theirs: Array) -> Array:
     """For each row of `ours`, the place of the equal row of `theirs`, or -1."""
     ours, theirs = (np.ascontiguousarray(tags).view(f"S{tags.shape[1]}")[:, 0] for tags in (ours, theirs))

@@ -15,8 +15,8 @@ from oxteam.federate.keys import KeyPair, derive, random_words
 from oxteam.federate.net.wire import Array, Arrays, Malformed, Message
 
 Holders = Mapping[str, Sequence[str]]  # for each array's name, the parties that add to it
+Units = Sequence[float]  # numbers travel as whole multiples of these, one 64-bit word each
 
-# Numbers travel as whole multiples of these units, one 64-bit word each.
 PARAMETER_UNITS = (2.0**-32,)
 STATISTIC_UNITS = tuple(2.0**power for power in range(200, -101, -50))
 SEED_BYTES = 16
@@ -26,7 +26,7 @@ def majority(parties: int) -> int:
     return parties // 2 + 1
 
 
-def to_words(values: Array, units: Sequence[float]) -> Array:
+def to_words(values: Array, units: Units) -> Array:
     rest, words = values.astype(np.float64).ravel(), []
     for unit in units:
         words.append(np.rint(rest / unit))
@@ -34,7 +34,7 @@ def to_words(values: Array, units: Sequence[float]) -> Array:
     return np.concatenate(words).astype(np.int64).view(np.uint64)
 
 
-def from_words(words: Array, units: Sequence[float]) -> Array:
+def from_words(words: Array, units: Units) -> Array:
     return np.asarray(units) @ words.view(np.int64).reshape(len(units), -1)
 
 
@@ -51,10 +51,8 @@ class SecureSumParty:
         self._holders: Holders = {}
 
     def deal(self) -> Message:
-        own, pair = (
-            Shamir.split(majority(len(self._members)), len(self._members), seed)
-            for seed in (self._own_seed, self._pair_seed)
-        )
+        parties = len(self._members)
+        own, pair = (Shamir.split(majority(parties), parties, seed) for seed in (self._own_seed, self._pair_seed))
         shares = {
             member: self._key_pair.seal(self._publics[member], own[at][1] + pair[at][1])
             for at, member in enumerate(self._members)

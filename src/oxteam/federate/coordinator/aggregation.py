@@ -8,15 +8,13 @@ import numpy as np
 from oxteam.federate import secure_aggregation
 from oxteam.federate.net.server import FederationServer, PartyLeft, validating
 from oxteam.federate.net.wire import Arrays, Message
-from oxteam.federate.secure_aggregation import Holders
+from oxteam.federate.secure_aggregation import Holders, Units
 
 
 class SecureSum:
     """The coordinator's part in one masked sum. It begins and ends while no other request is open."""
 
-    def __init__(
-        self, server: FederationServer, holders: Holders, sizes: Mapping[str, int], units: tuple[float, ...]
-    ) -> None:
+    def __init__(self, server: FederationServer, holders: Holders, sizes: Mapping[str, int], units: Units) -> None:
         self._server, self._holders, self._sizes, self._units = server, holders, sizes, units
         self._members = sorted({name for own in holders.values() for name in own if name in server.connections})
         self._require_three(self._members)

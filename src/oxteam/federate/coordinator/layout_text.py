@@ -23,13 +23,13 @@ def describe(
     linked, owners = any(route.passive_parties for route in routes), {route.owner for route in routes}
     splits = {
         "features": linked,
-        "samples": any(len(block.holders) > 1 for block in blocks),
+        "samples": any(block.is_shared for block in blocks),
         "labels": len(owners) > 1 and (linked or len(tasks) > 1),
     }
     ways = " and ".join(way for way, found in splits.items() if found)
     lines = [f"Layout: split by {ways}." if ways else "Layout: one party."]
     for block in blocks:
-        kind = f"{infos[block.holders[0]].model}{', shared' if len(block.holders) > 1 else ''}"
+        kind = f"{infos[block.holders[0]].model}{', shared' if block.is_shared else ''}"
         lines.append(f"  columns {block.describe()}: {some(block.holders, 8)} ({kind})")
     for task, own in zip(tasks, training, strict=True):
         held = some([f"{route.owner} ({count(int(route.rows.sum()), 'training row')})" for route in own], 8)

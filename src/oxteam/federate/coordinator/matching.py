@@ -10,6 +10,8 @@ from oxteam.federate.net.server import FederationServer, validating
 from oxteam.federate.net.wire import Array, Arrays, Message, pack_bits
 from oxteam.federate.routes import Matches, Route, match_tags
 
+Pairs = list[tuple[str, str]]
+
 
 def read_infos(server: FederationServer, parties: tuple[str, ...]) -> dict[str, PartyInfo]:
     server.wait_for(parties)
@@ -20,7 +22,7 @@ def read_infos(server: FederationServer, parties: tuple[str, ...]) -> dict[str, 
     return infos
 
 
-def match(server: FederationServer, infos: Mapping[str, PartyInfo], pairs: list[tuple[str, str]]) -> Matches:
+def match(server: FederationServer, infos: Mapping[str, PartyInfo], pairs: Pairs) -> Matches:
     """Each list of ids is blinded by its owner and then by the other party. Neither list is ever readable here."""
     both_ways = [*pairs, *((other, one) for one, other in pairs)]
     partners: dict[str, list[str]] = {}
@@ -32,9 +34,7 @@ def match(server: FederationServer, infos: Mapping[str, PartyInfo], pairs: list[
     for name, reply in server.gather_all(dict.fromkeys(partners, Message("blind")), max_bytes).items():
         with validating(name):
             points[name] = reply.array("points", np.uint8, (infos[name].rows, POINT_BYTES))
-    requests = {
-        name: Message("blind_again", {}, {one: points[one] for one in others}) for name, others in partners.items()
-    }
+    requests = {name: Message("blind_again", {}, {one: points[one] for one in partners[name]}) for name in partners}
     tags: dict[tuple[str, str], Array] = {}
     for name, reply in server.gather_all(requests, max_bytes).items():
         with validating(name):
@@ -45,17 +45,9 @@ def match(server: FederationServer, infos: Mapping[str, PartyInfo], pairs: list[
     }
 
 
-def match_counts(
-    infos: Mapping[str, PartyInfo], pairs: list[tuple[str, str]], matches: Matches
-) -> list[dict[str, object]]:
-    return [
-        {
-            "parties": list(pair),
-            "rows": int((matches[pair] >= 0).sum()),
-            "by": "id" if infos[pair[0]].has_ids else "position",
-        }
-        for pair in pairs
-    ]
+def match_counts(infos: Mapping[str, PartyInfo], pairs: Pairs, matches: Matches) -> list[dict[str, object]]:
+    by = {pair: "id" if infos[pair[0]].has_ids else "position" for pair in pairs}
+    return [{"parties": list(pair), "rows": int((matches[pair] >= 0).sum()), "by": by[pair]} for pair in pairs]
 
 
 def bitmaps(party: str, routes: Mapping[str, Route]) -> Arrays:

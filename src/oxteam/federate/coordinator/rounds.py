@@ -41,10 +41,10 @@ class Session:
 
 
 class RoundLoop:
-    def __init__(
-        self, server: FederationServer, job: FederationJob, plan: FederationPlan, global_params: GlobalParams
-    ) -> None:
-        self._server, self._job, self._plan, self._global_params = server, job, plan, global_params
+    def __init__(self, server: FederationServer, job: FederationJob, plan: FederationPlan, values: Arrays) -> None:
+        """`values` are the shared parameters to resume from, if any."""
+        self._server, self._job, self._plan = server, job, plan
+        self.global_params = GlobalParams(plan.params, values)
         self._exchanges = {route: one for route, one in plan.exchanges.items() if one.part == TRAIN}
         self._owners_of = {
             name: {one.owner for one in self._exchanges.values() if name in one.passive_parties}
@@ -106,9 +106,9 @@ class RoundLoop:
             sums, parties = self._secure.finish()
             if not all(np.abs(total).max() <= LARGEST_VALUE for total in sums.values()):
                 raise UserError(f"The secure sum of {some(parties, 10)} is absurd, and it hides whose fault that is.")
-            self._global_params.merge_sums(sums, parties)
+            self.global_params.merge_sums(sums, parties)
         elif not self._plan.method.staleness:
-            self._global_params.merge(whole_round=True)
+            self.global_params.merge(whole_round=True)
 
     def _unfinished(self) -> list[str]:
         """Who must still step in this round."""
@@ -139,11 +139,8 @@ class RoundLoop:
                 session.connection.ask(Message("publish"), self._max_bytes)
             return
         staleness = self._plan.method.staleness
-        free = [
-            name
-            for name in (sessions if staleness else self._unfinished())
-            if not sessions[name].busy and sessions[name].steps_begun <= staleness
-        ]
+        candidates = sessions if staleness else self._unfinished()
+        free = [name for name in candidates if not sessions[name].busy and sessions[name].steps_begun <= staleness]
         awaits = {name: [one for one in self._owners_of[name] if self._has_new_outputs(name, one)] for name in free}
         for owner in {owner for owners in awaits.values() for owner in owners}:
             if sessions[owner].pending_versions is None:
@@ -178,9 +175,8 @@ class RoundLoop:
         session.first_requests.discard("step")
         for param, holders in self._holders.items():
             if name in holders:
-                arrays |= session.streams.pack(
-                    param, self._global_params.values[param], curvature=self._curvatures.get(param, 1.0), whole=whole
-                )
+                values = self.global_params.values[param]
+                arrays |= session.streams.pack(param, values, self._curvatures.get(param, 1.0), whole)
         for route, exchange in self._exchanges.items():
             if name in exchange.passive_parties:
                 slots = self._plan.slots[f"{route}/{name}"]
@@ -235,8 +231,8 @@ class RoundLoop:
                 if (hint := unpack_hint(reply, param, shared.size)) is not None:
                     self._curvatures[param] = (hint + self._curvatures.get(param, hint)) / 2
         for param, values in found.items():  # only now, as all of them have passed their checks
-            self._global_params.contribute(param, name, values)
+            self.global_params.contribute(param, name, values)
         if self._plan.method.staleness:
-            self._global_params.merge(whole_round=False)
+            self.global_params.merge(whole_round=False)
         self._stepped.add(name)
         self.steps[name] += 1

@@ -17,7 +17,7 @@ from oxteam.federate.coordinator.training import PLAN, RESULT
 from oxteam.federate.job import FORMAT_VERSION, FederationJob
 from oxteam.federate.net.server import FederationServer, PartyLeft, validating
 from oxteam.federate.net.wire import Message
-from oxteam.federate.routes import HELD_OUT, STATUSES, Route, find_route, route_name
+from oxteam.federate.routes import HELD_OUT, Route, count_statuses, find_route, route_name
 
 
 def load_plan(run: Path) -> FederationPlan:
@@ -31,19 +31,17 @@ def load_plan(run: Path) -> FederationPlan:
 def parties_needed(plan: FederationPlan, receivers: list[str]) -> list[str]:
     """The receivers, and whoever has a block that one of them lacks."""
     lacking = [block for block in plan.blocks if plan.linked and not set(receivers) <= set(block.holders)]
-    return [
-        name for name in plan.setup_messages if name in receivers or any(name in block.holders for block in lacking)
-    ]
+    needed = {*receivers, *(name for block in lacking for name in block.holders)}
+    return [name for name in plan.setup_messages if name in needed]
 
 
 class ScoringRun:
     def __init__(self, server: FederationServer, job: FederationJob, run: Path) -> None:
         self._server, self._job, self._plan = server, job, load_plan(run)
-        self._mean_outputs = (
-            storage.read_json(run / RESULT, FORMAT_VERSION)["stand_ins"] if (run / RESULT).exists() else {}
-        )
         self._width = sum(task.width for task in self._plan.tasks)
-        if not (run / RESULT).exists():
+        finished = (run / RESULT).exists()
+        self._mean_outputs = storage.read_json(run / RESULT, FORMAT_VERSION)["stand_ins"] if finished else {}
+        if not finished:
             server.say(f"The training in {run} did not finish. Scoring with its last good model.")
 
     def run(self) -> dict[str, Any]:
@@ -74,17 +72,14 @@ class ScoringRun:
             route_name(HELD_OUT, 0, name): find_route(name, np.ones(infos[name].rows, bool), blocks, matches, False)
             for name in job.to
         }
-        if server.connections != connections:
-            raise PartyLeft
+        server.require_unchanged(connections)
         requests = {name: Message("score", {}, matching.bitmaps(name, routes)) for name in infos}
         replies = server.gather_all(requests, 4 * self._width * sum(len(route.rows) for route in routes.values()))
         deliveries, rows = dict.fromkeys(infos, Message("finish")), {}
         for name, route in routes.items():
             message = deliveries[route.owner] = self._delivery(name, route, replies)
-            tally = np.bincount(message.arrays["statuses"], minlength=len(STATUSES)).tolist()
-            rows[route.owner] = dict(zip(STATUSES, tally, strict=True))
-        if server.connections != connections:
-            raise PartyLeft
+            rows[route.owner] = count_statuses(message.arrays["statuses"])
+        server.require_unchanged(connections)
         return {"matches": counts, "rows": rows}, deliveries
 
     def _delivery(self, name: str, route: Route, replies: dict[str, Message]) -> Message:
@@ -95,8 +90,7 @@ class ScoringRun:
         present = route.sources >= 0
         for block, has in zip(self._plan.blocks, present, strict=True):
             tasks = enumerate(self._plan.tasks)
-            total[~has] += np.concatenate(
-                [self._mean_outputs.get(f"{block.name}/{at}", [0] * one.width) for at, one in tasks]
-            )
+            means = [self._mean_outputs.get(f"{block.name}/{at}", [0] * task.width) for at, task in tasks]
+            total[~has] += np.concatenate(means)
         statuses = present.any(axis=0).astype(np.uint8) + present.all(axis=0)
         return Message("finish", {}, {"others": total, "statuses": statuses})

@@ -6,7 +6,6 @@ import ssl
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from types import TracebackType
 from typing import Any, Self
 
 from oxteam import storage, tls
@@ -50,9 +49,7 @@ class Coordinator:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
         self.close()
 
 
@@ -69,7 +66,6 @@ def serve(
     **settings: Any,
 ) -> Coordinator:
     """Coordinate the training of `parties` into `out`, or with `predict` and `to`, the scoring of new rows."""
-    say = status_printer(progress)
     if (out is None) == (predict is None) or bool(settings.get("to")) != (predict is not None):
         raise UserError("Give either --out RUN, to train, or --predict RUN with --to PARTY, to score new rows.")
     folder = Path(out or predict or ".")
@@ -78,21 +74,19 @@ def serve(
     else:
         job, identity = _training_job(folder, parties, settings, resume)
     host, port = _host_and_port(listen or identity.get("listen") or _likeliest_address(), DEFAULT_PORT)
-    if host in ("0.0.0.0", "::") and not (advertise or identity.get("advertise")):
+    advertise = advertise or identity.get("advertise")
+    if host in ("0.0.0.0", "::") and not advertise:
         raise UserError(f"Parties cannot dial {host}. Give --advertise, with the name or address that they reach.")
-    server = FederationServer(identity["secrets"], say, timeout)
+    secrets = identity["secrets"]
+    server = FederationServer(secrets, status_printer(progress), timeout)
     work = TrainingRun(server, job, folder) if predict is None else ScoringRun(server, job, folder)
     authority = tls.Authority(**identity["authority"])
-    port = server.listen(
-        host, port, authority, {"protocol": PROTOCOL, "federation": identity["federation"], "job": asdict(job)}
-    )
+    terms = {"protocol": PROTOCOL, "federation": identity["federation"], "job": asdict(job)}
+    port = server.listen(host, port, authority, terms)
     try:
-        advertise = advertise or identity.get("advertise")
         pin = tls.pin_of(ssl.PEM_cert_to_DER_cert(authority.certificate))
         dialled = _host_and_port(advertise or f"[{host}]", port)
-        invites = {
-            name: tls.Invite(*dialled, pin, bytes.fromhex(one)).token() for name, one in identity["secrets"].items()
-        }
+        invites = {name: tls.Invite(*dialled, pin, bytes.fromhex(secret)).token() for name, secret in secrets.items()}
         if predict is None:
             where = {"listen": f"[{host}]:{port}", "advertise": advertise, "job": asdict(job)}
             storage.write_json(folder / IDENTITY, identity | where, private=True)
@@ -104,12 +98,8 @@ def serve(
 
 def _new_identity(federation: str, job: FederationJob) -> dict[str, Any]:
     secrets = {name: os.urandom(tls.SECRET_BYTES).hex() for name in job.parties}
-    return {
-        "version": FORMAT_VERSION,
-        "federation": federation,
-        "authority": asdict(tls.Authority.create()),
-        "secrets": secrets,
-    }
+    authority = asdict(tls.Authority.create())
+    return {"version": FORMAT_VERSION, "federation": federation, "authority": authority, "secrets": secrets}
 
 
 def _training_job(
@@ -121,9 +111,8 @@ def _training_job(
         stored, job = asdict(FederationJob.of(**identity["job"])), FederationJob.of(**identity["job"] | given)
         for name, value in asdict(job).items():
             if value != stored[name] and (out / PLAN).exists():
-                raise UserError(
-                    f"{out} began with {name.replace('_', '-')} {stored[name]}, not {value}. Resume with the same."
-                )
+                flag = name.replace("_", "-")
+                raise UserError(f"{out} began with {flag} {stored[name]}, not {value}. Resume with the same.")
         if job.parties == stored["parties"]:
             return job, identity
     elif any((out / name).exists() for name in (PLAN, CHECKPOINT, RESULT)):
@@ -139,9 +128,8 @@ def _scoring_job(run: Path, parties: Sequence[str], settings: dict[str, Any]) ->
     job = FederationJob.of(**trained["job"] | {"to": settings["to"]})
     if strangers := set(parties) - set(job.parties):
         raise UserError(f"{min(strangers)} took no part in {run}, whose parties are {', '.join(job.parties)}.")
-    present = (
-        [name for name in job.parties if name in (*parties, *job.to)] if parties else parties_needed(plan, list(job.to))
-    )
+    named = [name for name in job.parties if name in (*parties, *job.to)]
+    present = named if parties else parties_needed(plan, list(job.to))
     job = replace(job, parties=tuple(present), quorum=None, secure_aggregation=False)
     return job, _new_identity(trained["federation"], job)
 

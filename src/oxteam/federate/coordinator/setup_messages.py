@@ -6,7 +6,7 @@ import numpy as np
 
 from oxteam.errors import UserError
 from oxteam.federate.coordinator.plan import SharedParam
-from oxteam.federate.net.server import FederationServer, PartyLeft, validating
+from oxteam.federate.net.server import FederationServer, validating
 from oxteam.federate.net.wire import MAX_MESSAGE, Arrays, Malformed, Message
 
 
@@ -16,7 +16,7 @@ class SetupMessages:
         self.messages: dict[str, list[Message]] = {name: [] for name in server.connections}
 
     def send(self, name: str, message: Message) -> None:
-        self._check()
+        self._server.require_unchanged(self._connections)
         self.messages[name].append(message)
         self._connections[name].send(message)
 
@@ -48,13 +48,8 @@ class SetupMessages:
 
     def end(self, params: Mapping[str, SharedParam], given: Arrays) -> dict[str, list[Message]]:
         """Record each party's "start" message, which is not sent until the plan is saved."""
-        self._check()
+        self._server.require_unchanged(self._connections)
         for name, messages in self.messages.items():
-            messages.append(
-                Message("start", {}, {param: one for param, one in given.items() if name in params[param].shares})
-            )
+            held = {param: values for param, values in given.items() if name in params[param].shares}
+            messages.append(Message("start", {}, held))
         return self.messages
-
-    def _check(self) -> None:
-        if self._server.connections != self._connections:
-            raise PartyLeft

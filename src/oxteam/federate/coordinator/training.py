@@ -2,7 +2,6 @@
 
 import json
 import time
-from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,6 @@ from typing import Any
 from oxteam import storage
 from oxteam.errors import UserError
 from oxteam.federate.coordinator.evaluation import evaluate_final_model
-from oxteam.federate.coordinator.global_params import GlobalParams
 from oxteam.federate.coordinator.matching import read_infos
 from oxteam.federate.coordinator.module_setup import set_up_modules
 from oxteam.federate.coordinator.plan import FederationPlan
@@ -36,8 +34,8 @@ class TrainingRun:
         checkpoint = self._out / CHECKPOINT
         shared, stored = storage.read_tensors(checkpoint, FORMAT_VERSION, "numpy") if checkpoint.exists() else ({}, {})
         self._progress |= stored
-        self._global_params = GlobalParams(plan.params, shared)
-        self._rounds = RoundLoop(self._server, self._job, plan, self._global_params)
+        self._rounds = RoundLoop(self._server, self._job, plan, shared)
+        self._global_params = self._rounds.global_params
         self._rounds.steps.update(self._progress["steps"])
         for name, moved in self._progress["bytes"].items():
             self._server.received[name] += moved["sent"]
@@ -98,9 +96,8 @@ class TrainingRun:
                     self._save()
                     saved = now
                 if now - last_report > _REPORT_EVERY:
-                    self._server.say(
-                        f"Round {progress['rounds']}" + ("" if objective is None else f": objective {objective:.6f}")
-                    )
+                    detail = "" if objective is None else f": objective {objective:.6f}"
+                    self._server.say(f"Round {progress['rounds']}{detail}")
                     last_report = now
         self._rounds.drain()
 
@@ -114,7 +111,7 @@ class TrainingRun:
     def _save(self) -> None:
         server = self._server
         moved = {name: {"sent": server.received[name], "received": server.sent[name]} for name in self._job.parties}
-        self._progress |= {"bytes": moved, "steps": dict(Counter(self._rounds.steps))}
+        self._progress |= {"bytes": moved, "steps": dict(self._rounds.steps)}
         self._write_checkpoint()
 
     def _write_checkpoint(self) -> None:

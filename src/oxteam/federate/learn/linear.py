@@ -81,9 +81,8 @@ class LinearLearner:
         return {param: update.ravel() for param, update in updates.items()}
 
     def curvatures(self) -> Arrays:
-        return {
-            param: np.broadcast_to(one, self._shared[param].shape).ravel() for param, one in self._curvature.items()
-        }
+        shared = self._shared
+        return {param: np.broadcast_to(one, shared[param].shape).ravel() for param, one in self._curvature.items()}
 
     def fit(self, losses: Mapping[int, Loss], rounds: int) -> None:
         """Fit to convergence, for a party that trains alone."""

@@ -42,10 +42,8 @@ class NumpyMlp:
 
     def squared_norms(self, output_grads: Array) -> Array:
         """The squared norm of each row's own gradient, which for a dense layer is an outer product."""
-        inputs, outer, inner, active = (
-            squares(values).sum(axis=1)
-            for values in (self._inputs, output_grads, self._inner(output_grads), self._active)
-        )
+        factors = self._inputs, output_grads, self._inner(output_grads), self._active
+        inputs, outer, inner, active = (squares(values).sum(axis=1) for values in factors)
         return inputs * (outer + inner) + active * outer
 
     def state(self, weights: Array) -> Arrays:

@@ -48,11 +48,10 @@ class AveragingLearner:
         return 0.0
 
     def state(self) -> Arrays:
-        return {
-            name: values
-            for param, optimiser in self._optimisers.items()
-            for name, values in prefixed(f"{param}/", optimiser.state()).items()
-        }
+        state = Arrays()
+        for param, optimiser in self._optimisers.items():
+            state |= prefixed(f"{param}/", optimiser.state())
+        return state
 
     def load(self, state: Arrays) -> None:
         for param, optimiser in self._optimisers.items():
@@ -61,11 +60,7 @@ class AveragingLearner:
 
 class NetworkLearner(AveragingLearner):
     def __init__(
-        self,
-        models: dict[str, Any],
-        config: FitConfig,
-        examples: Mapping[int, Examples],
-        budget: PrivacyBudget | None = None,
+        self, models: dict[str, Any], config: FitConfig, examples: Mapping[int, Examples], budget: PrivacyBudget | None
     ) -> None:
         """`models`, by block, each give all tasks' outputs side by side."""
         self._adams = {block: Adam(model, block in config.shares) for block, model in models.items()}

@@ -27,9 +27,8 @@ class OwnLearner(AveragingLearner):
         if any(name not in places or len(places[name]) != len(own.ids) for name in own.by_id):
             raise UserError(f"Each parameter in by_id must exist, and have a row for each of the {len(own.ids):,} ids.")
         rows = [places[name][common].ravel() for name in own.by_id]
-        self._shared_weights = SharedWeights(
-            flat, np.concatenate([np.arange(flat.shared), *rows]) if rows else slice(flat.shared)
-        )
+        shared_indices = np.concatenate([np.arange(flat.shared), *rows]) if rows else slice(flat.shared)
+        self._shared_weights = SharedWeights(flat, shared_indices)
         super().__init__({MODULE: self._shared_weights})
         self._optimizer = own.optimizer or torch.optim.AdamW(flat.parameters.values(), job.lr or flat.rate)
         self._batches = self._draw()

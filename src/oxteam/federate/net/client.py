@@ -86,14 +86,13 @@ def _incoming(call: Any, limit: int) -> Iterator[Message]:
 
 def _pinned_certificate(invite: tls.Invite) -> bytes:
     """gRPC cannot check a pin, so a handshake of our own fetches the certificate that gRPC will then insist on."""
+    host, port = invite.host, invite.port
     try:
-        with tls.connect_pinned(
-            invite.host, invite.port, invite.pin, TIMEOUTS.party_connect, alpn=["h2"]
-        ) as connection:
+        with tls.connect_pinned(host, port, invite.pin, TIMEOUTS.party_connect, alpn=["h2"]) as connection:
             return connection.getpeercert(binary_form=True) or b""
     except tls.PinMismatch as error:
         raise UserError(
-            f"The server at {address(invite.host, invite.port)} is not the coordinator that made this invite. "
+            f"The server at {address(host, port)} is not the coordinator that made this invite. "
             "Nothing was sent. Ask for a new invite."
         ) from error
     except OSError as error:

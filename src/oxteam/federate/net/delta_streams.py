@@ -33,9 +33,8 @@ class DeltaStreams:
         from oxteam.codecs import delta, loss_aware
 
         if name not in self._encoders:
-            policy = (
-                loss_aware.WEIGHTS if values.ndim == 1 else loss_aware.RELAYED_ROWS if self._relays else loss_aware.ROWS
-            )
+            for_rows = loss_aware.RELAYED_ROWS if self._relays else loss_aware.ROWS
+            policy = loss_aware.WEIGHTS if values.ndim == 1 else for_rows
             rule = delta.new_rule(self._job.compress, self._job.compress_level, policy)
             self._encoders[name] = delta.DeltaEncoder(values.size, rule, self._job.codec)
         packet = self._encoders[name].encode(values.ravel(), np.ravel(curvature), whole)

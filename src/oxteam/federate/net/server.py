@@ -137,17 +137,17 @@ class FederationServer:
         while missing := [name for name in names if name not in self.connections]:
             self.next(missing)
 
+    def require_unchanged(self, connections: Mapping[str, Connection]) -> None:
+        if self.connections != connections:
+            raise PartyLeft
+
     def gather(self, requests: Mapping[str, Message], max_bytes: int = 0) -> dict[str, Message]:
         """Ask, and return the replies of the parties that stay connected. No other request may be open."""
         asked = {name: self.connections[name] for name in requests if name in self.connections}
         for name, connection in asked.items():
             connection.ask(requests[name], max_bytes)
         replies: dict[str, Message] = {}
-        while left := [
-            name
-            for name, connection in asked.items()
-            if name not in replies and self.connections.get(name) is connection
-        ]:
+        while left := [name for name in asked if name not in replies and self.connections.get(name) is asked[name]]:
             if reply := self.next(left):
                 replies[reply[0].name] = reply[1]
         return {name: replies[name] for name in requests if name in replies}
@@ -199,11 +199,10 @@ class FederationServer:
 
     def _read(self, connection: Connection, incoming: Iterator[bytes]) -> None:
         try:
-            for message, size in messages(incoming, lambda: connection.awaited[0][1] if connection.awaited else SMALL):
+            awaited = connection.awaited
+            for message, size in messages(incoming, lambda: awaited[0][1] if awaited else SMALL):
                 self.received[connection.name] += size
-                if message.kind != "refusal" and not (
-                    connection.awaited and connection.awaited.popleft()[0] == message.kind
-                ):
+                if message.kind != "refusal" and not (awaited and awaited.popleft()[0] == message.kind):
                     raise Malformed(f"nobody asked for {message.kind[:40]!r}")
                 self._events.put((connection, message))
         except Malformed as error:

@@ -68,9 +68,8 @@ class PartyDataset:
             columns |= {tasks[0]: first} if np.any(first.numbers()) else {}  # all zeros means no labels
         id_key = column_key(job.id_column or "id")
         if job.id_column and id_key not in columns and table.sparse is None:
-            raise UserError(
-                f"{table.source} has no column {job.id_column!r} for ids: it has {some(list(columns), 12)}."
-            )
+            held = some(list(columns), 12)
+            raise UserError(f"{table.source} has no column {job.id_column!r} for ids: it has {held}.")
         self.shown_ids = self._read_ids(columns.pop(id_key)) if id_key in columns else None
         self.ids = self.shown_ids
         if self.ids and job.ids == "numbers":
@@ -133,14 +132,9 @@ class PartyDataset:
     def _span(self, wanted: Sequence[str]) -> list[int]:
         if not wanted:
             return [int(self.table.sparse.indices.min()), self.table.sparse.shape[1]]
-        if (
-            len(wanted) > 1
-            or not (found := re.fullmatch(r"(\d{1,7})-(\d{1,7})", wanted[0]))
-            or int(found[1]) > int(found[2])
-        ):
-            raise UserError(
-                f"For a LIBSVM file, --columns is one range of indices, such as 1-66, not {','.join(wanted)}."
-            )
+        given = ",".join(wanted)
+        if not (found := re.fullmatch(r"(\d{1,7})-(\d{1,7})", given)) or int(found[1]) > int(found[2]):
+            raise UserError(f"For a LIBSVM file, --columns is one range of indices, such as 1-66, not {given}.")
         return [int(found[1]), int(found[2]) + 1]
 
     def _chosen(self, columns: dict[str, Column], wanted: Sequence[str], others: list[str]) -> dict[str, Column]:

@@ -12,6 +12,8 @@ from oxteam.federate.party.table_party import Terms
 
 _OUTPUTS = "An output is computed from the row's columns, and with few columns it can reveal them."
 _HINTS = "Now and then, a coarse curvature of the loss along the shared weights: to the coordinator."
+_NEVER = "Never sent: a cell of a feature column, or a readable id. All traffic goes through the coordinator, by TLS."
+_BULLET = textwrap.TextWrapper(110, initial_indent="  - ", subsequent_indent="    ")
 
 
 def disclose(terms: Terms, info: PartyInfo, coordinator: str, parameters: list[str]) -> tuple[str, str]:
@@ -24,9 +26,10 @@ def disclose(terms: Terms, info: PartyInfo, coordinator: str, parameters: list[s
     usual = asdict(FederationJob(job.parties))
     changed = {name.replace("_", "-"): value for name, value in asdict(job).items() if value != usual[name]}
     settings = [f"{name} {some(one, 200) if isinstance(one, tuple) else one}" for name, one in changed.items()]
-    sections = (
-        _scoring(terms, info) if job.to else _own(job, info, parameters) if info.samples else _training(job, info)
-    )
+    if job.to:
+        sections = _scoring(terms, info)
+    else:
+        sections = _own(job, info, parameters) if info.samples else _training(job, info)
     table = [f"Columns used: {some(columns, 200) or 'none'}. Sub-model: {info.model}."]
     table += [f"Labels: {', '.join(info.labels) or 'none'}."]
     lines = [
@@ -36,15 +39,8 @@ def disclose(terms: Terms, info: PartyInfo, coordinator: str, parameters: list[s
         *([] if job.to or info.samples else table),
     ]
     for heading, items in sections.items():
-        lines += [
-            "",
-            heading,
-            *(textwrap.fill(item, 110, initial_indent="  - ", subsequent_indent="    ") for item in items),
-        ]
-    lines += [
-        "",
-        "Never sent: a cell of a feature column, or a readable id. All traffic goes through the coordinator, by TLS.",
-    ]
+        lines += ["", heading, *map(_BULLET.fill, items)]
+    lines += ["", _NEVER]
     # In scoring, the trained model has settled these, and a dry run does not open it.
     choices = [] if job.to else [columns, parameters, info.labels, info.model, info.label_epsilon]
     own = [terms.federation, terms.name, info.has_ids, choices]
@@ -88,10 +84,8 @@ def _training(job: FederationJob, info: PartyInfo) -> dict[str, list[str]]:
         "leading zeros."
     ]
     if info.labels:
-        classes = "; ".join(
-            f"{task}: {some(names, 10) if names else 'a number'}" for task, names in info.labels.items()
-        )
-        general.append(f"The labels' names and classes ({classes}), and how many rows have one.")
+        classes = (f"{task}: {some(names, 10) if names else 'a number'}" for task, names in info.labels.items())
+        general.append(f"The labels' names and classes ({'; '.join(classes)}), and how many rows have one.")
         if None in info.labels.values() and not job.label_range:
             general.append("The mean and variance of a label that is a number.")
     if not job.epsilon:
@@ -106,9 +100,8 @@ def _training(job: FederationJob, info: PartyInfo) -> dict[str, list[str]]:
             *([_residuals(info)] if info.labels else []),
         ]
     if job.split != "features":
-        sections["If other parties hold the same columns:"] = _sharing(job, info) + [_HINTS] * (
-            job.compress == "loss-aware"
-        )
+        hints = [_HINTS] if job.compress == "loss-aware" else []
+        sections["If other parties hold the same columns:"] = _sharing(job, info) + hints
     return sections
 
 
@@ -125,11 +118,8 @@ def _residuals(info: PartyInfo) -> str:
 
 
 def _sharing(job: FederationJob, info: PartyInfo) -> list[str]:
-    reader = (
-        "masked, so that the coordinator reads only the sum over parties"
-        if job.secure_aggregation
-        else "which reads them"
-    )
+    masked = "masked, so that the coordinator reads only the sum over parties"
+    reader = masked if job.secure_aggregation else "which reads them"
     if job.epsilon:
         return [
             f"A noisy histogram of each numeric column, and each step the change in the shared sub-model's weights: "

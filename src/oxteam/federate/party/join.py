@@ -25,18 +25,14 @@ from oxteam.federate.party.training import TableTrainer
 from oxteam.report.progress import say
 
 
-class RunStopped(UserError):
-    """The coordinator ended the run."""
-
-
 def dry_run(invite: StrPath, data: Any, *, timeout: float = 10, encoding: str | None = None) -> dict[str, str]:
     """What joining would send and to whom, as `statement`, and the `hash` to approve. Nothing of the data is sent."""
-    connector = _Connector(read_invite(os.fspath(invite)), timeout, lambda _: None)
-    client, terms = connector.connect()
+    invitation = read_invite(os.fspath(invite))
+    client, terms = _connect(invitation, timeout, lambda _: None)
     client.close()
     party = as_party(data, encoding=encoding)
     own = TableParty(party, terms, bytes(32)) if isinstance(party, Party) else OwnTrainer(party, terms, bytes(32))
-    statement, digest = _disclose(terms, own, connector.address)
+    statement, digest = _disclose(terms, own, invitation)
     return {"statement": statement, "hash": digest}
 
 
@@ -57,8 +53,8 @@ def join(
     `approve` is the hash from `dry_run`, True for any job, or a function that is shown the statement.
     """
     status = status_printer(progress)
-    party, connector = as_party(data, encoding=encoding), _Connector(read_invite(os.fspath(invite)), timeout, status)
-    client, terms = connector.connect()
+    party, invitation = as_party(data, encoding=encoding), read_invite(os.fspath(invite))
+    client, terms = _connect(invitation, timeout, status)
     path = Path(terms.name + "-federated" if run is None else run)
     with closing(client):
         handler: Participant | TableScorer
@@ -74,13 +70,13 @@ def join(
                 else OwnTrainer(party, terms, folder.secret)
             )
             own, handler = trainer, Participant(trainer, terms, folder, status)
-        _require_approval(approve, *_disclose(terms, own, connector.address))
+        _require_approval(approve, *_disclose(terms, own, invitation))
         try:
             while not _answer_requests(client, handler, path / LOG if log else None):
                 status("The line to the coordinator dropped.")
                 handler.save()
                 time.sleep(0.1)
-                client, again = connector.connect()
+                client, again = _connect(invitation, timeout, status)
                 if again != terms:
                     raise UserError("The coordinator came back with another job. Join again to approve it.")
         finally:
@@ -98,8 +94,9 @@ def _with_trained_encoding(party: Party, run: Path) -> Party:
     return replace(party, encoding=encoding)
 
 
-def _disclose(terms: Terms, own: TableParty | OwnTrainer, coordinator: str) -> tuple[str, str]:
-    return disclose(terms, own.info(), coordinator, own.shared_names() if isinstance(own, OwnTrainer) else [])
+def _disclose(terms: Terms, own: TableParty | OwnTrainer, invite: tls.Invite) -> tuple[str, str]:
+    parameters = own.shared_names() if isinstance(own, OwnTrainer) else []
+    return disclose(terms, own.info(), address(invite.host, invite.port), parameters)
 
 
 def _require_approval(approve: str | bool | Callable[[str], bool], statement: str, digest: str) -> None:
@@ -122,7 +119,7 @@ def _answer_requests(client: FederationClient, handler: Participant | TableScore
         try:
             for request in requests:
                 if request.kind == "stop":
-                    raise RunStopped(f"The coordinator ended the run. {printable(request.get('reason', str))}")
+                    raise UserError(f"The coordinator ended the run. {printable(request.get('reason', str))}")
                 if request.kind not in handlers:
                     raise Malformed(f"{request.kind[:40]!r} is no part of this job")
                 if reply := handlers[request.kind](request):
@@ -142,37 +139,35 @@ def _answer_requests(client: FederationClient, handler: Participant | TableScore
     return True
 
 
-class _Connector:
-    def __init__(self, invite: tls.Invite, timeout: float, status: Callable[[str], None]) -> None:
-        self._invite, self._timeout, self._status = invite, timeout, status
-        self.address = address(invite.host, invite.port)
-
-    def connect(self) -> tuple[FederationClient, Terms]:
-        began, pause, announced = time.monotonic(), 0.05, False
-        while True:
-            try:
-                return self._attempt()
-            except CoordinatorUnreachable as error:
-                if time.monotonic() - began > self._timeout:
-                    raise UserError(
-                        f"The coordinator at {self.address} does not answer ({error}). Check that it runs, and that "
-                        "this machine may reach that port. Then join again."
-                    ) from error
-                if not announced:
-                    self._status(f"Waiting for the coordinator at {self.address}.")
-            time.sleep(pause)
-            pause, announced = min(pause * 1.5, 2), True
-
-    def _attempt(self) -> tuple[FederationClient, Terms]:
-        client = FederationClient(self._invite)
+def _connect(invite: tls.Invite, timeout: float, status: Callable[[str], None]) -> tuple[FederationClient, Terms]:
+    where = address(invite.host, invite.port)
+    began, pause, announced = time.monotonic(), 0.05, False
+    while True:
         try:
-            with suppress(Malformed, TypeError):
-                announced = client.terms()
-                if announced.get("protocol", int) == PROTOCOL:
-                    job = FederationJob.of(**announced.get("job", dict))
-                    if (name := announced.get("name", str)) in job.parties:
-                        return client, Terms(announced.get("federation", str), name, job)
-            raise UserError("The coordinator speaks another version of the protocol. Install the same oxteam as it.")
-        except BaseException:
-            client.close()
-            raise
+            client = FederationClient(invite)
+            return client, _read_terms(client)
+        except CoordinatorUnreachable as error:
+            if time.monotonic() - began > timeout:
+                raise UserError(
+                    f"The coordinator at {where} does not answer ({error}). Check that it runs, and that "
+                    "this machine may reach that port. Then join again."
+                ) from error
+            if not announced:
+                status(f"Waiting for the coordinator at {where}.")
+        time.sleep(pause)
+        pause, announced = min(pause * 1.5, 2), True
+
+
+def _read_terms(client: FederationClient) -> Terms:
+    """Closes `client` if it fails."""
+    try:
+        with suppress(Malformed, TypeError):
+            announced = client.terms()
+            if announced.get("protocol", int) == PROTOCOL:
+                job = FederationJob.of(**announced.get("job", dict))
+                if (name := announced.get("name", str)) in job.parties:
+                    return Terms(announced.get("federation", str), name, job)
+        raise UserError("The coordinator speaks another version of the protocol. Install the same oxteam as it.")
+    except BaseException:
+        client.close()
+        raise

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from oxteam.federate.learn.problem import QuadraticSurrogate
+from oxteam.federate.learn.problem import ExactLoss, QuadraticSurrogate
 from oxteam.federate.net.wire import Array
 from oxteam.federate.tasks import LabelTask
 
@@ -13,19 +13,20 @@ def admm_rho(task: LabelTask) -> float:
 
 
 class LabelOwner:
-    def __init__(self, task: LabelTask, targets: Array, admm: bool) -> None:
-        self._task, self._targets, self._admm = task, targets, admm
+    def __init__(self, loss: ExactLoss, admm: bool) -> None:
+        self._loss, self._admm = loss, admm
         self._dual: Array | None = None
 
     def compute_residuals(self, joint: Array) -> Array:
         """Under ADMM this is the gradient of the augmented Lagrangian, which converges to the residuals."""
+        loss = self._loss
         if not self._admm:
-            return self._task.mean(joint) - self._targets
-        rho = admm_rho(self._task)
+            return loss.gradient(joint)
+        rho = admm_rho(loss.task)
         if self._dual is None:  # zero in a new run; in a resumed one, the residuals approximate the lost dual
             self._auxiliary = joint
-            self._dual = (self._task.mean(joint) - self._targets) * joint.any()
-        self._auxiliary = self._task.proximal_step(self._auxiliary, joint + self._dual / rho, self._targets, rho)
+            self._dual = loss.gradient(joint) * joint.any()
+        self._auxiliary = loss.task.proximal_step(self._auxiliary, joint + self._dual / rho, loss.targets, rho)
         step = rho * (joint - self._auxiliary)
         self._dual = self._dual + step
         return self._dual + step

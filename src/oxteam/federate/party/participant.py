@@ -9,7 +9,6 @@ from typing import Any, Protocol
 import numpy as np
 
 from oxteam import storage
-from oxteam.federate import secure_aggregation
 from oxteam.federate.job import FORMAT_VERSION
 from oxteam.federate.keys import KeyPair
 from oxteam.federate.layout import PartyInfo
@@ -19,6 +18,8 @@ from oxteam.federate.net.wire import Arrays, Malformed, Message
 from oxteam.federate.party.folder import MODEL, REPORT, RESULT, PartyFolder
 from oxteam.federate.party.options import require_bounded
 from oxteam.federate.party.table_party import Handlers, Terms
+from oxteam.federate.secure_aggregation import PARAMETER_UNITS, STATISTIC_UNITS, SecureSumParty, Units, to_words
+from oxteam.federate.summary import figure_rows
 
 _SAVE_EVERY = 2.0  # seconds
 _HINT_STEPS = (1, 64)  # the steps that send a curvature hint; few, as curvature changes slowly
@@ -63,7 +64,7 @@ class Participant:
         """At the start of each connection."""
         self._streams, self._total_updates = DeltaStreams(self._terms.job), dict[str, Any]()
         self._steps = 0  # on this connection
-        self._secure_sum: secure_aggregation.SecureSumParty | None = None
+        self._secure_sum: SecureSumParty | None = None
         handlers: Handlers = {
             "layout": self._layout,
             "statistics": lambda request: self._summand(request, self._trainer.statistics()),
@@ -112,9 +113,7 @@ class Participant:
 
     def _params(self, request: Message) -> Message:
         learner = self._trainer.learner
-        digests = {
-            param: hashlib.sha256(initial).hexdigest()[:16] for param, initial in learner.initial_values().items()
-        }
+        digests = {param: hashlib.sha256(values).hexdigest()[:16] for param, values in learner.initial_values().items()}
         return Message("pieces", {"sizes": learner.sizes(), "origins": digests})
 
     def _start(self, request: Message) -> None:
@@ -131,26 +130,23 @@ class Participant:
         self._started = True
 
     def _deal(self, request: Message) -> Message:
-        self._secure_sum = secure_aggregation.SecureSumParty(
-            self._terms.name, self._trainer.key_pair, self._publics, request.get("members", list)
-        )
+        members = request.get("members", list)
+        self._secure_sum = SecureSumParty(self._terms.name, self._trainer.key_pair, self._publics, members)
         return self._secure_sum.deal()
 
-    def _current_secure_sum(self) -> secure_aggregation.SecureSumParty:
+    def _current_secure_sum(self) -> SecureSumParty:
         if self._secure_sum is None:
             raise Malformed("it skipped a step of secure aggregation")
         return self._secure_sum
 
-    def _masked(self, request: Message, values: Arrays, units: tuple[float, ...]) -> Arrays:
-        words = {name: secure_aggregation.to_words(one, units) for name, one in values.items()}
+    def _masked(self, request: Message, values: Arrays, units: Units) -> Arrays:
+        words = {name: to_words(one, units) for name, one in values.items()}
         holders = {name: self._holders[name.partition("/")[0]] for name in values}
         return self._current_secure_sum().mask(words, holders, request.get("dealt", dict)) if values else {}
 
     def _summand(self, request: Message, values: Arrays) -> Message:
         secure = self._terms.job.secure_aggregation
-        return Message(
-            request.kind, {}, self._masked(request, values, secure_aggregation.STATISTIC_UNITS) if secure else values
-        )
+        return Message(request.kind, {}, self._masked(request, values, STATISTIC_UNITS) if secure else values)
 
     def _step(self, request: Message) -> Message:
         learner, streams = self._trainer.learner, self._streams
@@ -167,7 +163,7 @@ class Participant:
         shares = self._plan.get("course", dict)["shares"]
         if self._terms.job.secure_aggregation:
             weighted = {param: shares[param] * values for param, values in contributions.items()}
-            return Message("step", terms, arrays | self._masked(request, weighted, secure_aggregation.PARAMETER_UNITS))
+            return Message("step", terms, arrays | self._masked(request, weighted, PARAMETER_UNITS))
         return Message("step", terms, arrays | self._packed(contributions))
 
     def _packed(self, contributions: Arrays) -> Arrays:
@@ -176,18 +172,15 @@ class Participant:
         for param, values in contributions.items():
             if not (consensus := param in self._plan.get("consensus", list)):  # send the running total
                 values = self._total_updates[param] = self._total_updates.get(param, 0) + values
-            arrays |= self._streams.pack(
-                param, values, curvature=curvatures.get(param, 1.0), whole=consensus and self._steps == 1
-            )
+            whole = consensus and self._steps == 1
+            arrays |= self._streams.pack(param, values, curvatures.get(param, 1.0), whole)
             if param in curvatures and self._steps in _HINT_STEPS:
                 arrays |= pack_hint(param, curvatures[param])
         return arrays
 
     def _final_outputs(self, request: Message) -> Message:
-        learner = self._trainer.learner
-        learner.set_shared(
-            {param: request.array(param, np.float32, (size,)) for param, size in learner.sizes().items()}
-        )
+        sizes = self._trainer.learner.sizes()
+        self._trainer.learner.set_shared({param: request.array(param, np.float32, (sizes[param],)) for param in sizes})
         return self._trainer.final_outputs()
 
     def _evaluate(self, request: Message) -> Message:
@@ -197,7 +190,7 @@ class Participant:
         return Message("assess", reported)
 
     def _finish(self, request: Message) -> Message:
-        from oxteam.federate.party.report import write_report
+        from oxteam.report.page import write_page  # Jinja is needed only now
 
         others = [entry for entry in request.get("figures", list) if entry["party"] != self._terms.name]
         self.result = request.fields | {"party": self._terms.name, "figures": self._figures + others}
@@ -205,5 +198,6 @@ class Participant:
         self._unsaved_state = self._trainer.learner.state()
         self.save()
         storage.write_json(self._folder.path / RESULT, self.result)
-        write_report(self._folder.path / REPORT, self.result)
+        title, rows = f"{self._terms.name}: alone and in the federation", figure_rows(self.result["figures"])
+        write_page(self._folder.path / REPORT, __package__, "report.html", title=title, run=self.result, rows=rows)
         return Message("finish")

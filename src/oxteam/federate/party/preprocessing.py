@@ -60,9 +60,8 @@ class Preprocessor:
     def _one_hot(self, dataset: PartyDataset, name: str) -> Matrix:
         codes, values = dataset.columns[name].categories()
         places = {token: at for at, token in enumerate(self.categories[name])}
-        chosen = np.array([places.get(_token(name, one, self.key, self.private), -1) for one in values], np.int32)[
-            codes
-        ]
+        by_value = [places.get(_token(name, value, self.key, self.private), -1) for value in values]
+        chosen = np.array(by_value, np.int32)[codes]
         ends = np.append(0, np.cumsum(chosen >= 0)).astype(np.int32)
         return sparse.csr_array((np.ones(ends[-1]), chosen[chosen >= 0], ends), (len(codes), len(places)))
 
@@ -110,11 +109,8 @@ class ColumnStats:
             rows, known, total, squares = map(float, own)
             mean = total / max(known, 1)
             variance = squares / max(known, 1) - mean**2
-            numbers[name] = [
-                mean,
-                variance**0.5 if variance > 1e-14 * mean**2 else abs(mean) or 1.0,
-                rows > known + 0.5,
-            ]
+            deviation = variance**0.5 if variance > 1e-14 * mean**2 else abs(mean) or 1.0
+            numbers[name] = [mean, deviation, rows > known + 0.5]
         buckets = [str(bucket) for bucket in range(_BUCKETS)]
         categories = {name: buckets if self._job.epsilon else tokens[name] for name in self._text}
         return Preprocessor(numbers, categories, self._block.spans, self._key, bool(self._job.epsilon))

@@ -18,7 +18,7 @@ from oxteam.federate.party.folder import MODEL
 from oxteam.federate.party.options import Party
 from oxteam.federate.party.preprocessing import Preprocessor
 from oxteam.federate.party.table_party import Handlers, TableParty, Terms
-from oxteam.federate.routes import HELD_OUT, STATUSES
+from oxteam.federate.routes import HELD_OUT, STATUSES, count_statuses
 from oxteam.federate.tasks import LabelTask
 from oxteam.tables import csv_text
 
@@ -61,9 +61,8 @@ class TableScorer(TableParty):
             return Message("score")
         if any(route.rpartition("/")[2] not in self.job.to for route in self._subset.spans):
             raise Malformed("it would send outputs to a party that the job does not name")
-        self._outputs = np.hstack(
-            [self._subset.outputs(self._learner, at, one.width) for at, one in enumerate(self._tasks)]
-        )
+        by_task = [self._subset.outputs(self._learner, at, task.width) for at, task in enumerate(self._tasks)]
+        self._outputs = np.hstack(by_task)
         return Message("score", {}, self._subset.for_others(self._outputs))
 
     def _finish(self, request: Message) -> Message:
@@ -77,8 +76,7 @@ class TableScorer(TableParty):
                 own = self._subset.spans[self._subset.own]
                 outputs[self._subset.examples.rows[own]] += self._outputs[own]
             storage.write_text(self._out, csv_text(self._lines(outputs, statuses)))
-            counts = np.bincount(statuses, minlength=len(STATUSES)).tolist()
-            result = {"out": str(self._out), "rows": {self.terms.name: dict(zip(STATUSES, counts, strict=True))}}
+            result = {"out": str(self._out), "rows": {self.terms.name: count_statuses(statuses)}}
         self.result = result
         return Message("finish")
 
@@ -87,17 +85,20 @@ class TableScorer(TableParty):
         parts = np.split(outputs, np.cumsum([task.width for task in self._tasks])[:-1], axis=1)
         for task, own in zip(self._tasks, parts, strict=True):
             prefix = f"{task.name}_" if len(self._tasks) > 1 else ""
-            if not task.classes:
-                values = own[:, 0] * task.scale + task.centre
-                columns[f"{prefix}prediction"] = [
-                    np.format_float_positional(one, 7, False, False, "-") for one in values
-                ]
-                continue
-            chances = task.probabilities(own)
-            columns[f"{prefix}prediction"] = [task.classes[at] for at in chances.argmax(axis=1)]
-            for name, column in zip(task.classes, chances.T.tolist(), strict=True):
-                columns[f"{prefix}p_{name}"] = [f"{chance:.6g}" for chance in column]
+            columns |= {prefix + title: cells for title, cells in _predictions(task, own).items()}
         yield ("id", "status", *columns)
         ids = self.dataset.shown_ids or map(str, range(1, len(statuses) + 1))
         for one, status, *cells in zip(ids, statuses, *columns.values(), strict=True):
             yield (one, STATUSES[status], *(cells if status else [""] * len(cells)))
+
+
+def _predictions(task: LabelTask, outputs: Array) -> dict[str, list[str]]:
+    """One task's columns of the file, by title."""
+    if not task.classes:
+        values = outputs[:, 0] * task.scale + task.centre
+        return {"prediction": [np.format_float_positional(value, 7, False, False, "-") for value in values]}
+    chances = task.probabilities(outputs)
+    columns = {"prediction": [task.classes[at] for at in chances.argmax(axis=1)]}
+    for name, column in zip(task.classes, chances.T.tolist(), strict=True):
+        columns[f"p_{name}"] = [f"{chance:.6g}" for chance in column]
+    return columns

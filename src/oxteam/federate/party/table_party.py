@@ -124,12 +124,11 @@ class TableParty:
         self, config: FitConfig, examples: Mapping[int, Examples], exact: bool, budget: PrivacyBudget | None = None
     ) -> LinearLearner | NetworkLearner:
         """`exact`: linear, and fitted by a convex solver."""
+        widths = {block: matrix.shape[1] for block, matrix in self.matrices.items()}
         if exact or not self.blocks:
-            return LinearLearner({block: matrix.shape[1] for block, matrix in self.matrices.items()}, config, examples)
+            return LinearLearner(widths, config, examples)
         outputs = sum(task.width for task in config.tasks)
-        models = {
-            block: self._network(block, one.shape[1], outputs, config.seed) for block, one in self.matrices.items()
-        }
+        models = {block: self._network(block, width, outputs, config.seed) for block, width in widths.items()}
         return NetworkLearner(models, config, examples, budget)
 
     def _network(self, block: str, inputs: int, outputs: int, seed: int) -> Any:
@@ -140,6 +139,5 @@ class TableParty:
             raise UserError(f"{self.terms.name} trained a module of its own. Give the same --model again.")
         from oxteam.federate.learn import modules  # torch takes seconds to import
 
-        return modules.TableModule(
-            modules.build(self.party.model, inputs - 1, outputs, seed), outputs, self.party.personal
-        )
+        module = modules.build(self.party.model, inputs - 1, outputs, seed)
+        return modules.TableModule(module, outputs, self.party.personal)

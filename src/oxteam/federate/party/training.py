@@ -7,7 +7,7 @@ import numpy as np
 
 from oxteam.federate import privacy
 from oxteam.federate.keys import derive
-from oxteam.federate.layout import TEXT, ColumnBlock, param_name
+from oxteam.federate.layout import ColumnBlock, param_name
 from oxteam.federate.learn.linear import LinearLearner
 from oxteam.federate.learn.problem import ExactLoss, FitConfig, Loss
 from oxteam.federate.net.delta_streams import DeltaStreams, residual_curvature
@@ -43,12 +43,12 @@ class TableTrainer(TableParty):
         self._publics, self._matched = layout.get("keys", dict), layout.get("matched", bool)
         if self._matched and (self.job.split == "samples" or self.job.epsilon):
             raise Malformed("it would match rows, which the job does not allow")
-        if self.job.split == "features" and any(len(block.holders) > 1 for block in self.blocks):
+        if self.job.split == "features" and any(block.is_shared for block in self.blocks):
             raise Malformed("it would share parameters, which the job does not allow")
         self.set_row_order(self._matched)
 
     def statistics(self) -> Arrays:
-        shared = [block for block in self.blocks if len(block.holders) > 1]
+        shared = [block for block in self.blocks if block.is_shared]
         found = {block.name: ColumnStats(self.dataset, block, self.job, None).sums(self._noise_key) for block in shared}
         return {block: sums for block, sums in found.items() if len(sums)}
 
@@ -75,9 +75,7 @@ class TableTrainer(TableParty):
             at: ExactLoss(self.tasks[at], self._protected_targets[at][self._own_rows(subset)])
             for at, subset in self._owned(TRAIN)
         }
-        self._label_owners = {
-            at: LabelOwner(loss.task, loss.targets, self._admm) for at, loss in self._exact_losses.items()
-        }
+        self._label_owners = {at: LabelOwner(loss, self._admm) for at, loss in self._exact_losses.items()}
         self._residuals: dict[int, Array] = {}  # for its own rows
         self._output_grads: dict[int, Array] = {}  # residuals for every row that it computes outputs for
         if self.job.epsilon:
@@ -109,20 +107,18 @@ class TableTrainer(TableParty):
         for at, outputs in self._published.items():
             subset, output_grad = self._subsets[TRAIN][at], self._output_grads.get(at, outputs)
             for route, values in subset.for_others(outputs).items():
-                curvature = (
-                    self.tasks[at].curvature_bound(output_grad[subset.spans[route]]) if streams.uses_curvature else 1.0
-                )
+                span = subset.spans[route]
+                curvature = self.tasks[at].curvature_bound(output_grad[span]) if streams.uses_curvature else 1.0
                 packed |= streams.pack(route, values, curvature, whole)
-                outputs[subset.spans[route]] = streams.seen(route, values.shape)  # as the owner will see them
+                outputs[span] = streams.seen(route, values.shape)  # as the owner will see them
         return packed
 
     def compute_residuals(self, request: Message, streams: DeltaStreams) -> Message:
         total, packed = 0.0, Arrays()
         for at, subset in self._owned(TRAIN):
             route, task = str(subset.own), self.tasks[at]
-            joint = subset.joint(
-                self._published[at], streams.unpack(request, route, (len(subset.linked_rows), task.width))
-            )
+            others = streams.unpack(request, route, (len(subset.linked_rows), task.width))
+            joint = subset.joint(self._published[at], others)
             total += self._exact_losses[at].value(joint) / self._config.totals[at]
             self._residuals[at] = self._label_owners[at].compute_residuals(joint)
             if request.get("share", bool):
@@ -138,10 +134,10 @@ class TableTrainer(TableParty):
         for at, subset in self._subsets[TRAIN].items() if self.blocks else ():
             output_grad = self._output_grads[at] = np.empty_like(self._published[at])
             for route, span in subset.spans.items():
-                shape = output_grad[span].shape
-                output_grad[span] = (
-                    self._residuals[at] if route == subset.own else streams.unpack(request, route, shape)
-                )
+                if route == subset.own:
+                    output_grad[span] = self._residuals[at]
+                else:
+                    output_grad[span] = streams.unpack(request, route, output_grad[span].shape)
             summands = min(self._summands[at], 1 + request.get("rivals", int))
             losses[at] = make_surrogate(self.tasks[at], self._published[at], output_grad, summands, self._admm)
         return losses
@@ -152,11 +148,7 @@ class TableTrainer(TableParty):
             return {}
         found = {"penalty": self.learner.penalty()}
         if not self.linked:
-            losses = (
-                self._exact_losses[at].value(self._outputs(at, subset)) / self._config.totals[at]
-                for at, subset in self._owned(TRAIN)
-            )
-            found["loss"] = sum(losses)
+            found["loss"] = self._loss({at: self._outputs(at, subset) for at, subset in self._owned(TRAIN)})
         return found
 
     # The end.
@@ -174,28 +166,23 @@ class TableTrainer(TableParty):
 
     def evaluate(self, request: Message) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         """What the coordinator is told, and the true figures, which stay here if the labels are protected."""
-        joint: dict[tuple[str, int], Array] = {}
-        for part in self._subsets:
+        joint: dict[str, dict[int, Array]] = {TRAIN: {}, HELD_OUT: {}}
+        for part in joint:
             for at, subset in self._owned(part):
                 shape = (len(subset.linked_rows), self.tasks[at].width)
                 others = request.array(str(subset.own), np.float32, shape) if shape[0] else np.zeros(shape)
-                joint[part, at] = subset.joint(self._outputs(at, subset), others)
+                joint[part][at] = subset.joint(self._outputs(at, subset), others)
         true_figures, reported = [], []
         for at, subset in self._owned(HELD_OUT):
-            task, rows = self.tasks[at], self._own_rows(subset)
+            task, rows, outputs = self.tasks[at], self._own_rows(subset), joint[HELD_OUT][at]
             about = {"party": self.terms.name, "task": task.name, "rows": len(rows)}
-            figures = {
-                "alone": self._figures_alone(at, rows),
-                "joint": task.figures(joint[HELD_OUT, at], self._true_targets[at][rows]),
-            }
+            alone = self._figures_alone(at, rows)
+            figures = {"alone": alone, "joint": task.figures(outputs, self._true_targets[at][rows])}
             true_figures.append(about | figures)
-            estimated = {
-                "alone": {},
-                "joint": task.figures(joint[HELD_OUT, at], self._protected_targets[at][rows]),
-                "estimated": True,
-            }
+            estimates = task.figures(outputs, self._protected_targets[at][rows])
+            estimated = {"alone": {}, "joint": estimates, "estimated": True}
             reported.append(about | (estimated if self.party.protection else figures))
-        loss = sum(exact.value(joint[TRAIN, at]) / self._config.totals[at] for at, exact in self._exact_losses.items())
+        loss = self._loss(joint[TRAIN])
         return {"figures": []} if self.job.epsilon else {"figures": reported, "loss": loss}, true_figures
 
     def report_fields(self) -> dict[str, Any]:
@@ -234,11 +221,14 @@ class TableTrainer(TableParty):
     def _outputs(self, at: int, subset: RowSubset) -> Array:
         return subset.outputs(self.learner, at, self.tasks[at].width)
 
+    def _loss(self, outputs: dict[int, Array]) -> float:
+        """Its term of the objective, from each task's outputs on the training rows that it has labels for."""
+        return sum(self._exact_losses[at].value(own) / self._config.totals[at] for at, own in outputs.items())
+
     def _subsets_of(self, plan: Message, part: str) -> dict[int, RowSubset]:
         own = {at: self._labelled(task, part) for at, task in self._own_tasks()}
-        return {
-            at: subset for at in range(len(self.tasks)) if (subset := self.select_rows(plan, part, at, own.get(at)))
-        }
+        subsets = (self.select_rows(plan, part, at, own.get(at)) for at in range(len(self.tasks)))
+        return {at: subset for at, subset in enumerate(subsets) if subset}
 
     def _count_labels(self, request: Message) -> Message:
         counts, moments, flags = {}, {}, {}
@@ -254,36 +244,29 @@ class TableTrainer(TableParty):
                     )
                 values = self.dataset.labels[task.name].targets(task)[both[0], 0]
                 moments[task.name] = [float(values.sum()), float(values @ values)]
-        sealed = {
-            block.name: {
-                name: self.key_pair.seal(self._publics[name], self._token_key(block)) for name in block.holders
-            }
-            for block in self.blocks
-            if block.holders[0] == self.terms.name and len(block.holders) > 1 and TEXT in block.columns.values()
-        }
+        sealed = {}
+        for block in self.blocks:
+            if block.holders[0] == self.terms.name and block.has_shared_text:
+                key = derive(self.secret, f"tokens {block.name}")
+                sealed[block.name] = {name: self.key_pair.seal(self._publics[name], key) for name in block.holders}
         return Message("census", {"counts": counts, "moments": moments, "sealed": sealed}, flags)
-
-    def _token_key(self, block: ColumnBlock) -> bytes:
-        return derive(self.secret, f"tokens {block.name}")
 
     def _column_stats(self, request: Message) -> dict[str, ColumnStats]:
         sealed, column_stats = request.get("sealed", dict), {}
         for block in self.blocks:
-            hidden = len(block.holders) > 1 and TEXT in block.columns.values()
-            key = self.key_pair.unseal(self._publics[block.holders[0]], sealed[block.name]) if hidden else None
+            dealer = block.holders[0]
+            key = self.key_pair.unseal(self._publics[dealer], sealed[block.name]) if block.has_shared_text else None
             column_stats[block.name] = ColumnStats(self.dataset, block, self.job, key)
         return column_stats
 
     def _list_categories(self, request: Message) -> Message:
-        column_stats = self._column_stats(request)
-        return Message(
-            "survey", {block.name: column_stats[block.name].tokens() for block in self.blocks if len(block.holders) > 1}
-        )
+        stats = self._column_stats(request)
+        return Message("survey", {block.name: stats[block.name].tokens() for block in self.blocks if block.is_shared})
 
     def _preprocess(self, plan: Message) -> None:
         self.preprocessors = {}
         for block, stats in zip(self.blocks, self._column_stats(plan).values(), strict=True):
-            if len(block.holders) > 1:
+            if block.is_shared:
                 pooled = plan.arrays.get(f"sums/{block.name}", np.zeros(0)), plan.get("tokens", dict)[block.name]
             else:
                 pooled = stats.sums(self._noise_key), stats.tokens()

@@ -1,11 +1,15 @@
-"""Measuring each worker of a team. That runs in executors, under the settings that training gets."""
+"""Measuring each worker of a team, in executors and under training's settings, and then the team together."""
 
 import platform
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from importlib.metadata import version
 from typing import Any
 
-from oxteam.bench.config import BenchConfig
+from oxteam.bench.config import TITLES, BenchConfig
+from oxteam.bench.cost import EpochPricing
+from oxteam.bench.results import COMPARED, RESULTS_VERSION
 from oxteam.errors import UserError
 from oxteam.report.progress import say
 from oxteam.team.cluster.scheduler import WorkerInfo
@@ -52,11 +56,47 @@ def serve(context: ExecutorContext) -> None:
     context.inbox.get()
 
 
-def machine_of(team: Team, worker: WorkerInfo) -> str:
+def gather(team: Team, config: BenchConfig, pricing: EpochPricing) -> dict[str, Any]:
+    machines = {worker.name: _machine_of(team, worker) for worker in handle_of(team).cluster.workers()}
+    for given in (pricing.prices, pricing.watts):
+        given.check(set(machines.values()))
+    together = []
+    with handle_of(team).cluster.leasing(say):
+        devices, notes = _measure_workers(team, config)
+        if not any(device["workloads"] for device in devices):
+            raise UserError(" ".join(["Nothing could be measured.", *notes]))
+        able = len({device["worker"] for device in devices}) > 1 and "torch" in config.frameworks
+        for name in (name for name in COMPARED if able and name in config.workloads):
+            from oxteam.bench.team_scaling import measure
+
+            say(f"Measuring the team together: {TITLES[name]}")
+            try:
+                together.append(measure(team, name, config.size))
+            except UserError as error:
+                notes.append(f"The team could not train the {TITLES[name]} together: {error}")
+    for device in devices:
+        for workload in device["workloads"]:
+            workload["epoch"] = pricing.of_epoch(workload, [device["machine"]], workload["power"])
+    for workload in together:
+        workload["epoch"] = pricing.of_team(workload, devices, machines)
+    return {
+        "version": RESULTS_VERSION,
+        "name": team.status()["team"] or devices[0]["machine"],
+        "date": datetime.now(UTC).isoformat(timespec="seconds"),
+        "software": {name: version(name) for name in ("oxteam", *config.frameworks)},
+        "size": asdict(config.size),
+        "epoch": dict(pricing.epoch),
+        "devices": devices,
+        "together": together,
+        "notes": notes,
+    }
+
+
+def _machine_of(team: Team, worker: WorkerInfo) -> str:
     return (platform.node() or "this machine") if handle_of(team).local else worker.machine
 
 
-def measure_workers(team: Team, config: BenchConfig) -> tuple[list[dict[str, Any]], list[str]]:
+def _measure_workers(team: Team, config: BenchConfig) -> tuple[list[dict[str, Any]], list[str]]:
     """Each device's figures, and notes of what was not measured. A machine's workers take turns."""
     cluster = handle_of(team).cluster
     if not (granted := cluster.granted()):
@@ -72,7 +112,7 @@ def measure_workers(team: Team, config: BenchConfig) -> tuple[list[dict[str, Any
                 sharing = sum(other.machine == worker.machine for other in granted)
                 executor.send(_MeasureTask(config, worker, worker.threads_among(sharing), every))
             case dict():
-                measured[worker.name].append({"worker": worker.name, "machine": machine_of(team, worker)} | message)
+                measured[worker.name].append({"worker": worker.name, "machine": _machine_of(team, worker)} | message)
             case _Skipped(text):
                 notes.append(f"{worker.name}: {text}")
             case Lost(reason):

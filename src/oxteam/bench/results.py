@@ -1,59 +1,14 @@
-"""A benchmark from start to finish, its bench.json, and saved ones side by side."""
+"""A benchmark's bench.json: its best results, and saved ones side by side. It needs neither Dask nor torch."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
-from datetime import UTC, datetime
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from oxteam import storage
-from oxteam.bench.config import TITLES, BenchConfig
-from oxteam.bench.cost import EpochPricing
 from oxteam.errors import UserError
-from oxteam.report.progress import say
-from oxteam.team.team import Team, handle_of
 
-RESULTS, _VERSION = "bench.json", 1
-_COMPARED = ("graph", "cnn")
-
-
-def gather(team: Team, config: BenchConfig, pricing: EpochPricing) -> dict[str, Any]:
-    from oxteam.bench import collect
-
-    machines = {worker.name: collect.machine_of(team, worker) for worker in handle_of(team).cluster.workers()}
-    for given in (pricing.prices, pricing.watts):
-        given.check(set(machines.values()))
-    together = []
-    with handle_of(team).cluster.leasing(say):
-        devices, notes = collect.measure_workers(team, config)
-        if not any(device["workloads"] for device in devices):
-            raise UserError(" ".join(["Nothing could be measured.", *notes]))
-        able = len({device["worker"] for device in devices}) > 1 and "torch" in config.frameworks
-        for name in (name for name in _COMPARED if able and name in config.workloads):
-            from oxteam.bench.team_scaling import measure
-
-            say(f"Measuring the team together: {TITLES[name]}")
-            try:
-                together.append(measure(team, name, config.size))
-            except UserError as error:
-                notes.append(f"The team could not train the {TITLES[name]} together: {error}")
-    for device in devices:
-        for workload in device["workloads"]:
-            workload["epoch"] = pricing.of_epoch(workload, [device["machine"]], workload["power"])
-    for workload in together:
-        workload["epoch"] = pricing.of_team(workload, devices, machines)
-    return {
-        "version": _VERSION,
-        "name": team.status()["team"] or devices[0]["machine"],
-        "date": datetime.now(UTC).isoformat(timespec="seconds"),
-        "software": {name: version(name) for name in ("oxteam", *config.frameworks)},
-        "size": asdict(config.size),
-        "epoch": dict(pricing.epoch),
-        "devices": devices,
-        "together": together,
-        "notes": notes,
-    }
+RESULTS, RESULTS_VERSION = "bench.json", 1
+COMPARED = ("graph", "cnn")
 
 
 def label(results: Mapping[str, Any], device: Mapping[str, Any]) -> str:
@@ -65,7 +20,7 @@ def label(results: Mapping[str, Any], device: Mapping[str, Any]) -> str:
 def best_results(results: Mapping[str, Any]) -> list[dict[str, Any]]:
     """For each network, the team together if it was measured, and the fastest single device."""
     found, devices = [], results["devices"]
-    for name in _COMPARED:
+    for name in COMPARED:
         for team in (workload for workload in results["together"] if workload["name"] == name):
             peaks = {device["worker"]: device["peak_flops"] for device in reversed(devices)}  # not its TPU's
             known = set(team["shares"]) <= set(peaks)
@@ -89,7 +44,7 @@ def compare(paths: Sequence[Path]) -> dict[str, Any]:
     for path in paths:
         if not (file := path / RESULTS if path.is_dir() else path).exists():
             raise UserError(f"{file} does not exist. Give the --out folder of `oxteam bench`, or its {RESULTS}.")
-        results = storage.read_json(file, _VERSION)
+        results = storage.read_json(file, RESULTS_VERSION)
         try:
             own = {key: results[key] for key in ("size", "epoch")}
             rows += [{"results": str(path)} | row for row in best_results(results)]
@@ -105,5 +60,5 @@ def compare(paths: Sequence[Path]) -> dict[str, Any]:
 
 def ranked(rows: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     first = {row["workload"]: row["samples_per_second"] for row in reversed(rows)}
-    in_order = sorted(rows, key=lambda row: _COMPARED.index(row["workload"]))
+    in_order = sorted(rows, key=lambda row: COMPARED.index(row["workload"]))
     return [{**row, "speed": row["samples_per_second"] / first[row["workload"]]} for row in in_order]

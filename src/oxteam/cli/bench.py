@@ -42,7 +42,7 @@ def bench(
     """Measure each device on a graph network and on a dense one."""
     if context.invoked_subcommand:
         return
-    from oxteam.bench import results, tables
+    from oxteam.bench import collect, results, tables
     from oxteam.bench.cost import EpochPricing, PerMachine
 
     config = BenchConfig(
@@ -62,7 +62,7 @@ def bench(
         out.mkdir(parents=True, exist_ok=True)
 
     with local_team(None, device) if local else open_team(team, None, device) as chosen:
-        measured = results.gather(chosen, config, pricing)
+        measured = collect.gather(chosen, config, pricing)
     storage.write_json(out / results.RESULTS, measured)
     from oxteam.bench import report
 

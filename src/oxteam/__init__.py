@@ -28,7 +28,7 @@ __all__ = [
 ]
 
 # Exports are lazy, so that `--help` and the team's own processes never import torch.
-_HOMES = {
+_MODULES = {
     "Callback": "oxteam.train.callbacks",
     "EarlyStopping": "oxteam.train.callbacks",
     "Result": "oxteam.train.result",
@@ -45,8 +45,8 @@ def __getattr__(name: str) -> Any:
         return import_module(f"oxteam.{name}")
     if name == "__version__":
         return import_module("importlib.metadata").version("oxteam")
-    if name in _HOMES:
-        return getattr(import_module(_HOMES[name]), name)
+    if name in _MODULES:
+        return getattr(import_module(_MODULES[name]), name)
     raise AttributeError(f"module 'oxteam' has no attribute {name!r}")
 
 

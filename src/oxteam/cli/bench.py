@@ -1,6 +1,5 @@
 """bench and bench compare."""
 
-import itertools
 import json
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,7 +10,7 @@ from typer import Argument, Option
 
 from oxteam import storage
 from oxteam.bench.config import FRAMEWORKS, SIZES, WORKLOADS, BenchConfig, SizeName
-from oxteam.cli.options import AsJson, TeamName, local_team, open_team, print_table
+from oxteam.cli.options import AsJson, TeamName, local_team, open_team, print_table, unused_run_folder
 from oxteam.errors import UserError, missing_extra, some
 from oxteam.report.progress import say
 
@@ -45,17 +44,12 @@ def bench(
     from oxteam.bench import collect, results, tables
     from oxteam.bench.cost import EpochPricing, PerMachine
 
-    config = BenchConfig(
-        SIZES[size],
-        _some_of("--framework", framework, FRAMEWORKS),
-        _some_of("--workload", workload, WORKLOADS),
-        seconds,
-    )
+    frameworks, workloads = _some_of("--framework", framework, FRAMEWORKS), _some_of("--workload", workload, WORKLOADS)
+    config = BenchConfig(SIZES[size], frameworks, workloads, seconds)
     _check(config, team, local)
     given = PerMachine.parse("--price", price or []), PerMachine.parse("--watts", watts or [])
     pricing = EpochPricing({"graphs": epoch_graphs, "images": epoch_images}, *given)
-    folders = (Path("runs", f"bench-{number}" if number > 1 else "bench") for number in itertools.count(1))
-    out = out or next(folder for folder in folders if not folder.exists())
+    out = out or unused_run_folder("bench")
     if not overwrite and (held := [name for name in (results.RESULTS, _REPORT) if (out / name).exists()]):
         raise UserError(f"{out} already holds {some(held)}. Pass --overwrite, or another --out.")
     with storage.writing(out):

@@ -1,7 +1,6 @@
 """federate run, predict, serve and join."""
 
 import functools
-import inspect
 import json
 import os
 import signal
@@ -9,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -80,14 +80,12 @@ def _with_settings(command: Callable[..., None]) -> Callable[..., None]:
         stop_on_sigterm()
         command(settings=settings, **given)
 
-    own = [one for one in inspect.signature(command).parameters.values() if one.name != "settings"]
+    own = [one for one in signature(command).parameters.values() if one.name != "settings"]
     flags = [
-        inspect.Parameter(
-            name, inspect.Parameter.KEYWORD_ONLY, default=False if kind.__origin__ is bool else None, annotation=kind
-        )
+        Parameter(name, Parameter.KEYWORD_ONLY, default=False if kind.__origin__ is bool else None, annotation=kind)
         for name, kind in _SETTINGS.items()
     ]
-    wrapper.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
+    wrapper.__signature__ = Signature([*own, *flags])  # type: ignore[attr-defined]
     wrapper.__annotations__ = {one.name: one.annotation for one in (*own, *flags)}
     return wrapper
 
@@ -100,9 +98,7 @@ def run(
     settings: dict[str, Any],
     label_epsilon: LabelEpsilon = None,
     columns: Annotated[list[str] | None, Option(metavar="NAME=C,...", help="Use only these of a party's.")] = None,
-    no_labels: Annotated[
-        list[str] | None, Option("--no-labels", metavar="NAME", help="Ignore a party's labels.")
-    ] = None,
+    no_labels: Annotated[list[str] | None, Option(metavar="NAME", help="Ignore a party's labels.")] = None,
     party_model: OwnModels = None,
     encoding: Encoding = None,
     resume: Resume = False,
@@ -151,9 +147,8 @@ def serve(
 ) -> None:
     """Coordinate parties on other machines, and print the line that each joins with."""
     where: dict[str, Any] = {"listen": listen, "advertise": advertise, "timeout": timeout}
-    with federate.serve(
-        parties or (), out=out, resume=resume, predict=predict, to=to, **where, **settings
-    ) as coordinator:
+    coordinator = federate.serve(parties or (), out=out, resume=resume, predict=predict, to=to, **where, **settings)
+    with coordinator:
         say("Give each party its own line:")
         for name, invite in coordinator.invites.items():
             if invites:

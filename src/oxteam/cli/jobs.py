@@ -48,9 +48,8 @@ def submit(
     whole = launch in (LaunchMode.training, LaunchMode.growing) and not cores and not gpus
     if launch is LaunchMode.growing and not whole:
         launch = LaunchMode.training
-    request = ResourceRequest(
-        nodes or 1, None if whole else cores or max(1, gpus), parse_size(memory) or 0, gpus, parse_duration(limit)
-    )
+    cores = None if whole else cores or max(1, gpus)
+    request = ResourceRequest(nodes or 1, cores, parse_size(memory) or 0, gpus, parse_duration(limit))
     spec = JobSpec(command, [], request, launch, priority=priority, retries=retries, name=name[:100])
     job = QueueClient(team).submit(spec, data or [], requirements)
     if job["reason"]:

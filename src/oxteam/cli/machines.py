@@ -33,15 +33,13 @@ def doctor(team: TeamName = None, as_json: AsJson = False) -> None:
     if as_json:
         print(json.dumps(found))
         return
-    print_table(
-        ("machine", "Python", "torch", "cores", "free memory", "free disk", "devices"), [*map(_row, found["machines"])]
-    )
+    rows = [_row(machine) for machine in found["machines"]]
+    print_table(("machine", "Python", "torch", "cores", "free memory", "free disk", "devices"), rows)
     if speeds := {(link["from"], link["to"]): f"{link['megabits']:,.0f}" for link in found["links"]}:
         names = sorted({name for pair in speeds for name in pair})
         print()
-        print_table(
-            ["Mbit/s, from row to column", *names], [[a, *(speeds.get((a, b), "") for b in names)] for a in names]
-        )
+        rows = [[a, *(speeds.get((a, b), "") for b in names)] for a in names]
+        print_table(["Mbit/s, from row to column", *names], rows)
     print(f"\n{count(len(found['findings']), 'problem') if found['findings'] else 'No problem'} found.")
     for finding in found["findings"]:
         print(f"\n{finding['machine']}: {finding['problem']}\n  {finding['cure']}")
@@ -72,9 +70,9 @@ def hire(
     request = batch_systems.BatchRequest(
         system, cores, size, seconds, gpus, queue, account, resources, directive or (), setup or ()
     )
-    invite = (
-        Invite.find(team) if team else TeamAuthority().invite(_BATCH_INVITE_HOURS) if TeamAuthority().exists() else None
-    )
+    invite = Invite.find(team) if team else None
+    if not team and TeamAuthority().exists():
+        invite = TeamAuthority().invite(_BATCH_INVITE_HOURS)
     if invite is None:
         raise UserError("Hired workers need an invite. Run `oxteam invite` on the leader, and give it as --team.")
     if only_print:

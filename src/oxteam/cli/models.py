@@ -53,10 +53,8 @@ def evaluate(
         return
     print(headline(figures))
     print()
-    rows = [
-        (c["name"], c["images"], *(f"{c[key]:.3f}" for key in ("precision", "recall", "f1")))
-        for c in figures["classes"]
-    ]
+    scores = "precision", "recall", "f1"
+    rows = [(each["name"], each["images"], *(f"{each[key]:.3f}" for key in scores)) for each in figures["classes"]]
     print_table(("class", "images", "precision", "recall", "F1"), rows)
 
 

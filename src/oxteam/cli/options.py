@@ -1,11 +1,15 @@
 """What several commands share: their options, finding the team, and plain tables."""
 
+import itertools
+import math
 import os
 import signal
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
 from oxteam.errors import UserError
 from oxteam.report.progress import say
@@ -15,6 +19,11 @@ if TYPE_CHECKING:
     from oxteam.train.core.sync_config import SyncConfig
 
 _UNLIMITED_WIDTH = 1_000_000
+
+
+def choice(metavar: str, text: str, default: object, **settings: Any) -> Any:
+    """An option that is None unless it is given. Its help shows the `default` that then applies."""
+    return Option(metavar=metavar, help=text, show_default=str(default), **settings)
 
 
 def _known_encoding(name: str | None) -> str | None:
@@ -27,12 +36,7 @@ def _known_encoding(name: str | None) -> str | None:
 
 Encoding = Annotated[
     str | None,
-    Option(
-        metavar="NAME",
-        callback=_known_encoding,
-        help="Of tables that are not Unicode, such as cp1250.",
-        show_default="Windows-1252",
-    ),
+    choice("NAME", "Of tables that are not Unicode, such as cp1250.", "Windows-1252", callback=_known_encoding),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Processes = Annotated[int | None, Option(min=1, metavar="N", help="Stay on this machine, with N workers.")]
@@ -40,6 +44,25 @@ Device = Annotated[str | None, Option(metavar="D", help="cpu, cuda, cuda:1 or mp
 TeamName = Annotated[str | None, Option("--team", metavar="TEAM", help="An invite, or a known team's name.")]
 SyncEvery = Annotated[str | None, Option(metavar="N|auto", help="For slow links: average weights every N steps.")]
 Compress = Annotated[str | None, Option(metavar="bf16|int4", help="For slow links: send fewer bits.")]
+RunOut = Annotated[Path, Option(metavar="RUN", help="The folder for the model, its report and its checkpoint.")]
+MaxSteps = Annotated[int | None, choice("N", "Stop after this step; --resume goes on.", "none", min=1)]
+Resume = Annotated[bool, Option("--resume", help="Carry on from the run's checkpoint.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Discard a run that is already in --out.")]
+
+
+def given_choices(context: Context, recipe: Any) -> dict[str, Any]:
+    """The fields of the dataclass `recipe` whose flags were given. Those that are real numbers must be above 0."""
+    given = {field.name: value for field in fields(recipe) if (value := context.params[field.name]) is not None}
+    for name, value in given.items():
+        if isinstance(value, float) and not 0 < value < math.inf:
+            raise UserError(f"--{name.replace('_', '-')} must be a number above 0, not {value}.")
+    return given
+
+
+def unused_run_folder(name: str) -> Path:
+    """The first of runs/NAME, runs/NAME-2 and so on that does not exist."""
+    folders = (Path("runs", f"{name}-{number}" if number > 1 else name) for number in itertools.count(1))
+    return next(folder for folder in folders if not folder.exists())
 
 
 def parse_sync_config(every: str | None, compress: str | None, transport: str | None) -> "SyncConfig":
@@ -47,10 +70,8 @@ def parse_sync_config(every: str | None, compress: str | None, transport: str | 
 
     if every is not None and every != "auto" and not every.isdecimal():
         raise UserError(f"--sync-every must be a whole number or auto, not {every!r}.")
-    steps = int(every) if every and every != "auto" else 1
-    return SyncConfig(
-        "auto" if every == "auto" else steps, None if compress == "none" else compress, transport or "tls"
-    )
+    steps: Any = every if every == "auto" else int(every or 1)
+    return SyncConfig(steps, None if compress == "none" else compress, transport or "tls")
 
 
 def open_team(team: str | None, processes: int | None, device: str | None) -> "Team":

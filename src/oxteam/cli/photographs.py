@@ -1,32 +1,21 @@
 """train, mask and demo."""
 
-import itertools
-import math
 import shlex
 from collections.abc import Mapping
-from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from oxteam.cli.options import (
-    Compress,
-    Device,
-    Encoding,
-    Processes,
-    SyncEvery,
-    TeamName,
-    local_team,
-    open_team,
-    parse_sync_config,
-)
-from oxteam.errors import UserError
+from oxteam.cli import options
+from oxteam.cli.options import choice, local_team
 from oxteam.report.progress import say
 from oxteam.vision.recipe import CACHE_MB, Augment, ClassifierRecipe, ClassWeights, Mask, Tune
 
 app = typer.Typer()
+
+_DEFAULT = ClassifierRecipe()
 
 Images = Annotated[Path, Argument(metavar="IMAGES", help="One folder a class, or any folder with --labels.")]
 Labels = Annotated[Path | None, Option(metavar="TABLE", help="File names and labels, as CSV, TSV or xlsx.")]
@@ -34,72 +23,63 @@ Photos = Annotated[list[Path], Argument(metavar="PATH...", help="Images, or fold
 SkipBad = Annotated[bool | None, Option("--skip-bad", help="Go on without unreadable images and faulty rows.")]
 
 
-def _number(text: str, default: object) -> Any:
-    return Option(min=1, metavar="N", help=text, show_default=str(default))
-
-
 @app.command()
 def train(
     context: typer.Context,
     images: Images,
-    out: Annotated[Path, Option(metavar="RUN", help="The folder for the model, its report and its checkpoint.")],
+    out: options.RunOut,
     labels: Labels = None,
-    encoding: Encoding = None,
-    val: Annotated[Path | None, Option(metavar="TABLE|DIR", help="Validation images.", show_default="15%")] = None,
+    encoding: options.Encoding = None,
+    val: Annotated[Path | None, choice("TABLE|DIR", "Validation images.", "15%")] = None,
     test: Annotated[Path | None, Option(metavar="TABLE|DIR", help="Images to score once, at the end.")] = None,
     folds: Annotated[int | None, Option(min=2, metavar="K", help="Cross-validate, in place of one model.")] = None,
     group_column: Annotated[str | None, Option(metavar="C", help="Keep each of its values within one fold.")] = None,
-    model: Annotated[
-        str | None, Option(metavar="NAME", help="Any timm model.", show_default=ClassifierRecipe.model)
-    ] = None,
+    model: Annotated[str | None, choice("NAME", "Any timm model.", _DEFAULT.model)] = None,
     pretrained: Annotated[
         bool | None, Option("--pretrained/--no-pretrained", help="Start from published weights.", show_default="yes")
     ] = None,
     weights: Annotated[str | None, Option(metavar="FILE", help="Start from a .safetensors or .pth file.")] = None,
     tune: Annotated[Tune | None, Option(help="Which layers learn.", show_default="all")] = None,
     mask: Annotated[Mask | None, Option(help="Black out all but vegetation.", show_default="none")] = None,
-    image_size: Annotated[int | None, _number("Pixels a side.", "the model's own")] = None,
+    image_size: Annotated[int | None, choice("N", "Pixels a side.", "the model's own", min=1)] = None,
     augment: Annotated[
         Augment | None, Option(help="overhead turns and mirrors; upright only mirrors.", show_default="overhead")
     ] = None,
     class_weights: Annotated[
         ClassWeights | None, Option(help="balanced makes rare classes count as much.", show_default="none")
     ] = None,
-    epochs: Annotated[int | None, _number("Passes over the images.", "up to 20; 30 for a head")] = None,
-    patience: Annotated[int | None, _number("Stop after N epochs with no gain.", "off with --epochs")] = None,
-    max_steps: Annotated[int | None, _number("Stop after this step; --resume goes on.", "none")] = None,
-    batch_size: Annotated[int | None, _number("Images a step.", ClassifierRecipe.batch_size)] = None,
-    slice_size: Annotated[
-        int | None, _number("Images that a worker takes at once.", ClassifierRecipe.slice_size)
+    epochs: Annotated[int | None, choice("N", "Passes over the images.", "up to 20; 30 for a head", min=1)] = None,
+    patience: Annotated[
+        int | None, choice("N", "Stop after N epochs with no gain.", "off with --epochs", min=1)
     ] = None,
-    lr: Annotated[float | None, Option(metavar="X", help="Peak learning rate.", show_default="by model")] = None,
-    seed: Annotated[int | None, Option(metavar="N", help="Decides the order and all draws.", show_default="0")] = None,
-    resume: Annotated[bool, Option("--resume", help="Carry on from the run's checkpoint.")] = False,
-    overwrite: Annotated[bool, Option("--overwrite", help="Discard a run that is already in --out.")] = False,
+    max_steps: options.MaxSteps = None,
+    batch_size: Annotated[int | None, choice("N", "Images a step.", _DEFAULT.batch_size, min=1)] = None,
+    slice_size: Annotated[
+        int | None, choice("N", "Images that a worker takes at once.", _DEFAULT.slice_size, min=1)
+    ] = None,
+    lr: Annotated[float | None, choice("X", "Peak learning rate.", "by model")] = None,
+    seed: Annotated[int | None, choice("N", "Decides the order and all draws.", _DEFAULT.seed)] = None,
+    resume: options.Resume = False,
+    overwrite: options.Overwrite = False,
     skip_bad: SkipBad = None,
     cache_mb: Annotated[int, Option(min=0, metavar="N", help="Resized images that each worker keeps.")] = CACHE_MB,
-    sync_every: SyncEvery = None,
-    compress: Compress = None,
+    sync_every: options.SyncEvery = None,
+    compress: options.Compress = None,
     transport: Annotated[str | None, Option(metavar="tls|gloo|nccl", help="gloo and nccl are not encrypted.")] = None,
-    team: TeamName = None,
-    processes: Processes = None,
-    device: Device = None,
+    team: options.TeamName = None,
+    processes: options.Processes = None,
+    device: options.Device = None,
 ) -> None:
     """Train a classifier on a folder of photographs."""
-    if lr is not None and not 0 < lr < math.inf:
-        raise UserError(f"--lr must be a number above 0, not {lr}.")
-    choices = {
-        field.name: value for field in fields(ClassifierRecipe) if (value := context.params[field.name]) is not None
-    }
+    choices = options.given_choices(context, ClassifierRecipe)
 
     from oxteam.vision.data.sources import Sources
     from oxteam.vision.run_setup import ClassifierOptions, prepare
 
-    options = ClassifierOptions(
-        out, resume, overwrite, max_steps, cache_mb, parse_sync_config(sync_every, compress, transport)
-    )
-    setup = prepare(Sources(images, labels, val, test, encoding), choices, options)
-    with open_team(team, processes, device) as chosen:
+    sync_config = options.parse_sync_config(sync_every, compress, transport)
+    run_options = ClassifierOptions(out, resume, overwrite, max_steps, cache_mb, sync_config)
+    setup = prepare(Sources(images, labels, val, test, encoding), choices, run_options)
+    with options.open_team(team, processes, device) as chosen:
         from oxteam.vision import training
 
         _print_outcome(training.train(setup, chosen), out)
@@ -126,14 +106,11 @@ def mask(
 
 
 @app.command()
-def demo(
-    out: Annotated[Path | None, Option(metavar="RUN", help="The run's folder.", show_default="runs/demo")] = None,
-) -> None:
+def demo(out: Annotated[Path | None, choice("RUN", "The run's folder.", "runs/demo")] = None) -> None:
     """Train on handwritten digits with two workers. Downloads nothing."""
     from oxteam.vision.run_setup import ClassifierOptions, prepare
 
-    names = itertools.chain(["demo"], (f"demo-{number}" for number in itertools.count(2)))
-    out = out or next(Path("runs", name) for name in names if not Path("runs", name).exists())
+    out = out or options.unused_run_folder("demo")
     with local_team(2, None) as team:
         from oxteam.vision import training
         from oxteam.vision.data import digits

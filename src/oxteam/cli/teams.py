@@ -11,17 +11,8 @@ import typer
 from typer import Argument, Option
 
 from oxteam import storage
-from oxteam.cli.options import (
-    AsJson,
-    Compress,
-    Device,
-    SyncEvery,
-    TeamName,
-    open_team,
-    parse_sync_config,
-    print_table,
-    stop_on_sigterm,
-)
+from oxteam.cli import options
+from oxteam.cli.options import AsJson, Device, TeamName, choice, print_table, stop_on_sigterm
 from oxteam.errors import size_in_words
 from oxteam.report.progress import say
 from oxteam.team import INVITE_HOURS
@@ -37,10 +28,8 @@ Threads = Annotated[int | None, Option(min=1, metavar="N", help="Be one worker w
 
 @app.command()
 def lead(
-    host: Annotated[
-        str | None, Option(metavar="ADDR", help="The address that others dial.", show_default="found")
-    ] = None,
-    port: Annotated[int | None, Option(metavar="N", help="The first of 32 ports.", show_default="7340")] = None,
+    host: Annotated[str | None, choice("ADDR", "The address that others dial.", "found")] = None,
+    port: Annotated[int | None, choice("N", "The first of 32 ports.", 7340)] = None,
     invite_file: Annotated[Path | None, Option(metavar="FILE", help="Write the invite here too.")] = None,
     name: Name = None,
     threads: Threads = None,
@@ -55,16 +44,9 @@ def lead(
     from oxteam.team.team import Team
 
     stop_on_sigterm()
-    web: dict[str, Any] = {
-        "share_page": share_page,
-        "browsers": not no_browsers,
-        "certificate": certificate,
-        "key": key,
-    }
-    with (
-        suppress(KeyboardInterrupt),
-        Team.lead(host=host, port=port, name=name, threads=threads, device=device, work=not no_work, **web) as team,
-    ):
+    node: dict[str, Any] = {"name": name, "threads": threads, "device": device, "work": not no_work}
+    web: dict[str, Any] = {"share_page": share_page, "certificate": certificate, "key": key}
+    with suppress(KeyboardInterrupt), Team.lead(host=host, port=port, browsers=not no_browsers, **node, **web) as team:
 
         def show_links() -> str | None:
             say(f"Status page: {team.page}")
@@ -153,13 +135,11 @@ def status(team: TeamName = None, as_json: AsJson = False) -> None:
         print(json.dumps(found))
         return
     print(f"team {found['team']}, led at {found['leader']}\n")
-    print_table(
-        ("worker", "machine", "device", "threads", "memory", "system"),
-        [
-            (w["name"], w["machine"], w["device"] or "auto", w["threads"], size_in_words(w["memory"]), w["system"])
-            for w in found["workers"]
-        ],
-    )
+    rows = [
+        (w["name"], w["machine"], w["device"] or "auto", w["threads"], size_in_words(w["memory"]), w["system"])
+        for w in found["workers"]
+    ]
+    print_table(("worker", "machine", "device", "threads", "memory", "system"), rows)
 
 
 @app.command()
@@ -168,17 +148,17 @@ def plan(
     image_size: Annotated[int | None, Option(min=1, metavar="N", show_default="the model's own")] = None,
     batch_size: Annotated[int, Option(min=1, metavar="N")] = ClassifierRecipe.batch_size,
     slice_size: Annotated[int, Option(min=1, metavar="N")] = ClassifierRecipe.slice_size,
-    sync_every: SyncEvery = None,
-    compress: Compress = None,
+    sync_every: options.SyncEvery = None,
+    compress: options.Compress = None,
     team: TeamName = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure a team, and forecast how fast it would train a model."""
-    sync_config = parse_sync_config(sync_every, compress, None)
+    sync_config = options.parse_sync_config(sync_every, compress, None)
     recipe = ClassifierRecipe(
         model, pretrained=False, image_size=image_size, batch_size=batch_size, slice_size=slice_size
     )
-    with open_team(team, None, None) as chosen:
+    with options.open_team(team, None, None) as chosen:
         from oxteam.vision.plan import plan_training
 
         outline = plan_training(recipe, sync_config, chosen)
@@ -189,22 +169,17 @@ def plan(
 
 
 def _print_plan(outline: dict[str, Any]) -> None:
-    speed = outline["samples_per_second"]
-    print(
-        f"{speed:,.1f} images/s, {outline['step_seconds']:.2f} s a step. The bottleneck is {outline['bottleneck']}.\n"
-    )
-    print_table(
-        ("worker", "images a step", "images/s alone", "images/s that it adds", "link, Mbit/s"),
-        [
-            (w["name"], w["samples"], f"{w['alone']:,.1f}", f"{w['adds']:,.1f}", f"{w['link_megabits'] or 0:,.0f}")
-            for w in outline["workers"]
-        ],
-    )
+    speed, step = outline["samples_per_second"], outline["step_seconds"]
+    print(f"{speed:,.1f} images/s, {step:.2f} s a step. The bottleneck is {outline['bottleneck']}.\n")
+    rows = [
+        (w["name"], w["samples"], f"{w['alone']:,.1f}", f"{w['adds']:,.1f}", f"{w['link_megabits'] or 0:,.0f}")
+        for w in outline["workers"]
+    ]
+    print_table(("worker", "images a step", "images/s alone", "images/s that it adds", "link, Mbit/s"), rows)
     for worker in outline["workers"]:
         if worker["left_out"]:
             print(f"{worker['name']} is left out: {worker['left_out']}.")
     print()
     changes = [(each["change"], each["samples_per_second"]) for each in outline["what_if"]]
-    print_table(
-        ("with", "images/s", "gain"), [(name, f"{new:,.1f}", f"{new / speed - 1:+.0%}") for name, new in changes]
-    )
+    gains = [(name, f"{new:,.1f}", f"{new / speed - 1:+.0%}") for name, new in changes]
+    print_table(("with", "images/s", "gain"), gains)

@@ -1,68 +1,55 @@
 """tracks train and tracks score."""
 
 import json
-import math
 from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from oxteam.cli.options import AsJson, Device, Encoding, Processes, TeamName, open_team
+from oxteam.cli import options
+from oxteam.cli.options import AsJson, Device, Encoding, Processes, TeamName, choice, open_team
 from oxteam.errors import UserError, count
 from oxteam.graphs.recipe import TrackingRecipe
 
 app = typer.Typer(no_args_is_help=True, help="Find particles' tracks with a graph network.")
 
+_DEFAULT = TrackingRecipe()
+
 Data = Annotated[list[Path], Argument(metavar="DATA...", help="TrackML events, HEP.TrkX graphs, or folders of them.")]
-
-
-def _choice(metavar: str, text: str, default: object, **limits: Any) -> Any:
-    return Option(metavar=metavar, help=text, show_default=str(default), **limits)
 
 
 @app.command()
 def train(
     context: typer.Context,
     data: Data,
-    out: Annotated[Path, Option(metavar="RUN", help="The folder for the model, its report and its checkpoint.")],
-    val: Annotated[list[Path] | None, _choice("DATA", "Validation data; may be repeated.", "the last eighth")] = None,
-    epochs: Annotated[int | None, _choice("N", "Passes over the graphs.", TrackingRecipe.epochs, min=1)] = None,
-    max_steps: Annotated[int | None, _choice("N", "Stop after this step; --resume goes on.", "none", min=1)] = None,
-    batch_size: Annotated[int | None, _choice("N", "Graphs a step.", TrackingRecipe.batch_size, min=1)] = None,
-    lr: Annotated[float | None, _choice("X", "Peak learning rate.", TrackingRecipe.lr)] = None,
-    seed: Annotated[int | None, _choice("N", "Decides the first weights and the order.", TrackingRecipe.seed)] = None,
-    phi_slope: Annotated[
-        float | None, _choice("X", "Most that an edge turns, in rad/mm.", TrackingRecipe.phi_slope)
-    ] = None,
-    z0: Annotated[
-        float | None, _choice("MM", "Furthest along the beam that an edge may point.", TrackingRecipe.z0)
-    ] = None,
-    sectors: Annotated[int | None, _choice("N", "Wedges in phi.", TrackingRecipe.sectors, min=1, max=4096)] = None,
+    out: options.RunOut,
+    val: Annotated[list[Path] | None, choice("DATA", "Validation data; may be repeated.", "the last eighth")] = None,
+    epochs: Annotated[int | None, choice("N", "Passes over the graphs.", _DEFAULT.epochs, min=1)] = None,
+    max_steps: options.MaxSteps = None,
+    batch_size: Annotated[int | None, choice("N", "Graphs a step.", _DEFAULT.batch_size, min=1)] = None,
+    lr: Annotated[float | None, choice("X", "Peak learning rate.", _DEFAULT.lr)] = None,
+    seed: Annotated[int | None, choice("N", "Decides the first weights and the order.", _DEFAULT.seed)] = None,
+    phi_slope: Annotated[float | None, choice("X", "Most that an edge turns, in rad/mm.", _DEFAULT.phi_slope)] = None,
+    z0: Annotated[float | None, choice("MM", "Furthest along the beam that an edge may point.", _DEFAULT.z0)] = None,
+    sectors: Annotated[int | None, choice("N", "Wedges in phi.", _DEFAULT.sectors, min=1, max=4096)] = None,
     recompute: Annotated[bool, Option("--recompute", help="Always trade time for memory.")] = False,
-    resume: Annotated[bool, Option("--resume", help="Carry on from the run's checkpoint.")] = False,
-    overwrite: Annotated[bool, Option("--overwrite", help="Discard a run that is already in --out.")] = False,
+    resume: options.Resume = False,
+    overwrite: options.Overwrite = False,
     encoding: Encoding = None,
     team: TeamName = None,
     processes: Processes = None,
     device: Device = None,
 ) -> None:
     """Train the network to tell which edges join hits of one particle."""
-    for flag, value in (("--lr", lr), ("--phi-slope", phi_slope), ("--z0", z0)):
-        if value is not None and not 0 < value < math.inf:
-            raise UserError(f"{flag} must be a number above 0, not {value}.")
-    choices = {
-        field.name: value for field in fields(TrackingRecipe) if (value := context.params[field.name]) is not None
-    }
+    choices = options.given_choices(context, TrackingRecipe)
 
     from oxteam.graphs.run_setup import TrackingOptions, prepare
 
-    setup = prepare(
-        data, val or [], choices, TrackingOptions(out, resume, overwrite, max_steps, recompute or None), encoding
-    )
+    run_options = TrackingOptions(out, resume, overwrite, max_steps, recompute or None)
+    setup = prepare(data, val or [], choices, run_options, encoding)
     with open_team(team, processes, device) as chosen:
         from oxteam.graphs import training
 

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from distributed.utils import open_port
 from filelock import FileLock, Timeout
 
 from oxteam import storage, tls
@@ -55,7 +56,7 @@ def lead(
     last = authority.read() if authority.exists() else {}
     own = addresses.own_addresses()
     host = _bindable(host or (last["host"] if last.get("host") in own else own[0]), own)
-    port = last.get("port", addresses.DEFAULT_PORT) if port is None else port or _free_port(host)
+    port = last.get("port", addresses.DEFAULT_PORT) if port is None else port or open_port(host)
     if not 0 < port <= 65536 - addresses.PORTS // 4:
         raise UserError(f"The port must be from 1 to {65536 - addresses.PORTS // 4}, not {port}.")
     name = check_name(name or last.get("name") or credentials.machine_name())
@@ -67,7 +68,7 @@ def lead(
     dispatcher = Dispatcher(authority.folder, scheduler.workers)
     cleanup.callback(dispatcher.lifecycle.store.close)
     gateway: plugin.PagePlugin | None = pkgutil.resolve_name(plugin.BROWSERS)() if web.admit_browsers else None
-    scheduler.services = {**dispatcher.services(), **(gateway.services if gateway else {})}
+    scheduler.services |= {**dispatcher.services(), **(gateway.services if gateway else {})}
     scheduler.on_change = dispatcher.review_soon
     loop = BackgroundLoop("oxteam-leader")
     cleanup.callback(loop.close)
@@ -133,8 +134,3 @@ def _bindable(host: str, own: list[str]) -> str:
         if (address := trial.getsockname()[0]) != "0.0.0.0":
             return str(address)
     raise UserError(f"--host must be one IPv4 address of this machine, which others will dial: {some(own)}.")
-
-
-def _free_port(host: str) -> int:
-    with socket.create_server((host, 0)) as trial:
-        return int(trial.getsockname()[1])

@@ -7,7 +7,6 @@ import asyncio
 import itertools
 import json
 import struct
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -16,7 +15,7 @@ from tornado.websocket import WebSocketClosedError, WebSocketHandler
 from oxteam.errors import UserError
 from oxteam.kernels.gpu.device import MOST_RESULT_BYTES
 from oxteam.team.net.pending import PendingRequests
-from oxteam.team.net.rpc import RpcMessage
+from oxteam.team.net.rpc import LongPoll, RpcMessage
 from oxteam.team.page.plugin import PagePlugin
 from oxteam.team.page.server import has_token
 from oxteam.timeouts import TIMEOUTS
@@ -26,42 +25,26 @@ _MOST_TEXT = 2**20
 _TICKET = struct.Struct("<I")
 
 
-def open_gateway() -> PagePlugin:
-    gateway = _Gateway()
-    return PagePlugin(
-        package=str(__package__),
-        services={"browsers": gateway.listing, "browser_run": gateway.run, "browser_note": gateway.note},
-        handlers={"work": (_Socket, {"gateway": gateway})},
-        settings={
-            "websocket_max_message_size": MOST_RESULT_BYTES + 1024,
-            "websocket_ping_interval": TIMEOUTS.browser_ping,
-            "websocket_ping_timeout": TIMEOUTS.browser_ping,
-        },
-        list_clients=gateway.shown,
-    )
-
-
-class _Gateway:
+class Gateway(PagePlugin):
     """Lives on the leader's event loop."""
 
     def __init__(self) -> None:
         self.sockets: set[_Socket] = set()
         self.numbers = itertools.count(1)
-        self._changed = asyncio.Event()
+        self.polls = LongPoll()
+        self.package, self.handlers = str(__package__), {"work": (_Socket, {"gateway": self})}
+        self.services = {"browsers": self.listing, "browser_run": self.run, "browser_note": self.note}
+        self.settings = {
+            "websocket_max_message_size": MOST_RESULT_BYTES + 1024,
+            "websocket_ping_interval": TIMEOUTS.browser_ping,
+            "websocket_ping_timeout": TIMEOUTS.browser_ping,
+        }
 
-    def notify(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
-
-    def shown(self) -> list[dict[str, Any]]:
+    def list_clients(self) -> list[dict[str, Any]]:
         return [{"name": name, "address": s.request.remote_ip, "tiles": s.tiles} for name, s in self._ready().items()]
 
     async def listing(self, call: RpcMessage) -> RpcMessage:
-        if sorted(self._ready()) == call.body:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(TIMEOUTS.long_poll):
-                    await self._changed.wait()
-        return RpcMessage({name: socket.limits for name, socket in self._ready().items()})
+        return await self.polls.answer(lambda: {name: s.limits for name, s in self._ready().items()}, call.body)
 
     async def note(self, call: RpcMessage) -> None:
         with suppress(KeyError, WebSocketClosedError):
@@ -79,20 +62,19 @@ class _Gateway:
     def _ready(self, only: str | None = None) -> dict[str, "_Socket"]:
         """The browsers that can compute. Checking a token reads a file, so a tile checks `only` its own browser's."""
         checked = [socket for socket in self.sockets if only in (None, socket.name)]
-        for socket in [socket for socket in checked if not socket.is_admitted()]:  # after a revocation
+        for socket in [socket for socket in checked if not has_token(socket)]:  # after a revocation
             socket.stop()
         return {socket.name: socket for socket in sorted(self.sockets, key=lambda s: s.name) if socket.limits}
 
 
 class _Socket(WebSocketHandler):
-    def initialize(self, gateway: _Gateway) -> None:
+    def initialize(self, gateway: Gateway) -> None:
         self.limits: dict[str, int] | None = None
         self.name, self.tiles = "", 0
-        self.is_admitted: Callable[[], bool] = lambda: has_token(self)
         self._gateway, self._requests = gateway, PendingRequests[RpcMessage]()
 
     def prepare(self) -> None:
-        if not self.is_admitted():
+        if not has_token(self):
             self.send_error(403)
         elif len(self._gateway.sockets) >= MOST_BROWSERS:
             self.send_error(503)
@@ -131,7 +113,7 @@ class _Socket(WebSocketHandler):
     def on_close(self) -> None:
         self._gateway.sockets.discard(self)
         self._requests.close(WebSocketClosedError)
-        self._gateway.notify()
+        self._gateway.polls.notify()
 
     def stop(self) -> None:
         self.close(1008)
@@ -142,7 +124,7 @@ class _Socket(WebSocketHandler):
             bounds = {"buffer_bytes": 2**31 - 4, "storage_buffers": 64}
             self.limits = {name: min(max(int(fields["limits"][name]), 1), most) for name, most in bounds.items()}
             self.write_message({"name": self.name})
-            self._gateway.notify()
+            self._gateway.polls.notify()
         elif "lacking" in fields:
             lacking = [str(digest)[:64] for digest in fields["lacking"]]
             self._requests.resolve(fields["ticket"], RpcMessage({"lacking": lacking}))

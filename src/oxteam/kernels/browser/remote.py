@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from oxteam.errors import UserError
 from oxteam.kernels.call import StopFlag
 from oxteam.kernels.distributed import blocks
-from oxteam.kernels.distributed.device import Device, LocalDevice
+from oxteam.kernels.distributed.device import LocalDevice
 from oxteam.kernels.distributed.worker_proxy import WorkerLost
 from oxteam.kernels.faults import Declined
 from oxteam.kernels.gpu.device import Dispatch
@@ -30,48 +30,40 @@ class Browsers:
     def __init__(self, cluster: Cluster, loop: BackgroundLoop, on_change: Callable[[], None]) -> None:
         self.is_listed = False
         self._cluster, self._loop, self._on_change = cluster, loop, on_change
-        self._devices: dict[str, BrowserDevice] = {}
+        self.devices: dict[str, BrowserDevice] = {}
         loop.submit(self._follow())
-
-    def devices(self) -> list[Device]:
-        return list(self._devices.values())
 
     async def _follow(self) -> None:
         await asyncio.to_thread(self._cluster.workers)  # by then the leader's address is known
+        present = None
         with closing(self._cluster.rpc_client()) as rpc:
             while True:
                 try:
-                    present = (await rpc.call("browsers", sorted(self._devices) if self.is_listed else None)).body
+                    present = (await rpc.call("browsers", present)).body
                 except (OSError, UserError, KeyError):  # the leader is lost, or admits no browsers
                     present = None
-                before, self.is_listed = self._devices, True
-                self._devices = {
-                    name: before.get(name) or BrowserDevice(BrowserGpu(name, limits, self._cluster, self._loop))
+                before, self.is_listed = self.devices, True
+                self.devices = {
+                    name: before.get(name) or BrowserDevice(name, limits, self._cluster, self._loop)
                     for name, limits in (present or {}).items()
                 }
-                for name in before.keys() - self._devices.keys():
-                    before[name].gpu.rpc.close()
+                for name in before.keys() - self.devices.keys():
+                    before[name].rpc.close()
                 self._on_change()
                 await asyncio.sleep(_RETRY_SECONDS if present is None else 0)
 
 
 class BrowserDevice(LocalDevice):
+    """Its shaders are written here, and it is the `Gpu` that its own engine runs them on."""
+
     latency = 0.01
     is_remote = True
 
-    def __init__(self, gpu: "BrowserGpu") -> None:
-        super().__init__(gpu.name, GpuEngine(gpu), True)
-        self.gpu = gpu
-
-    def show_reason(self, reason: str) -> None:
-        self.gpu.show(reason)
-
-
-class BrowserGpu:
     def __init__(self, name: str, limits: dict[str, int], cluster: Cluster, loop: BackgroundLoop) -> None:
-        self.name, self.rpc, self._cluster, self._loop = name, cluster.rpc_client(), cluster, loop
+        self.rpc, self._cluster, self._loop = cluster.rpc_client(), cluster, loop
         self.buffer_bytes, self.storage_buffers = limits["buffer_bytes"], limits["storage_buffers"]
         self._shown = ""
+        super().__init__(name, GpuEngine(self), on_gpu=True)
 
     def upload(self, array: NDArray[Any], rows: Sequence[range]) -> list[tuple[str, memoryview]]:
         """Nothing is sent until the browser says that it lacks it."""
@@ -93,13 +85,13 @@ class BrowserGpu:
             lacking = list(known.keys() & answer.body["lacking"])
         raise Declined("keeps losing the arrays that it is sent")
 
-    def show(self, text: str) -> None:
+    def show_reason(self, reason: str) -> None:
         async def tell() -> None:
             with closing(self._cluster.rpc_client()) as rpc, suppress(OSError):
-                await rpc.call("browser_note", {"name": self.name, "text": text})
+                await rpc.call("browser_note", {"name": self.name, "text": reason})
 
-        if text != self._shown:
-            self._shown = text
+        if reason != self._shown:
+            self._shown = reason
             self._loop.submit(tell())
 
     def _call(self, request: dict[str, Any], pieces: list[bytes], stop: StopFlag) -> RpcMessage:

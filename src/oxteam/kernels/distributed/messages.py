@@ -17,11 +17,6 @@ class ArraySpec:
 
 
 @dataclass(frozen=True)
-class Configure:
-    threads: int
-
-
-@dataclass(frozen=True)
 class OpenGpu:
     """Answered with whether it is hardware."""
 

@@ -48,6 +48,7 @@ class DevicePool:
         self._cluster, self._machine = cluster, machine
         self._executors = ExecutorPool(cluster, f"{__package__}.worker:serve", (), say)
         self._executors.services["block"] = self._block
+        self.tell_once = self._executors.tell_once
         self._network = Network(cluster.security, lambda link, message: self.peers.handle(link, message))  # type: ignore[arg-type]
         self.peers = PeerFetcher(self._network)
         self._browsers = Browsers(cluster, self._network.loop, self._notify) if machine else None
@@ -100,9 +101,12 @@ class DevicePool:
                     number = int((grant.device or "").partition(":")[2] or 0)
                     entry.is_hardware = entry.proxy.request(partial(m.OpenGpu, number=number))
                     entry.is_hardware.add_done_callback(lambda _: self._notify())
-                if is_usable(entry.is_hardware, backend):
+                is_open = entry.is_hardware.done() and not entry.is_hardware.exception()
+                # A software GPU is slower than the cores that it runs on, and so is used only on request.
+                if is_open and (entry.is_hardware.result() or backend == "webgpu"):
                     found.append(entry.gpu)
-        return found + (self._browsers.devices() if self._browsers and self.is_open and backend != "cpu" else [])
+        found += self._browsers.devices.values() if self._browsers and self.is_open and backend != "cpu" else []
+        return found
 
     def report_unreachable(self, address: str) -> None:
         """The driver cannot fetch rows from that executor, which therefore counts as lost."""
@@ -111,9 +115,6 @@ class DevicePool:
                 entry.proxy.is_alive = False
         self._unreachable.append(address)
         self._executors.wake()
-
-    def tell_once(self, text: str) -> None:
-        self._executors.tell_once(text)
 
     def _block(self, digest: str) -> bytes:
         for served_blocks in list(self._calls.values()):
@@ -174,7 +175,7 @@ class DevicePool:
                 self._entries[executor].proxy.requests.resolve(message.ticket, message.value, message.error)
             case Arrived():
                 worker, proxy = executor.worker, WorkerProxy(executor)
-                executor.send(m.Configure(worker.threads_among(len(self._executors.executors))))
+                executor.send(worker.threads_among(len(self._executors.executors)))
                 cpu = ExecutorDevice(worker.name, proxy, on_gpu=False)
                 gpu = ExecutorDevice(f"{worker.name} (GPU)", proxy, on_gpu=True)
                 if self._executors.is_local:
@@ -196,8 +197,3 @@ class DevicePool:
         if entry:
             entry.proxy.lose(reason)
         self._notify()
-
-
-def is_usable(is_hardware: Future[bool], backend: str) -> bool:
-    """A software GPU is slower than the cores that it runs on, and so is used only on request."""
-    return is_hardware.done() and not is_hardware.exception() and (is_hardware.result() or backend == "webgpu")

@@ -32,7 +32,7 @@ _program_of = lru_cache(maxsize=64)(pickle.loads)
 
 
 def serve(context: ExecutorContext) -> None:
-    worker = _Worker(context, context.inbox.get().threads)
+    worker = _Worker(context, threads=context.inbox.get())
     while True:
         worker.handle(context.inbox.get())
 

@@ -3,13 +3,12 @@
 import asyncio
 import math
 import threading
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
-from contextlib import ExitStack, aclosing, asynccontextmanager, contextmanager, suppress
+from contextlib import ExitStack, aclosing, closing, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from distributed.comm import Comm
 from distributed.core import send_recv
 
 from oxteam import tls
@@ -100,7 +99,7 @@ class Cluster:
     def report_step(self, step: Mapping[str, Any]) -> None:
         """Show a training's step on the status page."""
         if lease := self._lease:
-            lease[0].report_step(step)
+            lease[0].steps.append(step)
 
     def _notify_changed(self) -> None:
         with self._changed:
@@ -116,8 +115,11 @@ class Cluster:
 
     async def _call(self, worker: WorkerInfo, seconds: float, op: str, **arguments: Any) -> Any:
         async def call() -> Any:
-            async with _connected(worker.address, self.security) as comm:
+            comm = await self.security.connect(worker.address)
+            try:
                 return await send_recv(comm, op=op, **arguments)
+            finally:
+                comm.abort()
 
         calling = asyncio.ensure_future(call())
         try:
@@ -144,20 +146,9 @@ class Cluster:
 
 async def follow_workers(scheduler: str, security: TeamSecurity) -> AsyncGenerator[list[WorkerInfo], None]:
     """Yield the workers at each change and every few seconds, applying revocations. OSError: the leader is lost."""
-    async with _connected(scheduler, security) as comm:
-        version = -1
+    with closing(RpcClient(lambda: scheduler, security)) as rpc:
+        answer = None
         while True:
-            async with asyncio.timeout(TIMEOUTS.long_poll + TIMEOUTS.connect):
-                answer = await send_recv(comm, op="oxteam_workers", known=version)
-            version = answer["version"]
+            answer = (await rpc.call("workers", answer)).body
             security.guard.revoke(answer["revoked"])
             yield [WorkerInfo(**worker) for worker in answer["workers"]]
-
-
-@asynccontextmanager
-async def _connected(address: str, security: TeamSecurity) -> AsyncIterator[Comm]:
-    comm = await security.connect(address)
-    try:
-        yield comm
-    finally:
-        comm.abort()

@@ -21,15 +21,11 @@ class Lease:
     def __init__(self, rpc: RpcClient, machine: str, on_change: Callable[[], None]) -> None:
         self._rpc, self._on_change = rpc, on_change
         self._lessee = {"id": uuid.uuid4().hex, "machine": machine, "job": os.environ.get(JOB_VARIABLE)}
-        self._steps: deque[Mapping[str, Any]] = deque(maxlen=2000)
+        self.steps: deque[Mapping[str, Any]] = deque(maxlen=2000)  # for the status page, sent with the next renewal
         self._released = False
         self._renewal: asyncio.Task[None] | None = None
         self.answered = False  # the leader has answered, or was found unreachable
         self.grants: dict[str, Any] | None = None  # by worker; None until the leader has answered
-
-    def report_step(self, step: Mapping[str, Any]) -> None:
-        """For the status page. Does not block."""
-        self._steps.append(step)
 
     def release(self) -> None:
         """On the loop that runs `renew_until_released`, which then ends."""
@@ -54,4 +50,4 @@ class Lease:
         self._on_change()
 
     def _report(self) -> dict[str, Any]:
-        return self._lessee | {"grants": self.grants, "steps": [self._steps.popleft() for _ in range(len(self._steps))]}
+        return self._lessee | {"grants": self.grants, "steps": [self.steps.popleft() for _ in range(len(self.steps))]}

@@ -11,7 +11,7 @@ from distributed import Scheduler, SchedulerPlugin
 
 from oxteam.team.net.addresses import on_first_free
 from oxteam.team.net.dask_tls import DASK_SETTINGS, UNUSED_HTTP_PORT, TeamSecurity
-from oxteam.team.net.rpc import Service, handler_for
+from oxteam.team.net.rpc import LongPoll, Service, handler_for
 from oxteam.timeouts import TIMEOUTS
 
 
@@ -43,10 +43,9 @@ class TeamScheduler(SchedulerPlugin):
     def __init__(self, security: TeamSecurity) -> None:
         self._security = security
         self._scheduler: Any = None
-        self._version = 0
-        self.services: dict[str, Service] = {}
+        self._polls = LongPoll()
+        self.services: dict[str, Service] = {"workers": lambda call: self._polls.answer(self._listing, call.body)}
         self.on_change: Callable[[], None] = lambda: None
-        self._changed = asyncio.Event()
 
     async def open(self, host: str, ports: Sequence[int], evict_silent: bool) -> str:
         """Returns the scheduler's address."""
@@ -63,7 +62,6 @@ class TeamScheduler(SchedulerPlugin):
                     worker_ttl=TIMEOUTS.worker_silence if evict_silent else 1e8,
                     plugins=[self],
                 )
-            scheduler.handlers["oxteam_workers"] = self._list_workers
             scheduler.handlers["oxteam"] = handler_for(self.services)
             try:
                 await scheduler.start()
@@ -100,16 +98,8 @@ class TeamScheduler(SchedulerPlugin):
         self._notify_changed()
 
     def _notify_changed(self) -> None:
-        self._version += 1
-        self._changed.set()
-        self._changed = asyncio.Event()
+        self._polls.notify()
         self.on_change()
 
-    async def _list_workers(self, known: int) -> dict[str, Any]:
-        """A long poll: waits for a version other than `known`, but always answers in time to show that it lives."""
-        if known == self._version:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(TIMEOUTS.long_poll):
-                    await self._changed.wait()
-        workers = [vars(worker) for worker in self.workers()]
-        return {"version": self._version, "workers": workers, "revoked": list(self._security.guard.revoked)}
+    def _listing(self) -> dict[str, Any]:
+        return {"workers": [vars(worker) for worker in self.workers()], "revoked": sorted(self._security.guard.revoked)}

@@ -19,7 +19,7 @@ from oxteam.team.jobs.leases import LeaseTable
 from oxteam.team.jobs.lifecycle import JobLifecycle
 from oxteam.team.jobs.records import JobRecord, JobSpec, ListingHashes, Resources
 from oxteam.team.jobs.store import JobStore
-from oxteam.team.net.rpc import RpcMessage, Service
+from oxteam.team.net.rpc import LongPoll, RpcMessage, Service
 from oxteam.team.transfer.blob_store import BlobStore, digest_of
 from oxteam.timeouts import TIMEOUTS
 
@@ -48,7 +48,7 @@ class Dispatcher:
         self.machines = {part.machine: Machine() for job in self.lifecycle.running() for part in job.parts}
         self._files = BlobStore(storage.private_folder(folder / "files"))
         self._waits: dict[int, str] = {}
-        self._changed = asyncio.Event()
+        self._polls = LongPoll()
 
     def services(self) -> dict[str, Service]:
         verbs = "assignments report lease release submit jobs cancel output written lacking put get"
@@ -85,8 +85,7 @@ class Dispatcher:
         free = {name: placement.free_on(name, capacity, uses) for name, capacity in capacities.items()}
         workers = [worker for worker in self.workers() if worker.machine not in away]
         self.leases.grant(workers, free, decision.reserved.keys(), self.lifecycle.unfinished)
-        self._changed.set()
-        self._changed = asyncio.Event()
+        self._polls.notify()
 
     def shown_jobs(self, latest_finished: int = -1) -> list[dict[str, Any]]:
         jobs = [*self.lifecycle.unfinished.values(), *self.lifecycle.store.finished(latest_finished)]
@@ -99,14 +98,6 @@ class Dispatcher:
     def uses(self) -> list[placement.Usage]:
         return [*self.leases.uses(), *self.lifecycle.uses()]
 
-    async def _once_changed(self, read: Callable[[], Any], known: Any, seconds: float | None = None) -> RpcMessage:
-        """A long poll: answers with `read()` once that differs from `known`, or the time is up."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds or TIMEOUTS.long_poll):
-                while json.loads(json.dumps(read())) == known:
-                    await self._changed.wait()
-        return RpcMessage(read())
-
     async def _assignments(self, call: RpcMessage) -> RpcMessage:
         name, agent = call.body["machine"], call.body["agent"]
         before = self.machines.get(name)
@@ -116,7 +107,7 @@ class Dispatcher:
         self.machines[name] = machine
         if before is None or not before.is_here or (before.agent, before.away) != (agent, machine.away):
             self.review()
-        return await self._once_changed(lambda: self.lifecycle.assignments(name, agent), call.body["known"])
+        return await self._polls.answer(lambda: self.lifecycle.assignments(name, agent), call.body["known"])
 
     async def _report(self, call: RpcMessage) -> None:
         report = call.body
@@ -132,7 +123,7 @@ class Dispatcher:
         lessee = self.leases.record_report(call.body, call.comm)
         if is_new:
             self.review()
-        return await self._once_changed(lessee.granted, call.body["grants"], TIMEOUTS.queue_tick)
+        return await self._polls.answer(lessee.granted, call.body["grants"], TIMEOUTS.queue_tick)
 
     async def _release(self, call: RpcMessage) -> None:
         self.leases.record_report(call.body, None)
@@ -151,7 +142,7 @@ class Dispatcher:
     async def _cancel(self, call: RpcMessage) -> RpcMessage:
         self.lifecycle.cancel(call.body)
         self.review()
-        return await self._once_changed(lambda: self.lifecycle.job(call.body).state, "running")
+        return await self._polls.answer(lambda: self.lifecycle.job(call.body).state, "running")
 
     async def _output(self, call: RpcMessage) -> RpcMessage:
         job = self.lifecycle.job(call.body["job"])

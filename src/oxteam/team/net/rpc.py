@@ -28,6 +28,25 @@ class RpcMessage:
 Service = Callable[[RpcMessage], Awaitable[RpcMessage | None]]
 
 
+class LongPoll:
+    """Holds calls on the leader's event loop until there is news for them."""
+
+    def __init__(self) -> None:
+        self._changed = asyncio.Event()
+
+    def notify(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def answer(self, read: Callable[[], Any], known: Any, seconds: float | None = None) -> RpcMessage:
+        """With `read()`, once that differs from `known`. Without news it still answers, to show that it lives."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds or TIMEOUTS.long_poll):
+                while json.loads(json.dumps(read())) == known:
+                    await self._changed.wait()
+        return RpcMessage(read())
+
+
 def handler_for(services: Mapping[str, Service]) -> Callable[..., Awaitable[dict[str, Any]]]:
     async def handle(comm: Comm, verb: str, body: str, pieces: Sequence[bytes]) -> dict[str, Any]:
         try:

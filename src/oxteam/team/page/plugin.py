@@ -1,26 +1,25 @@
 """How a higher layer adds a web page to the leader, for clients that are not members: the browsers' gateway."""
 
 import ssl
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from cryptography import x509
 
 from oxteam.errors import UserError
 from oxteam.team.net.rpc import Service
 
-BROWSERS = "oxteam.kernels.browser.gateway:open_gateway"
+BROWSERS = "oxteam.kernels.browser.gateway:Gateway"
 
 
-@dataclass(frozen=True)
-class PagePlugin:
+class PagePlugin(Protocol):
     package: str  # that has its page's files
     services: Mapping[str, Service]  # for members
     handlers: Mapping[str, tuple[Any, dict[str, Any]]]  # Tornado's, by their names after the token
     settings: Mapping[str, Any]
-    list_clients: Callable[[], list[dict[str, Any]]]  # for the status page
+
+    def list_clients(self) -> list[dict[str, Any]]: ...  # for the status page
 
 
 def own_certificate(certificate: Path, key: Path | None) -> tuple[ssl.SSLContext, str | None]:

@@ -162,13 +162,17 @@ def test_counted_flops_are_torchs(graph, tuned, own_products, monkeypatch):
 
 def test_jax_gives_the_same_logits_gradients_and_update(graph, expected):
     jax = pytest.importorskip("jax", reason="needs the extra [jax]")
-    from oxteam.bench.jax_backend import adam_step
+    from jax.example_libraries.optimizers import unpack_optimizer_state
+
+    from oxteam.bench.jax_backend import adam_state, adam_step
     from oxteam.graphs import jax_network
 
     weights = {name: weight.numpy() for name, weight in network().state_dict().items()}
-    sample, zeros = tuple(part.numpy() for part in (*graph[:2], graph[2].float())), jax.tree.map(np.zeros_like, weights)
-    both = jax.jit(lambda w: (jax_network.logits(w, *sample[:2]), adam_step((0.0, w, zeros, zeros), sample, "float32")))
-    logits, (_, moved, means, _) = jax.tree.map(lambda array: torch.tensor(np.array(array)), both(weights))
+    sample = tuple(part.numpy() for part in (*graph[:2], graph[2].float()))
+    both = jax.jit(lambda w: (jax_network.logits(w, *sample[:2]), adam_step((0.0, adam_state(w)), sample, "float32")))
+    logits, (_, after) = jax.tree.map(lambda array: torch.tensor(np.array(array)), both(weights))
+    by_name = unpack_optimizer_state(after)
+    moved, means = ({name: one.subtree[at] for name, one in by_name.items()} for at in (0, 1))
     found = {"logits": logits} | {name: mean / 0.1 for name, mean in means.items()}
     assert_near(found, {name: expected[name] for name in found}, 2e-5)
 

@@ -2,7 +2,7 @@
 
 import platform
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
@@ -20,39 +20,19 @@ from oxteam.team.team import Team, handle_of
 from oxteam.train import TRAINER_IMPORTS
 
 
-@dataclass(frozen=True)
-class _MeasureTask:
-    config: BenchConfig
-    worker: WorkerInfo
-    threads: int
-    every_device: bool
-
-
-@dataclass(frozen=True)
-class _Skipped:
-    text: str
-
-
-class _Finished:
-    pass
-
-
 def serve(context: ExecutorContext) -> None:
     from oxteam.bench import device
 
-    task: _MeasureTask = context.inbox.get()
-    config, worker = task.config, task.worker
+    config, worker, threads, every_device = context.inbox.get()
 
     def announce(text: str) -> None:
         context.send(Notice(f"Measuring {worker.name}, {text}"))
 
-    def note(text: str) -> None:
-        context.send(_Skipped(text))
-
-    device.use_threads(task.threads, config)
-    for found in device.find(worker.device, worker.slot, task.every_device, config, note):
+    note = context.send  # a plain string says what was left out
+    device.use_threads(threads, config)
+    for found in device.find(worker.device, worker.slot, every_device, config, note):
         context.send(device.measure(found, config, announce, note))
-    context.send(_Finished())
+    context.send(None)  # it has finished
     context.inbox.get()
 
 
@@ -110,17 +90,17 @@ def _measure_workers(team: Team, config: BenchConfig) -> tuple[list[dict[str, An
         match message:
             case Arrived():
                 sharing = sum(other.machine == worker.machine for other in granted)
-                executor.send(_MeasureTask(config, worker, worker.threads_among(sharing), every))
+                executor.send((config, worker, worker.threads_among(sharing), every))
             case dict():
                 measured[worker.name].append({"worker": worker.name, "machine": _machine_of(team, worker)} | message)
-            case _Skipped(text):
+            case str(text):
                 notes.append(f"{worker.name}: {text}")
             case Lost(reason):
                 notes.append(f"{worker.name}: it {reason}. It may have run out of memory; try a smaller --size.")
             case Failed():
                 notes.append(f"{worker.name}: {error_of(executor, message)}")
                 pool.stop(executor)
-            case _Finished():
+            case None:
                 pool.stop(executor)
 
     with closing(ExecutorPool(cluster, f"{__name__}:serve", TRAINER_IMPORTS, say)) as pool:

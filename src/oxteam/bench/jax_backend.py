@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.example_libraries import optimizers
 
 from oxteam.bench import workloads
 from oxteam.bench.backend import Step
@@ -15,7 +16,7 @@ from oxteam.bench.config import Size
 from oxteam.bench.timing import Call
 from oxteam.graphs import costs, jax_network
 
-_BETAS, _EPSILON = (0.9, 0.999), 1e-8  # torch's defaults
+adam_state, _adam_update, _weights_of = optimizers.adam(workloads.LR)  # its defaults are torch's
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch uses the same card
 
@@ -26,18 +27,11 @@ def devices(platform: str) -> list[Any]:
     return []
 
 
-def adam_step(state: tuple[Any, Any, Any, Any], sample: tuple[Any, ...], dtype: Any) -> tuple[Any, Any, Any, Any]:
-    """`state` is the steps taken, the weights and Adam's two moments."""
-    taken, weights, means, squares = state
-    gradients, taken = jax.grad(jax_network.loss)(weights, *sample, dtype=dtype), taken + 1
-    means = jax.tree.map(lambda old, new: _BETAS[0] * old + (1 - _BETAS[0]) * new, means, gradients)
-    squares = jax.tree.map(lambda old, new: _BETAS[1] * old + (1 - _BETAS[1]) * new**2, squares, gradients)
-
-    def moved(weight: Any, mean: Any, square: Any) -> Any:
-        scale = jnp.sqrt(square / (1 - _BETAS[1] ** taken)) + _EPSILON
-        return weight - workloads.LR * mean / (1 - _BETAS[0] ** taken) / scale
-
-    return taken, jax.tree.map(moved, weights, means, squares), means, squares
+def adam_step(state: tuple[Any, Any], sample: tuple[Any, ...], dtype: Any) -> tuple[Any, Any]:
+    """`state` is the steps taken, and the weights with Adam's two moments."""
+    taken, before = state
+    gradients = jax.grad(jax_network.loss)(_weights_of(before), *sample, dtype=dtype)
+    return taken + 1, _adam_update(taken, gradients, before)
 
 
 class JaxBackend:
@@ -59,7 +53,7 @@ class JaxBackend:
     def step(self, workload: str, size: Size, half: bool) -> Step:
         work = workloads.make(workload, size)
         weights = {name: weight.numpy() for name, weight in work.model.state_dict().items()}
-        state = self._put((np.float32(0), weights, *(jax.tree.map(np.zeros_like, weights) for _ in range(2))))
+        state = self._put((np.float32(0), adam_state(weights)))
         sample = self._put(tuple(part.numpy() for part in work.sample))
         program = _compiled(partial(adam_step, dtype=self.half if half else "float32"), half, state, sample)
         plan = program.memory_analysis()

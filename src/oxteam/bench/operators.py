@@ -11,22 +11,18 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
 
 from oxteam.bench.timing import Call
 
-PRODUCT, SEGMENT_SUM, GATHER, CONCATENATION, REST = KINDS = (
-    "matrix product",
-    "segment sum",
-    "gather",
-    "concatenation",
-    "the rest",
-)
+GATHER, REST = "gather", "the rest"
 _NAMES = {
-    PRODUCT: ("mm", "addmm", "bmm", "product", "add_cross_product", "convolution", "convolution_backward"),
-    SEGMENT_SUM: ("scatter_add", "index_add", "_embedding_bag", "_embedding_bag_forward_only"),
+    "matrix product": ("mm", "addmm", "bmm", "product", "add_cross_product", "convolution", "convolution_backward"),
+    "segment sum": ("scatter_add", "index_add", "_embedding_bag", "_embedding_bag_forward_only"),
     GATHER: ("gather_add", "index_select", "index", "gather"),
-    CONCATENATION: ("cat", "stack"),
+    "concatenation": ("cat", "stack"),
 }
+KINDS = (*_NAMES, REST)
 _KIND_OF = {name: kind for kind, names in _NAMES.items() for name in names}
 
 
@@ -102,7 +98,9 @@ class _OperatorCounter(TorchDispatchMode):
         result = func(*args, **kwargs)
         self.counts[name]["calls"] += 1
         if not (func.is_view or "empty" in name):
-            flops, moved = _flops(name, args, result), _moved(func, args, kwargs, result)
+            formula = flop_registry.get(func.overloadpacket)  # of matrix products and convolutions alone, as is usual
+            flops = formula(*args, **kwargs, out_val=result) if formula else 0
+            moved = _moved(func, args, kwargs, result)
             operations = flops or max((numbers for numbers, _ in moved), default=0)
             self.counts[name].update(flops=flops, operations=operations, bytes=sum(size for _, size in moved))
         for storage in (tensor.untyped_storage() for tensor in _tensors((args, kwargs, result))):
@@ -115,17 +113,6 @@ class _OperatorCounter(TorchDispatchMode):
 
 def _tensors(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
-
-
-def _flops(name: str, args: Sequence[Any], result: Any) -> int:
-    """Of matrix products and convolutions alone, as is usual."""
-    if name == "convolution":
-        return int(2 * result.numel() * math.prod(args[1].shape[1:]))
-    if name == "convolution_backward":  # as much again for the input's gradient, and for the weight's
-        return int(2 * args[0].numel() * math.prod(args[2].shape[1:]) * sum(args[-1][:2]))
-    if name in ("product", "add_cross_product"):
-        return int(2 * args[1].numel() * args[0].shape[-1])
-    return int(2 * result.numel() * args[-1].shape[-2]) if _KIND_OF.get(name) == PRODUCT else 0
 
 
 def _moved(func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> list[tuple[int, int]]:

@@ -24,11 +24,9 @@ def result_type(x: torch.Tensor) -> torch.dtype:
 
 
 def empty_result(x: torch.Tensor) -> torch.Tensor:
-    if x.dtype == torch.uint8:
-        return torch.empty_like(x, dtype=torch.float32, memory_format=torch.contiguous_format)
-    if x.is_contiguous() or x.movedim(-3, -1).is_contiguous():
+    if x.dtype != torch.uint8 and (x.is_contiguous() or x.movedim(-3, -1).is_contiguous()):
         return torch.empty_like(x)
-    return torch.empty_like(x, memory_format=torch.contiguous_format)
+    return torch.empty_like(x, dtype=result_type(x), memory_format=torch.contiguous_format)
 
 
 def standardise(x: torch.Tensor, mean: Any, std: Any, out: torch.Tensor | None) -> torch.Tensor:

@@ -14,14 +14,11 @@ class GlobalParams:
     def __init__(self, params: Mapping[str, SharedParam], values: Arrays) -> None:
         self._params = params
         self.values = {name: values.get(name, np.zeros(param.size, np.float32)) for name, param in params.items()}
-        self._latest: dict[str, Arrays] = {name: {} for name in params}
-
-    def contribute(self, name: str, party: str, values: Array) -> None:
-        self._latest[name][party] = values
+        self.latest: dict[str, Arrays] = {name: {} for name in params}  # contributions, by parameter and party
 
     def merge(self, whole_round: bool) -> None:
         """Weight each update by its party's share of the rows: of those who took part in a whole round, else of all."""
-        for name, latest in self._latest.items():
+        for name, latest in self.latest.items():
             shares = self._params[name].shares
             if present := sum(shares[party] for party in latest):
                 total = sum(shares[party] * latest[party] for party in shares if party in latest)

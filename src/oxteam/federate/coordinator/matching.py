@@ -14,7 +14,8 @@ Pairs = list[tuple[str, str]]
 
 
 def read_infos(server: FederationServer, parties: tuple[str, ...]) -> dict[str, PartyInfo]:
-    server.wait_for(parties)
+    while missing := [name for name in parties if name not in server.connections]:
+        server.next(missing)
     infos = {}
     for name in parties:
         with validating(name):

@@ -231,7 +231,7 @@ class RoundLoop:
                 if (hint := unpack_hint(reply, param, shared.size)) is not None:
                     self._curvatures[param] = (hint + self._curvatures.get(param, hint)) / 2
         for param, values in found.items():  # only now, as all of them have passed their checks
-            self.global_params.contribute(param, name, values)
+            self.global_params.latest[param][name] = values
         if self._plan.method.staleness:
             self.global_params.merge(whole_round=False)
         self._stepped.add(name)

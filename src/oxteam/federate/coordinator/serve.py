@@ -4,9 +4,10 @@ import os
 import re
 import ssl
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from oxteam import storage, tls
 from oxteam.errors import UserError
@@ -15,39 +16,31 @@ from oxteam.federate.coordinator.training import CHECKPOINT, PLAN, RESULT, Train
 from oxteam.federate.job import FORMAT_VERSION, PROTOCOL, FederationJob, StrPath
 from oxteam.federate.net import status_printer
 from oxteam.federate.net.server import FederationServer
+from oxteam.team.net.addresses import own_addresses
 
 DEFAULT_PORT = 7400
 IDENTITY = "federation.json"
 
 
-class Coordinator:
+class Coordinator(AbstractContextManager["Coordinator"]):
     """It listens from the moment it is made. `invites` has each party's; `wait` does the work."""
 
     def __init__(self, server: FederationServer, work: TrainingRun | ScoringRun, invites: dict[str, str]) -> None:
         self._server, self._work, self.invites = server, work, invites
-        self._open = True
 
     def wait(self) -> dict[str, Any]:
         """Train or score to the end, and return the result."""
         try:
             return self._work.run()
         except UserError as error:
-            self._close(str(error))
+            self._server.close(str(error))
             raise
         finally:
             self.close()
 
     def close(self) -> None:
         """Stop listening. Parties that are not done keep dialling for a while, in case the run is resumed."""
-        self._close(None)
-
-    def _close(self, reason: str | None) -> None:
-        if self._open:
-            self._open = False
-            self._server.close(reason)
-
-    def __enter__(self) -> Self:
-        return self
+        self._server.close(None)
 
     def __exit__(self, *exception: object) -> None:
         self.close()
@@ -73,7 +66,7 @@ def serve(
         job, identity = _scoring_job(folder, parties, settings)
     else:
         job, identity = _training_job(folder, parties, settings, resume)
-    host, port = _host_and_port(listen or identity.get("listen") or _likeliest_address(), DEFAULT_PORT)
+    host, port = _host_and_port(listen or identity.get("listen") or own_addresses()[0], DEFAULT_PORT)
     advertise = advertise or identity.get("advertise")
     if host in ("0.0.0.0", "::") and not advertise:
         raise UserError(f"Parties cannot dial {host}. Give --advertise, with the name or address that they reach.")
@@ -139,9 +132,3 @@ def _host_and_port(given: str, port: int) -> tuple[str, int]:
     if not found or int(found[3] or 0) > 65535:
         raise UserError(f"{given!r} is not an address. Give HOST or HOST:PORT, with an IPv6 address in brackets.")
     return found[1] or found[2], port if found[3] is None else int(found[3])
-
-
-def _likeliest_address() -> str:
-    from oxteam.team.net.addresses import own_addresses
-
-    return own_addresses()[0]

@@ -26,13 +26,13 @@ class TableSetup:
     def __init__(self, server: FederationServer, job: FederationJob, infos: dict[str, PartyInfo]) -> None:
         self._server, self._job, self._infos, self._setup = server, job, infos, SetupMessages(server)
         self._blocks, self._tasks = layout.find_blocks(infos), layout.find_tasks(job, infos)
-        self._shared = [block for block in self._blocks if len(block.holders) > 1]
+        self._shared = [block for block in self._blocks if block.is_shared]
         self._pairs = layout.find_pairs(job, infos, self._blocks, [name for name in infos if infos[name].labels])
         self._matched = {name for pair in self._pairs for name in pair}
         layout.check_sharing(job, self._shared)
 
     def run(self) -> FederationPlan:
-        seals = self._job.secure_aggregation or any(layout.TEXT in block.columns.values() for block in self._shared)
+        seals = self._job.secure_aggregation or any(block.has_shared_text for block in self._blocks)
         keys = {name: info.key for name, info in self._infos.items() if seals}
         for name in self._infos:
             blocks = [asdict(block) for block in self._blocks if name in block.holders]
@@ -89,15 +89,12 @@ class TableSetup:
     def _find_routes(self, labelled: list[dict[str, Array]]) -> None:
         self._routes: dict[str, Route] = {}
         self._training: list[list[Route]] = [[] for _ in self._tasks]
-        self._widths = {}
         for at, owners in enumerate(labelled):
             for owner, flags in claim_once(owners, self._matches).items():
                 complete = self._job.complete_rows and owner in self._matched
                 for part, wanted in zip((TRAIN, HELD_OUT), flags, strict=True):
-                    route = self._routes[route_name(part, at, owner)] = find_route(
-                        owner, wanted, self._blocks, self._matches, complete
-                    )
-                    self._widths[route_name(part, at, owner)] = self._tasks[at].width
+                    route = find_route(owner, wanted, self._blocks, self._matches, complete)
+                    self._routes[route_name(part, at, owner)] = route
                     if part == TRAIN and route.rows.any():
                         self._training[at].append(route)
         routes = [route for own in self._training for route in own]
@@ -215,31 +212,18 @@ class TableSetup:
     def _plan(
         self, params: dict[str, SharedParam], setup_messages: dict[str, list[Message]], summary: dict[str, Any]
     ) -> FederationPlan:
-        linked = {name: route for name, route in self._routes.items() if route.passive_parties}
-        exchanges, slots = {}, Arrays()
-        for name, route in linked.items():
-            shape = [int(route.linked_rows.sum()), self._widths[name]]
-            exchanges[name] = Exchange(name.partition("/")[0], route.owner, shape, list(route.passive_parties))
-            slots |= {f"{name}/{passive}": rows.slots for passive, rows in route.passive_parties.items()}
-        served = {}
+        fingerprints = {name: info.fingerprint for name, info in self._infos.items()}
+        plan = FederationPlan(self._blocks, self._tasks, self._method, params, setup_messages, fingerprints, summary)
+        for name, route in self._routes.items():
+            if route.passive_parties:
+                part, task, _ = name.split("/")
+                shape = [int(route.linked_rows.sum()), self._tasks[int(task)].width]
+                plan.exchanges[name] = Exchange(part, route.owner, shape, list(route.passive_parties))
+                plan.slots.update({f"{name}/{passive}": rows.slots for passive, rows in route.passive_parties.items()})
         for at, routes in enumerate(self._training):
             total = sum(int(route.rows.sum()) for route in routes)
             for block in self._blocks:
                 if sum((rows := self._rows_served(block, at)).values()) == total:
-                    served[f"{block.name}/{at}"] = {holder: own / total for holder, own in rows.items() if own}
-        fingerprints = {name: info.fingerprint for name, info in self._infos.items()}
+                    plan.served[f"{block.name}/{at}"] = {holder: own / total for holder, own in rows.items() if own}
         label_owners = [name for name in self._linked if name in summary["owners"]]
-        return FederationPlan(
-            self._blocks,
-            self._tasks,
-            self._method,
-            params,
-            setup_messages,
-            fingerprints,
-            summary,
-            exchanges,
-            slots,
-            self._linked,
-            label_owners,
-            served,
-        )
+        return replace(plan, linked=self._linked, label_owners=label_owners)

@@ -35,7 +35,6 @@ class TrainingRun:
         shared, stored = storage.read_tensors(checkpoint, FORMAT_VERSION, "numpy") if checkpoint.exists() else ({}, {})
         self._progress |= stored
         self._rounds = RoundLoop(self._server, self._job, plan, shared)
-        self._global_params = self._rounds.global_params
         self._rounds.steps.update(self._progress["steps"])
         for name, moved in self._progress["bytes"].items():
             self._server.received[name] += moved["sent"]
@@ -116,7 +115,7 @@ class TrainingRun:
 
     def _write_checkpoint(self) -> None:
         header = {"version": FORMAT_VERSION} | self._progress
-        storage.write_tensors(self._out / CHECKPOINT, self._global_params.values, header, "numpy", private=True)
+        storage.write_tensors(self._out / CHECKPOINT, self._rounds.global_params.values, header, "numpy", private=True)
 
     def _evaluate_final_model(self) -> dict[str, Any]:
         plan, server, deadline = self._plan, self._server, time.monotonic() + TIMEOUTS.party_return
@@ -129,7 +128,7 @@ class TrainingRun:
                 server.next(absent, deadline)
             else:
                 with suppress(PartyLeft):
-                    evaluation = evaluate_final_model(server, plan, self._global_params.values)
+                    evaluation = evaluate_final_model(server, plan, self._rounds.global_params.values)
                     break
         return {
             "version": FORMAT_VERSION,

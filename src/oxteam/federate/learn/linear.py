@@ -18,6 +18,8 @@ _RHO_RARE, _RHO_DENSE = 0.05, 0.4
 
 
 class LinearLearner:
+    """A party's part of the model. Shared parameters travel flat, and begin at zero."""
+
     def __init__(self, widths: Mapping[str, int], config: FitConfig, examples: Mapping[int, Examples]) -> None:
         """`widths` are the blocks' numbers of inputs."""
         self._config, self._examples = config, examples
@@ -50,6 +52,7 @@ class LinearLearner:
         return found
 
     def begin(self, given: Arrays) -> None:
+        """Take what the parties agreed on before the first round: the totals of `sums_of_squares`."""
         for param in self._shared:
             task = self._task_of[param]
             mean_square = given[param][:, None] / self._config.totals[task] + 1e-12
@@ -67,6 +70,7 @@ class LinearLearner:
             self._shared[param] = self._weights[param] = values
 
     def local_step(self, losses: Mapping[int, Loss], round_number: int, rounds: int) -> Arrays:
+        """One step of local training. Returns this party's contribution to each shared parameter."""
         for task, loss in losses.items():
             params = [param_name(block, task, True) for block in self._examples[task].inputs]
             rows = [self._penalty_rows(param, round_number) for param in params]
@@ -81,6 +85,7 @@ class LinearLearner:
         return {param: update.ravel() for param, update in updates.items()}
 
     def curvatures(self) -> Arrays:
+        """The loss's curvature along each shared weight, up to a factor."""
         shared = self._shared
         return {param: np.broadcast_to(one, shared[param].shape).ravel() for param, one in self._curvature.items()}
 
@@ -104,6 +109,7 @@ class LinearLearner:
         return total
 
     def state(self) -> Arrays:
+        """With the shared parameters as `set_shared` last set them."""
         return self._weights | self._shared | {f"dual/{param}": estimate for param, estimate in self._estimates.items()}
 
     def load(self, state: Arrays) -> None:

@@ -18,7 +18,7 @@ Batch = tuple[int, Array, dict[str, Matrix]]  # a task, rows of its examples, an
 
 
 class AveragingLearner:
-    """What all networks do with the parameters that they share."""
+    """What all networks do with the parameters that they share. Its methods mean what `LinearLearner`'s do."""
 
     def __init__(self, optimisers: Mapping[str, SharedWeights]) -> None:
         self._optimisers = optimisers

@@ -1,12 +1,11 @@
 """What a party minimises in one step: a loss of its own outputs, on its examples."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from oxteam.federate.net.wire import Array, Arrays
+from oxteam.federate.net.wire import Array
 from oxteam.federate.tasks import LabelTask
 
 Matrix = Any  # a NumPy array or a SciPy CSR array, whose last column is all ones
@@ -101,31 +100,3 @@ class FitConfig:
     proximal: float
     lr: float | None
     seed: int
-
-
-class LocalLearner(Protocol):
-    """A party's part of the model. Shared parameters are flat, and are given as offsets from their initial values."""
-
-    def sizes(self) -> dict[str, int]:
-        """Of the shared parameters."""
-
-    def initial_values(self) -> Arrays:
-        """Of the shared parameters, unless they are zero."""
-
-    def begin(self, given: Arrays) -> None:
-        """Take what the parties agreed on before the first round."""
-
-    def set_shared(self, shared: Arrays) -> None: ...
-
-    def local_step(self, losses: Mapping[int, Loss], round_number: int, rounds: int) -> Arrays:
-        """One step of local training. Returns this party's contribution to each shared parameter."""
-
-    def curvatures(self) -> Arrays:
-        """The loss's curvature along each shared weight, up to a factor."""
-
-    def penalty(self) -> float: ...
-
-    def state(self) -> Arrays:
-        """With the shared parameters as `set_shared` last set them."""
-
-    def load(self, state: Arrays) -> None: ...

@@ -68,6 +68,7 @@ class FederationServer:
         self.say, self._secrets, self._timeout = say, secrets, timeout
         self._events: queue.SimpleQueue[tuple[Connection, Message | Malformed | None] | Exception] = queue.SimpleQueue()
         self._opened: set[Connection] = set()
+        self._closed = False
         self._stop_reason: str | None = None
         self._quiet_since, self._notice = time.monotonic(), _FIRST_NOTICE
 
@@ -97,7 +98,9 @@ class FederationServer:
 
     def close(self, reason: str | None) -> None:
         """With no reason, parties that are not done keep dialling, for a coordinator that resumes."""
-        self._stop_reason = reason
+        if self._closed:
+            return
+        self._closed, self._stop_reason = True, reason
         self.interrupt(UserError("The coordinator was closed."))  # for a thread that still waits
         for connection in list(self._opened):
             connection.close(reason)
@@ -132,10 +135,6 @@ class FederationServer:
             connection.done = message.kind == "finish"
             return connection, message
         return None
-
-    def wait_for(self, names: Iterable[str]) -> None:
-        while missing := [name for name in names if name not in self.connections]:
-            self.next(missing)
 
     def require_unchanged(self, connections: Mapping[str, Connection]) -> None:
         if self.connections != connections:

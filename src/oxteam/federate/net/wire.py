@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import safetensors.numpy
@@ -97,7 +97,7 @@ def messages(incoming: Iterator[bytes], limit: Callable[[], int]) -> Iterator[tu
 
 def _decode(content: bytes, head: int) -> Message:
     try:
-        kind, fields = json.loads(content[:head], parse_constant=_refuse, parse_float=_finite)
+        kind, fields = json.loads(content[:head], parse_constant=_finite, parse_float=_finite)
         if not (isinstance(kind, str) and isinstance(fields, dict)):
             raise TypeError("no kind and fields")
         return Message(kind, fields, safetensors.numpy.load(content[head:]) if len(content) > head else {})
@@ -105,9 +105,7 @@ def _decode(content: bytes, head: int) -> Message:
         raise Malformed(f"it cannot be decoded ({error})") from error
 
 
-def _refuse(text: str) -> NoReturn:
-    raise ValueError(f"it holds {text}")
-
-
 def _finite(text: str) -> float:
-    return number if np.isfinite(number := float(text)) else _refuse(text)
+    if not np.isfinite(number := float(text)):
+        raise ValueError(f"it holds {text}")
+    return number

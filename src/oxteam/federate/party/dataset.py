@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +62,8 @@ class Labels:
 class PartyDataset:
     def __init__(self, party: Party, job: FederationJob) -> None:
         self.table = table = open_table(party)
-        self._job, self._numbers = job, dict[str, Array | None]()
+        self._job = job
+        self.numbers = cache(lambda column: self.columns[column].numbers())
         columns, tasks = dict(table.columns), job.tasks
         if table.sparse is not None:
             first = columns.pop(LIBSVM_LABEL)
@@ -80,11 +82,6 @@ class PartyDataset:
         self.span = [] if table.sparse is None else self._span(party.columns)
         self.columns = columns if self.span else self._chosen(columns, party.columns, [id_key, *tasks])
         self.exact_span = bool(self.span and party.columns)
-
-    def numbers(self, column: str) -> Array | None:
-        if column not in self._numbers:
-            self._numbers[column] = self.columns[column].numbers()
-        return self._numbers[column]
 
     def kinds(self) -> dict[str, str]:
         as_text = set(map(column_key, self._job.categorical))

@@ -37,26 +37,16 @@ class PartyFolder:
             storage.write_json(path / _IDENTITY, stored, private=True)
         self._stored = stored
         self.secret = bytes.fromhex(stored["secret"])
-
-    @property
-    def spent(self) -> int:
-        """Rounds of differential privacy."""
-        return int(self._stored.get("spent", 0))
-
-    def record_spent(self, rounds: int) -> None:
-        self._record("spent", rounds)
-
-    def record_encoding(self, encoding: str | None) -> None:
-        if encoding != self._stored.get("encoding"):
-            self._record("encoding", encoding)
+        self.spent = int(stored.get("spent", 0))  # rounds of differential privacy, before this process began
 
     def bind(self, plan: dict[str, Any]) -> bool:
         """Record the first plan, and say whether `plan` is the same. Reusing noise under another could leak data."""
         digest = hashlib.sha256(json.dumps(plan, sort_keys=True).encode()).hexdigest()
         if "plan" not in self._stored:
-            self._record("plan", digest)
+            self.record("plan", digest)
         return bool(self._stored["plan"] == digest)
 
-    def _record(self, key: str, value: object) -> None:
-        self._stored[key] = value
-        storage.write_json(self.path / _IDENTITY, self._stored, private=True)
+    def record(self, key: str, value: object) -> None:
+        if value != self._stored.get(key):
+            self._stored[key] = value
+            storage.write_json(self.path / _IDENTITY, self._stored, private=True)

@@ -4,20 +4,19 @@ import hashlib
 import time
 from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from oxteam import storage
 from oxteam.federate.job import FORMAT_VERSION
-from oxteam.federate.keys import KeyPair
-from oxteam.federate.layout import PartyInfo
-from oxteam.federate.learn.problem import LocalLearner, Loss
 from oxteam.federate.net.delta_streams import DeltaStreams, pack_hint
 from oxteam.federate.net.wire import Arrays, Malformed, Message
 from oxteam.federate.party.folder import MODEL, REPORT, RESULT, PartyFolder
 from oxteam.federate.party.options import require_bounded
+from oxteam.federate.party.own_model import OwnTrainer
 from oxteam.federate.party.table_party import Handlers, Terms
+from oxteam.federate.party.training import TableTrainer
 from oxteam.federate.secure_aggregation import PARAMETER_UNITS, STATISTIC_UNITS, SecureSumParty, Units, to_words
 from oxteam.federate.summary import figure_rows
 
@@ -26,28 +25,7 @@ _HINT_STEPS = (1, 64)  # the steps that send a curvature hint; few, as curvature
 _AFTER_PLAN = ("pieces", "origins", "energies", "start")
 _AFTER_START = ("publish", "judge", "step", "settle", "assess", "finish")
 
-
-class PartyTrainer(Protocol):
-    """What depends on the kind of data."""
-
-    key_pair: KeyPair
-
-    @property
-    def learner(self) -> LocalLearner: ...
-    def info(self) -> PartyInfo: ...
-    def handlers(self) -> Handlers: ...
-    def take_layout(self, layout: Message) -> None: ...
-    def statistics(self) -> Arrays: ...
-    def take_plan(self, plan: Message) -> None: ...
-    def sums_of_squares(self) -> Arrays: ...
-    def describe(self) -> dict[str, Any]: ...
-    def publish(self, streams: DeltaStreams, whole: bool) -> Arrays: ...
-    def compute_residuals(self, request: Message, streams: DeltaStreams) -> Message: ...
-    def losses(self, request: Message, streams: DeltaStreams) -> dict[int, Loss]: ...
-    def objective_terms(self) -> dict[str, float]: ...
-    def final_outputs(self) -> Message: ...
-    def evaluate(self, request: Message) -> tuple[dict[str, Any], list[dict[str, Any]]]: ...
-    def report_fields(self) -> dict[str, Any]: ...
+PartyTrainer = TableTrainer | OwnTrainer  # all that depends on the kind of data
 
 
 class Participant:

@@ -1,6 +1,7 @@
 """A party with a table, through the set-up, the rounds and the evaluation."""
 
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,8 @@ class TableTrainer(TableParty):
         super().__init__(party, terms, folder.secret)
         self._folder = folder
         self._budget: privacy.PrivacyBudget | None = None
-        self._fingerprint = self.info().fingerprint
+        self._noise_key = derive(self.secret, f"noise {self.info().fingerprint}")
+        self._is_exact = self.kind == "linear" and not self.job.epsilon
         self._held_out = self.dataset.held_out() if self.dataset.labels else np.zeros(0, bool)
         self.linked = False
         if self.job.epsilon and self.kind == "module":
@@ -57,7 +59,7 @@ class TableTrainer(TableParty):
         self._config = FitConfig(tasks=self.tasks, **plan.get("course", dict))
         self._rounds, self._summands = plan.get("rounds", int), plan.get("terms", list)
         self._admm = self._config.algorithm == "admm"
-        self._folder.record_encoding(self.party.encoding)  # only now has the coordinator accepted this table
+        self._folder.record("encoding", self.party.encoding)  # only now has the coordinator accepted this table
         self._preprocess(plan)
         self._subsets = {part: self._subsets_of(plan, part) for part in (TRAIN, HELD_OUT)}
         sends_residuals = any(len(subset.linked_rows) for subset in self._subsets[TRAIN].values())
@@ -79,7 +81,7 @@ class TableTrainer(TableParty):
         self._residuals: dict[int, Array] = {}  # for its own rows
         self._output_grads: dict[int, Array] = {}  # residuals for every row that it computes outputs for
         if self.job.epsilon:
-            spending = self._folder.spent, self._folder.record_spent
+            spending = self._folder.spent, partial(self._folder.record, "spent")
             self._budget = privacy.PrivacyBudget(self.job, self._rounds, max(len(self._exact_losses), 1), *spending)
         examples = {at: subset.examples for at, subset in self._subsets[TRAIN].items()}
         self.learner = self.new_learner(self._config, examples, self._is_exact, self._budget)
@@ -197,14 +199,6 @@ class TableTrainer(TableParty):
                 ranked = np.argsort(-np.abs(largest))[:15]
                 found["weights"] += [[task.name, names[row], float(largest[row])] for row in ranked if largest[row]]
         return found
-
-    @property
-    def _is_exact(self) -> bool:
-        return self.kind == "linear" and not self.job.epsilon
-
-    @property
-    def _noise_key(self) -> bytes:
-        return derive(self.secret, f"noise {self._fingerprint}")
 
     def _own_tasks(self) -> list[tuple[int, LabelTask]]:
         return [(at, task) for at, task in enumerate(self.tasks) if task.name in self.dataset.labels]

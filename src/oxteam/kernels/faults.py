@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from oxteam.errors import UserError
-from oxteam.kernels.ir import SourceLocation
 
 FAILED_CHECK, OVERFLOW, BAD_INDEX = 0, 1, 2  # a bad index adds its axis
 REASONS = 16
@@ -70,7 +69,3 @@ ERRORS = {
     "assertion": KernelAssertionError,
     "unbound": KernelUnboundLocalError,
 }
-
-
-def outside_subset(location: SourceLocation, problem: str) -> UserError:
-    return UserError(f"{location}\n{problem} For Python beyond what kernels allow, use `team.map(function, items)`.")

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 BACKENDS = ("auto", "cpu", "webgpu", "python")
 _MOST_TRANSLATIONS = 256
+_MEMORY = psutil.virtual_memory().total
 
 
 def kernel(function: Callable[..., Any]) -> "Kernel":
@@ -128,9 +129,9 @@ class BoundKernel:
         if options.backend == "webgpu" and (reason := unsupported_reason(call)):
             raise UserError(f'{program.name} cannot run with backend="webgpu": a GPU {reason}. Or use backend="cpu".')
         output = DistributedArray((*self._shape, *program.cell_shape), np.dtype(program.dtype), bool(self._buffers))
-        if (size := math.prod(output.shape) * output.dtype.itemsize) > _memory():
+        if (size := math.prod(output.shape) * output.dtype.itemsize) > _MEMORY:
             raise UserError(
-                f"The output would take {size_in_words(size)}, and this machine has {size_in_words(_memory())}."
+                f"The output would take {size_in_words(size)}, and this machine has {size_in_words(_MEMORY)}."
             )
         remote = None
         if self._buffers:
@@ -161,11 +162,6 @@ class BoundKernel:
             return array._array_for(self._options.registry)
         with np.errstate(over="ignore"):
             return DistributedArray.of(np.asarray(array, dtype))
-
-
-@functools.cache
-def _memory() -> int:
-    return int(psutil.virtual_memory().total)
 
 
 def _extents(shape: Any) -> tuple[int, ...]:

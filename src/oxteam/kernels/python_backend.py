@@ -109,7 +109,7 @@ class _PythonWriter:
             case Assign(target, location=location):
                 yield depth, f"{self.name(target)} = {self._value(statement)}", location
             case Check(holds, value, location):
-                failure = f"_fail({code_of(location, faults.FAILED_CHECK)}, {self.name(value)})"
+                failure = f"raise _fault({code_of(location, faults.FAILED_CHECK)}, (), {self.name(value)})"
                 yield depth, f"if not {self.name(holds)}: {failure}", location
             case Debug(code, args, location):
                 yield depth, code.format(*map(self.name, args)), location
@@ -165,25 +165,21 @@ def _builtins(float_bits: int) -> dict[str, Any]:
         "float": real,
         "float32": np.float32,
         "to_int": lambda x: 2**64 if math.isinf(x) else int(x),
-        "fail": _fail,
+        "fault": CellFault,
         "load": _load,
         "fitting": _fitting,
     }
     return {f"_{name}": function for name, function in functions.items()}
 
 
-def _fail(code: int, value: int = 0) -> None:
-    raise CellFault(code, (), value)
-
-
 def _fitting(number: int, code: int) -> int:
     if not ir.fits(number, 64):
-        _fail(code)
+        raise CellFault(code, ())
     return number
 
 
 def _load(array: NDArray[Any], code: int, *indices: int) -> Any:
     for axis, (index, extent) in enumerate(zip(indices, array.shape, strict=True)):
         if not -extent <= index < extent:
-            _fail(code + axis, index)
+            raise CellFault(code + axis, (), index)
     return array[indices]

@@ -3,7 +3,7 @@
 import atexit
 import os
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -26,7 +26,7 @@ Answer = TypeVar("Answer")
 _START_SECONDS = 120  # for the leader's own worker
 
 
-class Team:
+class Team(AbstractContextManager["Team"]):
     """Workers that share out jobs. Get one from `local`, `connect` or `lead`, and close it or use it in a `with`."""
 
     def __init__(self, handle: TeamHandle) -> None:
@@ -130,9 +130,6 @@ class Team:
         self._closed = True
         atexit.unregister(self.close)
         self._handle.cleanup.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

@@ -42,7 +42,7 @@ class ControlFlow:
                     self._block(statement, escape)
                 case Exit(label) if self._uniformity.divergence[label]:
                     arrived = self._arrived[label]
-                    self._keep(arrived, lanes.combined("or", [b.load(slot) for slot in arrived], lanes.mask))
+                    lanes.store(arrived, lanes.combined("or", [b.load(slot) for slot in arrived], lanes.mask))
                     lanes.mask = lanes.every(False)
                     b.jump(escape)
                 case Exit(label):
@@ -104,7 +104,7 @@ class ControlFlow:
         self._ends[block.label] = end
         if diverges:
             self._arrived[block.label] = lanes.mask_slots()
-            self._keep(self._arrived[block.label], lanes.every(False))
+            lanes.store(self._arrived[block.label], lanes.every(False))
         b.begin(top)
         if block.repeats and self._may_be_long(block):
             b.jump_if(b.op("icmp ne", b.load(self._stop, "volatile"), 0), self._stopped, rarely=True)
@@ -127,7 +127,3 @@ class ControlFlow:
         """An innermost `for` over 32-bit numbers ends within seconds, so it need not test for Ctrl-C."""
         is_counted = any(assign.op == "within" for assign in ir.assignments(loop.body))
         return not is_counted or bool(ir.loops_in(loop.body)) or self._lanes.layout.int_bits > 32
-
-    def _keep(self, slots: Sequence[Operand], mask: Mask) -> None:
-        for slot, row in zip(slots, mask, strict=True):
-            self._b.store(slot, row)

@@ -47,7 +47,10 @@ class Lanes:
 
     @mask.setter
     def mask(self, mask: Mask) -> None:
-        for slot, row in zip(self._mask, mask, strict=True):
+        self.store(self._mask, mask)
+
+    def store(self, slots: Sequence[Operand], mask: Mask) -> None:
+        for slot, row in zip(slots, mask, strict=True):
             self.b.store(slot, row)
 
     def combined(self, op: str, mask: Mask, other: Sequence[Operand]) -> Mask:

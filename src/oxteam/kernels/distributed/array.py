@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,11 +13,9 @@ from oxteam.kernels.call import Call
 from oxteam.kernels.distributed import blocks
 from oxteam.kernels.distributed.messages import ArraySpec
 from oxteam.kernels.distributed.partition import Partition
+from oxteam.kernels.distributed.worker_proxy import WorkerProxy
 from oxteam.kernels.spans import Spans
 from oxteam.team.transfer.blob_store import digest_of
-
-if TYPE_CHECKING:
-    from oxteam.kernels.distributed.worker_proxy import WorkerProxy
 
 _keys = itertools.count()
 
@@ -37,7 +35,7 @@ class DistributedArray:
     dtype: np.dtype[Any]
     is_kept: bool
     key: int = field(default_factory=lambda: next(_keys))  # greater than the keys of its lineage's inputs
-    holders: dict["WorkerProxy | None", Spans] = field(default_factory=dict)  # None is the driver
+    holders: dict[WorkerProxy | None, Spans] = field(default_factory=dict)  # None is the driver
     lineage: Lineage | None = None  # None if the driver has every row
     partition: Partition | None = None
     is_released: bool = False
@@ -70,10 +68,10 @@ class DistributedArray:
     def is_all_local(self) -> bool:
         return not self.rows - self.held_by(None)
 
-    def held_by(self, host: "WorkerProxy | None") -> Spans:
+    def held_by(self, host: WorkerProxy | None) -> Spans:
         return self.holders.get(host, Spans()) if host is None or host.is_alive else Spans()
 
-    def add(self, host: "WorkerProxy | None", rows: Spans) -> None:
+    def add(self, host: WorkerProxy | None, rows: Spans) -> None:
         self.holders[host] = self.held_by(host) | rows
 
     def lost(self, wanted: Spans) -> Spans:

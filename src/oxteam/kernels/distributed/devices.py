@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from oxteam.team.team import Team
 
 HERE = "this machine"
+_HAS_WGPU = find_spec("wgpu") is not None
 _registries: dict["Team", "DeviceRegistry"] = {}
 _lock = threading.Lock()
 
@@ -69,7 +70,7 @@ class DeviceRegistry:
     @property
     def may_have_gpu(self) -> bool:
         opened = self.gpu_is_hardware
-        return _has_wgpu() if opened is None or not opened.done() else not opened.exception() and opened.result()
+        return _HAS_WGPU if opened is None or not opened.done() else not opened.exception() and opened.result()
 
     def in_use(
         self, on_change: Callable[[], None], with_team: bool, served_blocks: dict[str, memoryview]
@@ -109,8 +110,3 @@ class DeviceRegistry:
                 assert self._open_pool
                 self.pool = self._open_pool()
             return self.pool
-
-
-@cache
-def _has_wgpu() -> bool:
-    return find_spec("wgpu") is not None

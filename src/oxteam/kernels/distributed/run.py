@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from queue import Empty, SimpleQueue
 from time import perf_counter
 from types import MappingProxyType
@@ -32,8 +31,6 @@ _GPU_SECONDS = 0.5  # with this much work left, opening a GPU is worth its cost
 _LEASE_SECONDS = 1
 _SETTLE_SECONDS = 60
 
-Events = SimpleQueue[tuple[Tile, Future[TileResult]] | None]
-
 
 @dataclass(frozen=True)
 class KernelProgress:
@@ -59,7 +56,7 @@ class RunOptions:
 class KernelRun:
     def __init__(self, context: RunContext, wanted: Spans, options: RunOptions) -> None:
         self._context, self._wanted, self._options, self._registry = context, wanted, options, options.registry
-        self._events: Events = SimpleQueue()
+        self._events = SimpleQueue[tuple[Tile, Future[TileResult]] | None]()
         self._served_blocks: dict[str, memoryview] = {}
         self._scheduler = TileScheduler(context, wanted, TransferPlanner(context, self._served_blocks))
         self._declined: dict[Device, str] = {}
@@ -186,7 +183,8 @@ class KernelRun:
         if tile:
             self._scheduler.assign(tile)
             future = tile.device.start(self._context, tile.rows, tile.transfer.sources)
-            future.add_done_callback(partial(_report, self._events, tile))
+            events = self._events  # not through `self`: a late tile would then keep the run's arrays alive
+            future.add_done_callback(lambda done: events.put((tile, done)))
 
     def _wake(self) -> None:
         self._events.put(None)
@@ -253,8 +251,3 @@ class KernelRun:
             self._joined.add(device)
             if self._options.on_join:
                 self._options.on_join(device.name)
-
-
-def _report(events: Events, tile: Tile, future: Future[TileResult]) -> None:
-    """Not a method: a late tile would then keep the run's arrays alive."""
-    events.put((tile, future))

@@ -48,15 +48,12 @@ class TileScheduler:
         self._grain = tiling.grain_of(context.call.shape)
         aligned = (array for array in context.inputs if array.shape[0] == self._rows)
         self.partition = next((array.partition for array in aligned if array.partition), None)
+        # Tiles queued per device, so that it never waits. A shard is three: its interior and two edges.
+        self.depth = 3 if self.partition else 2
 
     @property
     def pending(self) -> Spans:
         return self.unfinished - Spans.of(*(tile.rows for tile in self.running))
-
-    @property
-    def depth(self) -> int:
-        """Tiles queued per device, so that it never waits. A shard is three: its interior and two edges."""
-        return 3 if self.partition else 2
 
     def cells(self) -> Counter[str]:
         """Finished cells by each device's current name: the driver learns its own on reaching the team."""

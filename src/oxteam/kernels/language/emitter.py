@@ -9,7 +9,6 @@ from typing import Any
 
 from oxteam.errors import UserError
 from oxteam.kernels import ir
-from oxteam.kernels.faults import outside_subset
 from oxteam.kernels.ir import Assign, Atom, Check, Const, SourceLocation, Statement, Type, Var, constant, widest
 from oxteam.kernels.language.values import Value, in_words
 
@@ -48,7 +47,8 @@ class Emitter:
         return self.locations.setdefault(location, len(self.locations))
 
     def unsupported(self, problem: str) -> UserError:
-        return outside_subset(self.location, problem)
+        cure = "For Python beyond what kernels allow, use `team.map(function, items)`."
+        return UserError(f"{self.location}\n{problem} {cure}")
 
     @contextmanager
     def into(self, body: list[Statement]) -> Iterator[list[Statement]]:

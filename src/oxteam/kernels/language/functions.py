@@ -203,22 +203,16 @@ PRIMITIVES: dict[Any, Callable[..., Value]] = {
     np.negative: partial(signed, "neg"),
     np.logical_not: lambda frame, x: frame.emit.negated(x),
 }
+# The library has each of these under the same name.
+_OF_BOTH = "gcd lcm radians degrees isfinite"
+_OF_MATH = f"{_OF_BOTH} factorial isqrt isclose"
+_OF_NUMPY = f"{_OF_BOTH} minimum maximum fmin fmax clip sign where square heaviside logaddexp logical_and logical_or"
 LIBRARY_FUNCTIONS: dict[Any, Any] = {
+    **{getattr(math, name): getattr(library, name) for name in _OF_MATH.split()},
+    **{getattr(np, name): getattr(library, name) for name in _OF_NUMPY.split()},
     divmod: library.quotient_and_rest,
-    **{getattr(module, name): getattr(library, name) for module in (math, np) for name in ("gcd", "lcm")},
-    **{getattr(module, name): getattr(library, name) for module in (math, np) for name in ("radians", "degrees")},
-    **{getattr(np, name): getattr(library, name) for name in ("minimum", "maximum", "fmin", "fmax", "clip", "sign")},
-    **{getattr(np, name): getattr(library, name) for name in ("where", "square", "heaviside")},
-    math.factorial: library.factorial,
-    math.isqrt: library.isqrt,
-    math.isclose: library.is_close,
-    math.isfinite: library.is_finite,
-    np.isfinite: library.is_finite,
-    np.logaddexp: library.log_add_exp,
     np.deg2rad: library.radians,
     np.rad2deg: library.degrees,
-    np.logical_and: library.both,
-    np.logical_or: library.either,
 }
 
 

@@ -1,7 +1,7 @@
 """A kernel's inputs: its arguments, and the variables that it captures from enclosing scopes."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,15 +16,10 @@ from oxteam.kernels.remote_array import RemoteArray
 _LONGEST_TUPLE = 64  # a longer constant is an array
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class ByIdentity:
-    value: Any
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, ByIdentity) and other.value is self.value
-
-    def __hash__(self) -> int:
-        return id(self.value)
+    identity: int
+    value: Any = field(compare=False)  # held, so that no other object takes its id
 
 
 def normalised(value: Any, name: str, is_argument: bool) -> Any:
@@ -64,7 +59,7 @@ def type_key(value: Any, is_argument: bool) -> Hashable:
         return tuple(type_key(part, is_argument) for part in value)
     if isinstance(value, np.ndarray | RemoteArray):
         return np.ndarray, value.dtype, value.ndim
-    return (str, value) if isinstance(value, str) else ByIdentity(value)
+    return (str, value) if isinstance(value, str) else ByIdentity(id(value), value)
 
 
 def _is_array_like(value: Any) -> bool:

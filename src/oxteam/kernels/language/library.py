@@ -100,15 +100,15 @@ def degrees(x: float) -> float:
     return x * (180 / math.pi)
 
 
-def is_finite(x: float) -> bool:
+def isfinite(x: float) -> bool:
     return not math.isnan(x) and not math.isinf(x)
 
 
-def is_close(a: float, b: float, *, rel_tol: float = 1e-9, abs_tol: float = 0.0) -> bool:
-    return a == b or (is_finite(a - b) and abs(a - b) <= max(rel_tol * max(abs(a), abs(b)), abs_tol))
+def isclose(a: float, b: float, *, rel_tol: float = 1e-9, abs_tol: float = 0.0) -> bool:
+    return a == b or (isfinite(a - b) and abs(a - b) <= max(rel_tol * max(abs(a), abs(b)), abs_tol))
 
 
-def log_add_exp(x: float, y: float) -> float:
+def logaddexp(x: float, y: float) -> float:
     return x + math.log(2) if x == y else maximum(x, y) + math.log1p(math.exp(-abs(x - y)))
 
 
@@ -124,11 +124,11 @@ def rounded_to(x: float, digits: int) -> float:
     return float(np.rint(x * 10.0**digits)) / 10.0**digits
 
 
-def both(x: float, y: float) -> bool:
+def logical_and(x: float, y: float) -> bool:
     return bool(x) & bool(y)
 
 
-def either(x: float, y: float) -> bool:
+def logical_or(x: float, y: float) -> bool:
     return bool(x) | bool(y)
 
 

@@ -103,14 +103,10 @@ class JobRecord:
 
     def shown(self) -> dict[str, Any]:
         """An entry of `oxteam jobs --json`."""
-        spec = self.spec
         return {
             "id": self.id,
             "state": self.state,
-            "name": spec.name,
-            "command": spec.command,
-            "priority": spec.priority,
-            "submitter": spec.submitter,
+            **{key: getattr(self.spec, key) for key in ("name", "command", "priority", "submitter")},
             "machines": [part.machine for part in self.parts],
             "attempts": self.attempt,
             "reason": self.reason,

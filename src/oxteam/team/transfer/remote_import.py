@@ -25,7 +25,7 @@ class ModuleSource:
 
 def own_names() -> frozenset[str]:
     """Top-level modules that this process has imported, or could, from outside its installed packages."""
-    folders = [folder or "." for folder in sys.path if not _is_installed(folder or ".")]
+    folders = [folder or "." for folder in sys.path if not _is_installed(Path(folder).absolute())]
     names = {found.name for found in pkgutil.iter_modules(folders)}
     names |= {name for name in list(sys.modules) if "." not in name and _is_own(_spec(name))}
     return frozenset(names - sys.stdlib_module_names - {"oxteam", "__main__"})
@@ -88,14 +88,10 @@ def _is_own(spec: ModuleSpec | None) -> bool:
     if spec is None:
         return False
     places = [spec.origin] if spec.has_location and spec.origin else list(spec.submodule_search_locations or [])
-    return any(not _is_installed(place) for place in places)
-
-
-def _is_installed(place: str) -> bool:
-    return _is_in_a_library(Path(place).absolute())
+    return any(not _is_installed(Path(place).absolute()) for place in places)
 
 
 @cache
-def _is_in_a_library(path: Path) -> bool:
+def _is_installed(path: Path) -> bool:
     roots = [sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"), *site.getsitepackages()]
     return not {"site-packages", "dist-packages"}.isdisjoint(path.parts) or any(map(path.is_relative_to, roots))

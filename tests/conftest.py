@@ -11,7 +11,7 @@ from local_teams import LocalTeams
 from photos import make_photos
 
 from oxteam.kernels.faults import Declined
-from oxteam.kernels.gpu.native import open_gpu
+from oxteam.kernels.gpu.native import close_gpus, open_gpu
 
 os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # or torch.compile leaves a pool of processes running
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -40,6 +40,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def no_stray_process():
     yield
+    close_gpus()
     assert not psutil.Process().children(recursive=True)
 
 

@@ -1,11 +1,20 @@
-"""This machine's GPU, of any make, through wgpu."""
+"""This machine's GPU, of any make, through wgpu.
 
+wgpu aborts its process when a device is lost, as after a driver's reset. So it runs in a child: see process.py.
+"""
+
+import atexit
 import os
+import pickle
+import subprocess
 import sys
 import threading
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache, lru_cache
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -14,104 +23,121 @@ from numpy.typing import NDArray
 from oxteam.errors import missing_extra
 from oxteam.kernels.call import StopFlag
 from oxteam.kernels.faults import Declined
-from oxteam.kernels.gpu.device import Dispatch, Status
+from oxteam.kernels.gpu.device import Dispatch
 from oxteam.kernels.gpu.engine import GpuEngine
+from oxteam.report.progress import say
 
-_BEST_FIRST = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
+_COMMAND = (sys.executable, "-P", "-m", f"{__package__}.process")
+_PIPE_BYTES = 2**20  # the most that Linux allows by default
+_LOST = "was lost, and stays out until Python restarts"
 _lock = threading.Lock()
+_opened: dict[int, tuple["NativeGpu", GpuEngine]] = {}
 
 
 def open_gpu(number: int = 0) -> tuple[GpuEngine, bool]:
     """Its engine, and whether it is hardware. Raises `Declined` if there is none."""
+    if find_spec("wgpu") is None:
+        raise Declined(missing_extra("webgpu"))
     with _lock:
-        if not (adapters := _adapters()):
-            raise Declined("has no GPU with a Vulkan, Metal or DirectX 12 driver")
-        adapter = adapters[min(number, len(adapters) - 1)]
-        return _engine(adapter), adapter.info["adapter_type"] != "CPU"
+        if number not in _opened:
+            _opened[number] = (gpu := NativeGpu(number)), GpuEngine(gpu)
+        gpu, engine = _opened[number]
+        return engine, gpu.is_hardware
 
 
-@cache
-def _engine(adapter: Any) -> GpuEngine:
-    return GpuEngine(NativeGpu(adapter))
+@atexit.register
+def close_gpus() -> None:
+    with _lock:
+        while _opened:
+            _opened.popitem()[1][0].close()
 
 
-@cache
-def _adapters() -> list[Any]:
-    try:
-        import wgpu
-        from wgpu.backends.wgpu_native.extras import set_instance_extras
-    except ImportError:
-        raise Declined(missing_extra("webgpu")) from None
-    if sys.platform == "linux" and "XDG_RUNTIME_DIR" not in os.environ:
-        os.environ.setdefault("NODEVICE_SELECT", "1")  # or Mesa prints errors as it looks for a screen
-    with suppress(RuntimeError):  # the user's own code has set wgpu up
-        set_instance_extras(backends=["Primary"])  # OpenGL would list each GPU again
-    return sorted(
-        wgpu.gpu.enumerate_adapters_sync(), key=lambda adapter: _BEST_FIRST.index(adapter.info["adapter_type"])
-    )
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_opened.clear)
+
+
+@dataclass(eq=False)
+class _Buffer:
+    key: int
 
 
 class NativeGpu:
-    def __init__(self, adapter: Any) -> None:
-        import wgpu
+    """A lost one is not reopened: the same kernel might reset it again, and Windows stops after a few resets."""
 
-        limits = adapter.limits
+    def __init__(self, number: int) -> None:
+        self._lock, self._is_open = threading.RLock(), False
+        self._process = subprocess.Popen(
+            _COMMAND,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, sys.path)))},
+            start_new_session=True,  # out of reach of Ctrl-C
+        )
+        # The garbage collector may drop a buffer in the middle of a request, so another thread frees it.
+        self._unused: SimpleQueue[int | None] = SimpleQueue()
+        try:
+            self._widen_pipes()
+            limits, self.is_hardware = self._request("open", number)
+        except Declined:
+            self.close()
+            raise
+        self._is_open = True
         self.buffer_bytes = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], 2**31) - 4
         self.storage_buffers = limits["max-storage-buffers-per-shader-stage"]
-        self._error, self._lock = wgpu.GPUError, threading.Lock()
-        self._pipeline = lru_cache(maxsize=128)(self._compile)
-        try:
-            self._device = adapter.request_device_sync()
-        except RuntimeError as error:
-            raise Declined(f"could not open its GPU: {error}") from error
+        threading.Thread(target=self._free_unused, name="oxteam-gpu-buffers", daemon=True).start()
 
-    def upload(self, array: NDArray[Any], rows: Sequence[range]) -> Any:
+    def close(self) -> None:
+        self._is_open = False
+        self._unused.put(None)
+        self._process.kill()
+        self._process.wait()
+        for pipe in filter(None, (self._process.stdin, self._process.stdout)):
+            with suppress(OSError):
+                pipe.close()
+
+    def upload(self, array: NDArray[Any], rows: Sequence[range]) -> _Buffer:
         parts = [array[run.start : run.stop].reshape(-1).view(np.uint8) for run in rows]
         size = sum(part.size for part in parts)
         if len(parts) > 1 or size % 4 or not size:
             parts = [np.concatenate([*parts, np.zeros(4 - size % 4, np.uint8)])]
-        try:
-            with self._lock:
-                return self._device.create_buffer_with_data(data=parts[0], usage="STORAGE")
-        except self._error as error:
-            raise Declined(f"could not hold an array: {error}") from error
+        buffer = _Buffer(self._request("upload", pickle.PickleBuffer(parts[0].data)))
+        weakref.finalize(buffer, self._unused.put, buffer.key).atexit = False
+        return buffer
 
     def run(self, dispatch: Dispatch, stop: StopFlag) -> bytes:
-        try:
-            with self._lock:
-                return self._run(dispatch, stop)
-        except self._error as error:
-            raise Declined(f"failed: {error}") from error
+        with self._lock:
+            result = self._request("start", replace(dispatch, arrays=[buffer.key for buffer in dispatch.arrays]))
+            while result is None:
+                stop.check()
+                result = self._request("resume")
+            return result  # type: ignore[no-any-return]
 
-    def _run(self, dispatch: Dispatch, stop: StopFlag) -> bytes:
-        device, words = self._device, np.array([*dispatch.words, 0, 0, 0], np.uint32)
-        pipeline, layout = self._pipeline(dispatch.shader, len(dispatch.arrays))
-        out = device.create_buffer(size=max(dispatch.out_bytes, 64), usage="STORAGE|COPY_SRC|COPY_DST")
-        state = device.create_buffer(size=max(dispatch.state_bytes, 4), usage="STORAGE")
-        buffers = [device.create_buffer_with_data(data=words, usage="UNIFORM"), out, state, *dispatch.arrays]
-        entries = [{"binding": at, "resource": {"buffer": buffer}} for at, buffer in enumerate(buffers)]
-        group = device.create_bind_group(layout=layout, entries=entries)
-        while True:
-            encoder = device.create_command_encoder()
-            encoder.clear_buffer(out, 4 * Status.PAUSED, 4)
-            compute = encoder.begin_compute_pass()
-            compute.set_pipeline(pipeline)
-            compute.set_bind_group(0, group)
-            compute.dispatch_workgroups(dispatch.groups)
-            compute.end()
-            device.queue.submit([encoder.finish()])
-            if not dispatch.state_bytes:
-                break
-            status = device.queue.read_buffer(out, 0, 4 * Status.END).cast("I")
-            if status[Status.FAULTS] or not status[Status.PAUSED]:
-                break
-            stop.check()
-        return bytes(device.queue.read_buffer(out, 0, dispatch.out_bytes))
+    def _request(self, method: str, *args: object) -> Any:
+        assert self._process.stdin and self._process.stdout
+        with self._lock:
+            try:
+                pickle.dump((method, args), self._process.stdin, 5)
+                self._process.stdin.flush()
+                reply = pickle.load(self._process.stdout)
+            except (EOFError, OSError, ValueError, pickle.UnpicklingError):  # ValueError: the pipes are closed
+                if self._is_open:
+                    say("This machine's GPU stopped working. Kernels will do without it until Python restarts.")
+                self.close()
+                raise Declined("could not open its GPU" if method == "open" else _LOST) from None
+        if isinstance(reply, Declined):
+            raise reply
+        return reply
 
-    def _compile(self, shader: str, arrays: int) -> tuple[Any, Any]:
-        device, kinds = self._device, ["uniform", "storage", "storage", *["read-only-storage"] * arrays]
-        entries = [{"binding": at, "visibility": "COMPUTE", "buffer": {"type": kind}} for at, kind in enumerate(kinds)]
-        layout = device.create_bind_group_layout(entries=entries)
-        stage = {"module": device.create_shader_module(code=shader), "entry_point": "main"}
-        whole = device.create_pipeline_layout(bind_group_layouts=[layout])
-        return device.create_compute_pipeline(layout=whole, compute=stage), layout
+    def _widen_pipes(self) -> None:
+        """Arrays pass several times as fast."""
+        if sys.platform == "linux":
+            import fcntl
+
+            for pipe in filter(None, (self._process.stdin, self._process.stdout)):
+                with suppress(OSError):  # the user has many pipes already
+                    fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+
+    def _free_unused(self) -> None:
+        for key in iter(self._unused.get, None):
+            with suppress(Declined):
+                self._request("free", key)

@@ -8,7 +8,7 @@ from kernel_tools import churn, churned, needs_webgpu
 
 from oxteam import UserError
 from oxteam.kernels.distributed import devices
-from oxteam.kernels.gpu import engine, native
+from oxteam.kernels.gpu import budget, engine, native
 
 pytestmark = needs_webgpu
 SEEDS = np.arange(301) * 7
@@ -56,3 +56,22 @@ def test_the_cpus_take_over_from_a_lost_gpu(monkeypatch, capsys):
             churn.over((301, 37), backend="webgpu")(SEEDS, 100)
     finally:
         gpu.close()
+
+
+@pytest.mark.parametrize("round_seconds", [0, 1000])
+def test_a_round_holds_bounded_work_until_the_gpu_proves_fast(webgpu, monkeypatch, round_seconds):
+    work, run = [], webgpu.gpu.run
+
+    def counted(dispatch, stop):
+        if dispatch.title:
+            work.append(dispatch.words[wgsl.Word.CELLS] * dispatch.words[wgsl.Word.MAX_ITERATIONS])
+        return run(dispatch, stop)
+
+    monkeypatch.setattr(webgpu.gpu, "run", counted)
+    monkeypatch.setattr(budget, "_FIRST_STATEMENTS", 2**21)
+    monkeypatch.setattr(budget, "_ROUND_SECONDS", round_seconds)
+    use_as_hardware(engine.GpuEngine(webgpu.gpu), monkeypatch)
+    found = churn.over((2, 700), backend="webgpu")(SEEDS, 1500)
+    np.testing.assert_array_equal(found, churned(SEEDS[:2], 700, 1500))
+    assert work[0] < 2**21 / 10  # the kernel has over ten statements
+    assert max(work) > 700 * 1500 if round_seconds else max(work) < 2**21 / 10

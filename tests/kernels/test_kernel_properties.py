@@ -47,7 +47,7 @@ def test_cpu_and_python_give_pythons_own_bits(seed, generate):
 @pytest.mark.parametrize("seed", GPU_SEEDS)
 def test_webgpu_agrees_even_if_it_pauses_at_every_other_iteration(seed, generate, monkeypatch):
     if seed % 4:
-        monkeypatch.setattr("oxteam.kernels.gpu.engine.GpuEngine._max_iterations", lambda *_: 2)
+        monkeypatch.setattr("oxteam.kernels.gpu.budget.WorkBudget.split", lambda _, cells: (cells, 2))
     function, shape, arguments, expected = generate(seed)
     assert_agrees(oxteam.kernel(function).over(shape, backend="webgpu"), arguments, expected, 1e-5)
 

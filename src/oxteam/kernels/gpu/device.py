@@ -28,6 +28,7 @@ class Status(IntEnum):
     CELL = 3
     VALUE = 4
     MARK = 5  # set to HAS_RUN, as a GPU that dropped the work leaves zeros that look like results
+    ITERATIONS = 6  # by the first cell of each workgroup, in all rounds
     END = 8
 
 
@@ -39,7 +40,7 @@ class Dispatch:
     arrays: Sequence[Any]  # from `upload`
     groups: int
     out_bytes: int
-    state_bytes: int  # if any, it is repeated until no cell is paused or one has faulted
+    state_bytes: int  # if any, it runs in rounds until no cell is paused or one has faulted
 
 
 class Gpu(Protocol):

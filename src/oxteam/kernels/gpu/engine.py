@@ -15,11 +15,12 @@ from oxteam.kernels import faults, ir
 from oxteam.kernels.call import Call, StopFlag
 from oxteam.kernels.faults import CellFault, Declined
 from oxteam.kernels.gpu import wgsl
+from oxteam.kernels.gpu.budget import WorkBudget
 from oxteam.kernels.gpu.device import HAS_RUN, MOST_CELLS, MOST_RESULT_BYTES, WORKGROUP, Dispatch, Gpu, Status
 from oxteam.kernels.ir import Program
 from oxteam.kernels.spans import Spans
 
-_MAX_ITERATIONS = 60_000  # of a cell's loops, in one dispatch
+_MAX_ITERATIONS = 60_000  # of a cell's loops, in one round
 _PROBE_ITERATIONS = 70_000
 _MOST_LANES = 16  # cells that a software GPU runs in lockstep
 _LOOP_PROBE = (
@@ -47,6 +48,7 @@ class GpuEngine:
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
         self._pausing: WeakSet[Program] = WeakSet()
+        self._budgets: WeakKeyDictionary[Program, WorkBudget] = WeakKeyDictionary()
         self._uploaded: WeakKeyDictionary[StopFlag, dict[int, tuple[Spans, Any]]] = WeakKeyDictionary()  # by call
 
     def compute(
@@ -71,44 +73,37 @@ class GpuEngine:
         for number, (array, spans, window) in enumerate(zip(arrays, read, windows, strict=True)):
             if number not in uploaded or uploaded[number][0] != spans:
                 uploaded[number] = spans, self.gpu.upload(array, window)
-        buffers, firsts = (
-            [uploaded[number][1] for number in range(len(arrays))],
-            [window[0].start for window in windows],
-        )
-        flat, done, max_iterations = out.reshape(-1, len(call.program.results)), 0, self._max_iterations(call.program)
-        started = perf_counter()
+        buffers = [uploaded[number][1] for number in range(len(arrays))]
+        firsts = [window[0].start for window in windows]
+        if call.program not in self._budgets:
+            self._budgets[call.program] = WorkBudget(call.program, self._max_iterations(call.program))
+        flat, done, started = out.reshape(-1, len(call.program.results)), 0, perf_counter()
         while done < len(flat):
             stop.check()
-            done += self._dispatch(
-                call, rows.start * call.row_cells + done, flat[done:], buffers, firsts, max_iterations, stop
-            )
+            done += self._dispatch(call, rows.start * call.row_cells + done, flat[done:], buffers, firsts, stop)
         return perf_counter() - started
 
     def _dispatch(
-        self,
-        call: Call,
-        first: int,
-        out: NDArray[Any],
-        buffers: list[Any],
-        firsts: list[int],
-        max_iterations: int,
-        stop: StopFlag,
+        self, call: Call, first: int, out: NDArray[Any], buffers: list[Any], firsts: list[int], stop: StopFlag
     ) -> int:
         """Returns how many cells it has computed."""
         program, results = call.program, len(call.program.results)
         shader, state_words = wgsl.shader_of(program)
         state_words *= program in self._pausing
-        cells = min(len(out), MOST_CELLS, MOST_RESULT_BYTES // (4 * results), 2**24 // max(1, state_words))
+        budget = self._budgets[program]
+        cells, max_iterations = budget.split(
+            min(len(out), MOST_CELLS, MOST_RESULT_BYTES // (4 * results), 2**24 // max(1, state_words))
+        )
         given = [wgsl.float_word(n) if isinstance(n, float) else n % 2**32 for n in call.given]
         padding = [0] * (3 - len(call.shape))
         header = [cells, max_iterations, int(state_words > 0), *_cell_at(first, call), *padding, *call.shape, *padding]
         words = [*header, *firsts, *given]
         sizes = 4 * (Status.END + cells * results), 4 * cells * state_words
-        answer = np.frombuffer(
-            self.gpu.run(Dispatch(program.name, shader, words, buffers, -(-cells // WORKGROUP), *sizes), stop), "<u4"
-        )
-        if answer[Status.MARK] != HAS_RUN:
-            raise Declined("dropped the work")
+        dispatch = Dispatch(program.name, shader, words, buffers, -(-cells // WORKGROUP), *sizes)
+        started = perf_counter()
+        answer = self._run(dispatch, stop)
+        # A workgroup's cells run in lockstep, so each of them takes as long as its first.
+        budget.note(max(cells, WORKGROUP * int(answer[Status.ITERATIONS])), perf_counter() - started)
         if answer[Status.FAULTS]:
             raise _fault_in(answer, call, first, cells)
         if answer[Status.PAUSED]:
@@ -119,6 +114,12 @@ class GpuEngine:
         values = answer[Status.END :].view("<f4" if program.results[0].type == "float" else "<i4")
         out[:cells] = values.reshape(cells, results)
         return cells
+
+    def _run(self, dispatch: Dispatch, stop: StopFlag) -> NDArray[np.uint32]:
+        answer = np.frombuffer(self.gpu.run(dispatch, stop), "<u4")
+        if answer[Status.MARK] != HAS_RUN:
+            raise Declined("dropped the work")
+        return answer
 
     def _max_iterations(self, program: Program) -> int:
         """llvmpipe silently ends loops at a limit, which counts all loops and all cells in lockstep together."""

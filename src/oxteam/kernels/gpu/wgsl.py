@@ -41,8 +41,8 @@ class Word(IntEnum):
 
 def preamble(words: int) -> str:
     return f"""
-struct Out {{ paused: atomic<u32>, faults: atomic<u32>, code: u32, cell: u32, value: i32, mark: u32, spare: vec2<u32>,
-  values: array<u32> }}
+struct Out {{ paused: atomic<u32>, faults: atomic<u32>, code: u32, cell: u32, value: i32, mark: u32,
+  iterations: atomic<u32>, spare: u32, values: array<u32> }}
 @group(0) @binding(0) var<uniform> words: array<vec4<u32>, {-(-words // 4)}>;
 @group(0) @binding(1) var<storage, read_write> out: Out;
 @group(0) @binding(2) var<storage, read_write> state: array<u32>;
@@ -117,6 +117,8 @@ class _ShaderWriter:
         yield "}"
 
     def _pausing(self) -> Iterator[str]:
+        iterations = f"{_word(Word.MAX_ITERATIONS)} - iterations_left"
+        yield f"if (cell % {WORKGROUP}u == 0u) {{ atomicAdd(&out.iterations, {iterations}); }}"
         yield f"if (seek == {_PAUSING}) {{ atomicStore(&out.paused, 1u); if (can_pause) {{ state[cell] = paused_at;"
         for at, var in enumerate(self.saved, 1):
             yield f"state[{at}u * cells + cell] = {_TO_WORD[var.type].format(self._name(var))};"

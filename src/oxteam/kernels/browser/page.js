@@ -1,5 +1,5 @@
 "use strict";
-// Runs the shaders that it is sent, as gpu/native.py does. The bindings and the status words are in gpu/device.py.
+// Runs the shaders that it is sent, as gpu/process.py does. The bindings and the status words are in gpu/device.py.
 
 const CACHE_BYTES = 256e6, PIPELINES_KEPT = 64, RETRY_MS = 2000, STATUS_BYTES = 32;
 const blocks = new Map(), pipelines = new Map(); // by hash and by text; the oldest first
@@ -93,7 +93,7 @@ async function compute(request, isStopped) {
   const entries = [...scratch, ...arrays].map((buffer, binding) => ({ binding, resource: { buffer } }));
   const group = device.createBindGroup({ layout, entries }), out = scratch[1];
   try {
-    for (;;) {
+    for (let round = 1; ; round++) {
       const encoder = device.createCommandEncoder();
       encoder.clearBuffer(out, 0, 4);
       const pass = encoder.beginComputePass();
@@ -103,7 +103,7 @@ async function compute(request, isStopped) {
       pass.end();
       device.queue.submit([encoder.finish()]);
       const [paused, faults] = request.state_bytes ? new Uint32Array(await read(out, STATUS_BYTES)) : [];
-      if (faults || !paused || isStopped()) return await read(out, request.out_bytes);
+      if (faults || !paused || round === request.max_rounds || isStopped()) return await read(out, request.out_bytes);
     }
   } finally {
     for (const buffer of scratch) buffer.destroy();

@@ -29,7 +29,9 @@ class Status(IntEnum):
     VALUE = 4
     MARK = 5  # set to HAS_RUN, as a GPU that dropped the work leaves zeros that look like results
     ITERATIONS = 6  # by the first cell of each workgroup, in all rounds
-    END = 8
+    UNDERFLOWED = 7
+    ROUNDS = 8
+    END = 10
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Dispatch:
     groups: int
     out_bytes: int
     state_bytes: int  # if any, it runs in rounds until no cell is paused or one has faulted
+    max_rounds: int = 0  # 0: no limit
 
 
 class Gpu(Protocol):

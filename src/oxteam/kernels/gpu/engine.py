@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from time import perf_counter
 from typing import Any
@@ -14,7 +15,7 @@ from oxteam.errors import size_in_words
 from oxteam.kernels import faults, ir
 from oxteam.kernels.call import Call, StopFlag
 from oxteam.kernels.faults import CellFault, Declined
-from oxteam.kernels.gpu import wgsl
+from oxteam.kernels.gpu import underflow, wgsl
 from oxteam.kernels.gpu.budget import WorkBudget
 from oxteam.kernels.gpu.device import HAS_RUN, MOST_CELLS, MOST_RESULT_BYTES, WORKGROUP, Dispatch, Gpu, Status
 from oxteam.kernels.ir import Program
@@ -23,6 +24,7 @@ from oxteam.kernels.spans import Spans
 _MAX_ITERATIONS = 60_000  # of a cell's loops, in one round
 _PROBE_ITERATIONS = 70_000
 _MOST_LANES = 16  # cells that a software GPU runs in lockstep
+_FLUSHED = "takes floats below 1.2e-38 for zero, and here that matters"
 _LOOP_PROBE = (
     wgsl.preamble(4)
     + """
@@ -97,7 +99,7 @@ class GpuEngine:
         given = [wgsl.float_word(n) if isinstance(n, float) else n % 2**32 for n in call.given]
         padding = [0] * (3 - len(call.shape))
         header = [cells, max_iterations, int(state_words > 0), *_cell_at(first, call), *padding, *call.shape, *padding]
-        words = [*header, *firsts, *given]
+        words = [*header, 0, *firsts, *given]
         sizes = 4 * (Status.END + cells * results), 4 * cells * state_words
         dispatch = Dispatch(program.name, shader, words, buffers, -(-cells // WORKGROUP), *sizes)
         started = perf_counter()
@@ -105,13 +107,20 @@ class GpuEngine:
         # A workgroup's cells run in lockstep, so each of them takes as long as its first.
         budget.note(max(cells, WORKGROUP * int(answer[Status.ITERATIONS])), perf_counter() - started)
         if answer[Status.FAULTS]:
-            raise _fault_in(answer, call, first, cells)
+            raise Declined(_FLUSHED) if answer[Status.UNDERFLOWED] else _fault_in(answer, call, first, cells)
         if answer[Status.PAUSED]:
             if state_words or not program.loops:
                 raise Declined("left cells unfinished")
             self._pausing.add(program)
             return 0
         values = answer[Status.END :].view("<f4" if program.results[0].type == "float" else "<i4")
+        if answer[Status.UNDERFLOWED]:
+            words[wgsl.Word.IS_RERUN] = 1
+            # With a limit, as a loop that waits for a float to reach zero would now never end.
+            again = self._run(replace(dispatch, words=words, max_rounds=int(answer[Status.ROUNDS]) + 1), stop)
+            is_complete = not (again[Status.FAULTS] or again[Status.PAUSED])
+            if not is_complete or not underflow.agree(values, again[Status.END :].view(values.dtype)):
+                raise Declined(_FLUSHED)
         out[:cells] = values.reshape(cells, results)
         return cells
 

@@ -4,10 +4,10 @@ from oxteam.kernels.ir import Type
 
 LEAST_INT = "(-2147483647i - 1i)"
 
-_SYMBOLS = {"add": "+", "offset": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
+_SYMBOLS = {"add": "+", "offset": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
 _SYMBOLS |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 _BUILT_IN = ("abs", "min", "max", "sqrt", "floor", "ceil", "trunc", "exp", "exp2", "log2", "asin", "acos", "atan")
-_CUSTOM_BINARY = ("floordiv", "mod", "pow", "atan2", "fmod", "hypot", "copysign")
+_CUSTOM_BINARY = ("div", "floordiv", "mod", "pow", "atan2", "fmod", "hypot", "copysign")
 _CUSTOM_UNARY = ("cbrt", "expm1", "log1p", "erf", "sin", "cos")
 
 _TEMPLATES = {
@@ -51,6 +51,10 @@ _OVERFLOWS = {
 FUNCTIONS = """
 fn magnitude(x: f32) -> u32 { return bitcast<u32>(x) & 0x7fffffffu; }
 fn special(bits: u32) -> f32 { return bitcast<f32>(bits | (words[0].x >> 31u)); }
+fn py_div(x: f32, y: f32) -> f32 { // GPUs multiply by 1 / y, which must not be subnormal
+  let scale = select(1.0, 0.25, abs(y) > 8e37);
+  return (x * scale) / (y * scale);
+}
 fn py_floordiv(a: i32, b: i32) -> i32 {
   let n = bitcast<u32>(abs(a)); let d = bitcast<u32>(abs(b)); let q = n / d;
   return bitcast<i32>(select(q, 0u - q - u32(q * d != n), (a ^ b) < 0i));

@@ -70,7 +70,7 @@ class WgpuServer:
         device.queue.submit([encoder.finish()])
         if dispatch.state_bytes:
             status = device.queue.read_buffer(out, 0, 4 * Status.END).cast("I")
-            if status[Status.PAUSED] and not status[Status.FAULTS]:
+            if status[Status.PAUSED] and not status[Status.FAULTS] and status[Status.ROUNDS] != dispatch.max_rounds:
                 return None
         self._running = None
         return pickle.PickleBuffer(device.queue.read_buffer(out, 0, dispatch.out_bytes))

@@ -17,7 +17,7 @@ import numpy as np
 
 from oxteam.kernels import faults, ir
 from oxteam.kernels.faults import Declined, code_of
-from oxteam.kernels.gpu import operations
+from oxteam.kernels.gpu import operations, underflow
 from oxteam.kernels.gpu.device import HAS_RUN, WORKGROUP
 from oxteam.kernels.ir import Assign, Atom, Check, Const, Exit, If, LabelledBlock, Program, Statement, Var
 from oxteam.kernels.liveness import Liveness
@@ -36,13 +36,14 @@ class Word(IntEnum):
     CAN_PAUSE = 2
     FIRST_CELL = 3  # three words
     SHAPE = 6  # three words
-    END = 9
+    IS_RERUN = 9  # see underflow.py
+    END = 10
 
 
 def preamble(words: int) -> str:
     return f"""
 struct Out {{ paused: atomic<u32>, faults: atomic<u32>, code: u32, cell: u32, value: i32, mark: u32,
-  iterations: atomic<u32>, spare: u32, values: array<u32> }}
+  iterations: atomic<u32>, underflowed: atomic<u32>, rounds: u32, spare: u32, values: array<u32> }}
 @group(0) @binding(0) var<uniform> words: array<vec4<u32>, {-(-words // 4)}>;
 @group(0) @binding(1) var<storage, read_write> out: Out;
 @group(0) @binding(2) var<storage, read_write> state: array<u32>;
@@ -71,6 +72,7 @@ def _end_of(label: int) -> str:
 class _ShaderWriter:
     def __init__(self, program: Program) -> None:
         self._program, self._constants = program, dict[str, str]()
+        self._watched = underflow.watched_variables(program)
         assigned = {assign.target for assign in ir.assignments(program.body)}
         self._assigned = sorted(assigned, key=lambda var: var.number)
         live = frozenset().union(*Liveness(program).at_top.values())
@@ -83,17 +85,19 @@ class _ShaderWriter:
             preamble(Word.END + arrays + len(program.given)),
             *(f"@group(0) @binding({3 + at}) var<storage, read> array{at}: array<u32>;" for at in range(arrays)),
             operations.FUNCTIONS,
-            "fn fail(code: u32, cell: u32, value: i32) {",
+            underflow.functions(f"{_word(Word.IS_RERUN)} != 0u"),
+            "fn fail(code: u32, cell: u32, value: i32) { report_underflow();",
             "if (atomicAdd(&out.faults, 1u) == 0u) { out.code = code; out.cell = cell; out.value = value; } }",
             f"@compute @workgroup_size({WORKGROUP}) fn main(@builtin(global_invocation_id) id: vec3<u32>) {{",
             f"let cell = id.x; let cells = {_word(Word.CELLS)}; let can_pause = {_word(Word.CAN_PAUSE)} != 0u;",
-            f"if (cell >= cells) {{ return; }} if (cell == 0u) {{ out.mark = {HAS_RUN}u; }}",
+            f"if (cell >= cells) {{ return; }} if (cell == 0u) {{ out.mark = {HAS_RUN}u; out.rounds += 1u; }}",
             *self._inputs(),
             *(f"let {name} = {value};" for value, name in self._constants.items()),
             *(f"var {self._name(var)}: {_TYPES[var.type]};" for var in self._assigned),
             f"var iterations_left = {_word(Word.MAX_ITERATIONS)}; var seek = 0u; var paused_at = 0u;",
             *(self._resuming() if program.loops else ()),
             *body,
+            "report_underflow();",
             *(self._pausing() if program.loops else ()),
             *results,
             "}",
@@ -108,7 +112,8 @@ class _ShaderWriter:
             yield f"carried += {_word(Word.FIRST_CELL + axis)};"
             yield f"let {self._name(var)} = i32(carried % {extent}); carried /= {extent};"
         for at, var in enumerate(program.given, Word.END + len(program.arrays)):
-            yield f"let {self._name(var)} = {_FROM_WORD[var.type].format(_word(at))};"
+            yield f"var {self._name(var)} = {_FROM_WORD[var.type].format(_word(at))};"
+            yield self._watch(var, "load", [var])
 
     def _resuming(self) -> Iterator[str]:
         yield f"if (can_pause) {{ seek = state[cell]; if (seek == {_FINISHED}) {{ return; }}"
@@ -136,6 +141,9 @@ class _ShaderWriter:
             else self._constants.setdefault(_literal(atom), f"c{len(self._constants)}")
         )
 
+    def _watch(self, target: Var, op: str, args: Sequence[Atom]) -> str:
+        return underflow.watch(op, self._name(target), list(map(self._name, args))) if target in self._watched else ""
+
     def _body(self, body: Sequence[Statement]) -> Iterator[str]:
         may_seek, is_guarded = bool(ir.loops_in(body)), False
         for statement in body:
@@ -159,11 +167,13 @@ class _ShaderWriter:
         match statement:
             case Assign(op="load"):
                 yield from self._load(statement)
+                yield self._watch(statement.target, "load", [statement.target])
             case Assign(target, op, args, location):
                 if (template := operations.template_of(op, target.type)) is None:
                     raise Declined(f"has no {op.removeprefix('t')} function")
                 names = [self._name(atom) for atom in (*args, target)]
                 yield f"{names[-1]} = {template.format(*names)};"
+                yield self._watch(target, op, args)
                 if statement.may_fault:
                     yield _fault_if(operations.overflow_test(op).format(*names), code_of(location, faults.OVERFLOW))
             case Check(holds, value, location):
@@ -229,4 +239,6 @@ def _literal(constant: Const) -> str:
     if constant.type == "int":
         return operations.LEAST_INT if constant.value == -(2**31) else f"{constant.value}i"
     (value,) = struct.unpack("f", struct.pack("I", word := float_word(constant.value)))
+    if 0 < abs(value) < underflow.SMALLEST_NORMAL:
+        return f"underflow(special({word}u), special({word}u))"
     return f"bitcast<f32>({word}u)" if math.isfinite(value) else f"special({word}u)"

@@ -150,3 +150,17 @@ def test_division_by_the_largest_floats():
     x, y = np.float32([[1e38, 3e38, 1e10], [2e38, 3.3e38, 1e38]])
     found = kernel(lambda at, x, y: x[at] / y[at]).over(3, backend="webgpu")(x, y)
     np.testing.assert_allclose(found, x / y, rtol=1e-6)
+
+
+def test_functions_of_large_arguments_are_right_or_refused():
+    @kernel
+    def hyperbolic(at, x, y):
+        return math.sinh(-x), math.cosh(x), math.asinh(y), math.acosh(y), math.asinh(1 / x**4)
+
+    found = hyperbolic.over(1, backend="webgpu")(89.0, 3e38)
+    np.testing.assert_allclose(found[0], hyperbolic((0,), 89.0, 3e38), rtol=2e-4)
+    periodic = kernel(lambda at, x, y: (math.sin(x), y % 0.75)).over(1, backend="webgpu")
+    np.testing.assert_allclose(periodic(9e4, 1e6), [[math.sin(9e4), 0.25]], atol=2e-4)
+    for arguments in (1e10, 1.0), (1.0, 1e10):
+        with pytest.raises(UserError, match="cannot take the sine of an angle over 100,000, or the remainder"):
+            periodic(*arguments)

@@ -31,6 +31,7 @@ class Status(IntEnum):
     ITERATIONS = 6  # by the first cell of each workgroup, in all rounds
     UNDERFLOWED = 7
     ROUNDS = 8
+    OUT_OF_RANGE = 9  # a function was given an argument that it cannot reduce accurately
     END = 10
 
 

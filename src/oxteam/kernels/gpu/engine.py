@@ -106,6 +106,8 @@ class GpuEngine:
         answer = self._run(dispatch, stop)
         # A workgroup's cells run in lockstep, so each of them takes as long as its first.
         budget.note(max(cells, WORKGROUP * int(answer[Status.ITERATIONS])), perf_counter() - started)
+        if answer[Status.OUT_OF_RANGE]:
+            raise Declined("cannot take the sine of an angle over 100,000, or the remainder of a huge quotient")
         if answer[Status.FAULTS]:
             raise Declined(_FLUSHED) if answer[Status.UNDERFLOWED] else _fault_in(answer, call, first, cells)
         if answer[Status.PAUSED]:

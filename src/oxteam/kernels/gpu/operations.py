@@ -12,7 +12,7 @@ _CUSTOM_UNARY = ("cbrt", "expm1", "log1p", "erf", "sin", "cos")
 
 _TEMPLATES = {
     **{name: f"{{}} {symbol} {{}}" for name, symbol in _SYMBOLS.items()},
-    **{name: f"{name}({{}}{', {}' * (name in ('min', 'max'))})" for name in (*_BUILT_IN, "log", "cosh", "acosh")},
+    **{name: f"{name}({{}}{', {}' * (name in ('min', 'max'))})" for name in (*_BUILT_IN, "log")},
     **{name: f"py_{name}({{}}, {{}})" for name in _CUSTOM_BINARY},
     **{name: f"py_{name}({{}})" for name in _CUSTOM_UNARY},
     **dict.fromkeys(("copy", "within", "narrow"), "{}"),
@@ -29,9 +29,11 @@ _TEMPLATES = {
     "log10": "log2({}) * 0.30102999566",
     "tan": "py_sin({0}) / py_cos({0})",
     "erfc": "1.0 - py_erf({})",
-    "sinh": "0.5 * (py_expm1({0}) - py_expm1(-{0}))",
+    "sinh": "select(0.5 * (py_expm1({0}) - py_expm1(-{0})), py_copysign(half_exp({0}), {0}), abs({0}) > 80.0)",
+    "cosh": "select(cosh({0}), half_exp({0}), abs({0}) > 80.0)",
+    "acosh": "select(acosh({0}), log({0}) + 0.69314718, {0} > 1e9)",
     "tanh": "py_copysign(py_expm1(-2.0 * abs({0})) / (2.0 + py_expm1(-2.0 * abs({0}))), {0})",
-    "asinh": "py_copysign(log(abs({0}) + py_hypot({0}, 1.0)), {0})",
+    "asinh": "py_asinh({})",
     "atanh": "0.5 * (py_log1p({0}) - py_log1p(-{0}))",
 }
 
@@ -64,7 +66,8 @@ fn py_copysign(x: f32, y: f32) -> f32 { return bitcast<f32>(magnitude(x) | (bitc
 fn py_fmod(x: f32, y: f32) -> f32 {
   let n = abs(x); let d = abs(y);
   if (n < d) { return x; }
-  let q = floor(n / d);
+  let q = floor(py_div(n, d));
+  if (q > 8388608.0 && d != 0.0) { atomicStore(&out.out_of_range, 1u); }
   let upper = bitcast<f32>(bitcast<u32>(d) & 0xfffff000u); // so that the products are exact, up to q = 4096
   var rest = (n - q * upper) - q * (d - upper);
   if (rest < 0.0) { rest += d; } else if (rest >= d) { rest -= d; }
@@ -91,12 +94,18 @@ fn py_expm1(x: f32) -> f32 {
 fn py_log1p(x: f32) -> f32 {
   return select(log(1.0 + x), x * (1.0 - x * (0.5 - x * (1.0 / 3.0 - x / 4.0))), abs(x) < 0.03);
 }
+fn half_exp(x: f32) -> f32 { return exp(abs(x) - 0.69314718); }
+fn py_asinh(x: f32) -> f32 {
+  let a = abs(x);
+  return py_copysign(select(py_log1p(a + a * a / (1.0 + sqrt(1.0 + a * a))), log(a) + 0.69314718, a > 1e9), x);
+}
 fn py_erf(x: f32) -> f32 { // Abramowitz and Stegun, 7.1.26
   let t = 1.0 / (1.0 + 0.3275911 * abs(x));
   let series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))));
   return py_copysign(1.0 - series * exp(-x * x), x);
 }
 fn sine(x: f32, quarters: i32) -> f32 {
+  if (abs(x) > 1e5) { atomicStore(&out.out_of_range, 1u); }
   let turns = round(x * 0.63661977);
   let r = ((x - turns * 1.5703125) - turns * 4.837512969970703e-4) - turns * 7.5497899549e-8;
   let s = r * r; let quarter = i32(turns) + quarters;

@@ -43,7 +43,8 @@ class Word(IntEnum):
 def preamble(words: int) -> str:
     return f"""
 struct Out {{ paused: atomic<u32>, faults: atomic<u32>, code: u32, cell: u32, value: i32, mark: u32,
-  iterations: atomic<u32>, underflowed: atomic<u32>, rounds: u32, spare: u32, values: array<u32> }}
+  iterations: atomic<u32>, underflowed: atomic<u32>, rounds: u32, out_of_range: atomic<u32>,
+  values: array<u32> }}
 @group(0) @binding(0) var<uniform> words: array<vec4<u32>, {-(-words // 4)}>;
 @group(0) @binding(1) var<storage, read_write> out: Out;
 @group(0) @binding(2) var<storage, read_write> state: array<u32>;

@@ -92,6 +92,30 @@ def test_a_browser_agrees_on_generated_kernels(tab, team, tmp_path):
         assert re.fullmatch(r"browser-\d+", *reports[-1].cells)
 
 
+@pytest.mark.slow
+def test_a_browser_notices_underflow_and_survives_a_lost_device(tab, team):
+    @kernel
+    def halvings(at, x):
+        count = 0
+        while x > 0 or count < 70_000:  # long enough to pause
+            x, count = x * 0.5, count + 1
+        return count
+
+    reports = []
+    options = {"workers": 1, "spread": True, "precision": 32, "on_progress": reports.append}
+    assert halvings.over(1, team, **options)(1.0).tolist() == [70_000]
+    expect(tab.locator("#note")).to_contain_text("a browser takes floats below 1.2e-38 for zero")
+
+    def destroy(report):
+        reports.append(report)
+        if len(reports) == 2:
+            tab.evaluate("device.destroy()")
+
+    found = churn.over((301, 37), team, **options | {"on_progress": destroy})(SEEDS, 20_000)
+    np.testing.assert_array_equal(found, churned(SEEDS, 37, 20_000))
+    assert "this machine" in reports[-1].cells
+
+
 def test_closing_the_tab_mid_run_loses_nothing(tab, team):
     reports = []
 
@@ -130,7 +154,9 @@ async def socket_at(link):
         (lambda order: struct.pack("<I", order["ticket"]) + b"short", "wrong size"),
         (lambda order: struct.pack("<I", order["ticket"]) + bytes(order["out_bytes"]), "dropped the work"),
         (
-            lambda order: struct.pack("<7I", order["ticket"], 0, 1, 9999, 0, 0, 0x6F78).ljust(4 + order["out_bytes"]),
+            lambda order: struct.pack("<7I", order["ticket"], 0, 1, 9999, 0, 0, 0x6F78).ljust(
+                4 + order["out_bytes"], b"\0"
+            ),
             "cannot have",
         ),
         (lambda order: json.dumps({"ticket": order["ticket"], "lacking": ["../../key"]}), "keeps losing"),

@@ -6,22 +6,25 @@ import pytest
 
 from oxteam.team.auth import versions
 from oxteam.team.doctor import facts, findings
+from oxteam.team.system.gpus import DeviceTrial
 
 VERSIONS = versions.installed()
-HEALTHY = facts.Facts("Linux", VERSIONS, 4, 16 * 10**9, 8 * 10**9, "cache", 10**11, [], {"cpu": None}, "12.8", None)
+HEALTHY = facts.Facts(
+    "Linux", VERSIONS, 4, 16 * 10**9, 8 * 10**9, "cache", 10**11, DeviceTrial([], {"cpu": None}, "12.8"), None
+)
 
 
 @pytest.mark.parametrize(
     "changes, problem, cure",
     [
         (
-            {"cards": ["GTX 980"], "devices": {"cpu": None, "cuda:0": "no kernel image"}},
+            {"trial": DeviceTrial(["GTX 980"], {"cpu": None, "cuda:0": "no kernel image"}, "12.8")},
             "no kernel image",
             "older CUDA",
         ),
-        ({"cards": ["RTX 4070"], "cuda": None}, "built without CUDA", "pytorch.org"),
-        ({"cards": ["RTX 4070"]}, "does not see it", "driver"),
-        ({"devices": {"cpu": "Illegal instruction"}}, "torch does not run", "pip install"),
+        ({"trial": DeviceTrial(["RTX 4070"], {"cpu": None}, None)}, "built without CUDA", "pytorch.org"),
+        ({"trial": DeviceTrial(["RTX 4070"], {"cpu": None}, "12.8")}, "does not see it", "driver"),
+        ({"trial": DeviceTrial([], {"cpu": "Illegal instruction"}, None)}, "torch does not run", "pip install"),
         ({"versions": VERSIONS | {"torch": "1.13.0"}}, "versions", "pip install"),
         ({"free_memory": 10**9}, "1.0 GB of memory", "Close programs"),
         ({"free_disk": 10**8}, "100 MB is free", "OXTEAM_HOME"),

@@ -22,6 +22,7 @@ from oxteam.bench.timing import percentiles, timed
 from oxteam.bench.torch_backend import TorchBackend
 from oxteam.errors import is_out_of_memory, missing_extra, size_in_words
 from oxteam.team.system import resources
+from oxteam.team.system.gpus import try_gpus
 from oxteam.train.worker import devices
 
 _ROUNDS = 5  # of timed steps and a profiled one, in turn, so that a change in the machine's speed moves both
@@ -42,7 +43,9 @@ def find(
     requested: str | None, slot: int, every: bool, config: BenchConfig, note: Callable[[str], None]
 ) -> Iterator[BenchDevice]:
     """The device that a worker would train on, or `every` one of this machine. JAX adds a TPU to a CPU."""
-    chosen = [devices.choose(name, slot, False) for name in (["cpu", *resources.gpus()] if every else [requested])]
+    chosen = [
+        devices.choose(name, slot, False) for name in (["cpu", *try_gpus().usable_gpus] if every else [requested])
+    ]
     if (with_jax := "jax" in config.frameworks) and not find_spec("jax"):
         with_jax = False
         note(f"JAX was not measured: it {missing_extra('jax')}")

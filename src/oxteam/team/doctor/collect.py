@@ -43,10 +43,16 @@ def diagnose(team: str | None) -> dict[str, Any]:
         finding for name, each in facts.items() for finding in findings.of_machine(name, each, versions.installed())
     )
     return {
-        "machines": [{"name": name, **asdict(each)} for name, each in facts.items()],
+        "machines": [_describe(name, each) for name, each in facts.items()],
         "links": [{"from": source, "to": target, "megabits": speed} for (source, target), speed in links.items()],
         "findings": [asdict(finding) for finding in found],
     }
+
+
+def _describe(name: str, facts: Facts) -> dict[str, Any]:
+    described = {"name": name, **asdict(facts)}
+    trial: dict[str, Any] = described.pop("trial")
+    return described | trial
 
 
 def _examine_team(team: Team, facts: dict[str, Facts], links: dict[tuple[str, str], float]) -> list[Finding]:

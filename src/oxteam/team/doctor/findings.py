@@ -9,7 +9,6 @@ from oxteam.team.doctor.facts import Facts
 
 _LEAST_MEMORY, _LEAST_DISK = 2_000_000_000, 5_000_000_000
 _SLOW_MEGABITS = 300
-_TORCH = "Install the build of torch that https://pytorch.org/get-started gives for it"
 _STAY_AWAKE = {
     "Linux": "Run: gsettings set org.gnome.settings-daemon.plugins.power sleep-inactive-ac-type nothing; "
     "or join under `systemd-inhibit --what=idle:sleep`.",
@@ -28,16 +27,7 @@ class Finding:
 def of_machine(name: str, facts: Facts, reference: Mapping[str, str]) -> Iterator[Finding]:
     if mismatch := versions.mismatch(name, facts.versions, reference):
         yield Finding(name, "Its versions have changed since it joined.", mismatch)
-    for device, error in facts.devices.items():
-        if error and device == "cpu":
-            yield Finding(name, f"torch does not run: {error}", "Run: pip install --force-reinstall torch torchvision")
-        elif error:
-            cure = f"{_TORCH}; old cards need an older CUDA. Or join with --device cpu."
-            yield Finding(name, f"torch lists {device} but cannot compute on it: {error}", cure)
-    if facts.cards and not facts.devices.get("cpu") and not any(d.startswith("cuda") for d in facts.devices):
-        why = f"built for CUDA {facts.cuda}, does not see it" if facts.cuda else "is built without CUDA"
-        cure = "Update NVIDIA's driver, and check CUDA_VISIBLE_DEVICES. Or: " * bool(facts.cuda) + f"{_TORCH}."
-        yield Finding(name, f"It has a GPU ({some(facts.cards)}), but its torch {why}.", cure)
+    yield from (Finding(name, *problem) for problem in facts.trial.problems())
     if facts.free_memory < _LEAST_MEMORY:
         problem = f"Only {size_in_words(facts.free_memory)} of memory is free, and a training needs about 2 GB."
         yield Finding(name, problem, "Close programs there, raise its --memory, or train with a smaller --slice-size.")

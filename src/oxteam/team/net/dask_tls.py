@@ -18,6 +18,8 @@ DASK_SETTINGS = {
     "distributed.admin.tick.interval": "1s",
     "distributed.admin.system-monitor.interval": "10s",
     "distributed.admin.system-monitor.gil.enabled": False,
+    # Its GPU monitor crashes under CUDA_VISIBLE_DEVICES=-1, which our own jobs set, and after a driver's update.
+    "distributed.diagnostics.nvml": False,
 }
 LOOPBACK = "127.0.0.1"
 UNUSED_HTTP_PORT = f"{LOOPBACK}:0"  # Dask opens this listener whether or not it serves anything

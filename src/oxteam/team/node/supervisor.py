@@ -9,9 +9,11 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict
 
 from oxteam.errors import UserError
+from oxteam.report.progress import say
 from oxteam.team.auth import credentials
 from oxteam.team.auth.credentials import Membership
 from oxteam.team.system import malloc, resources
+from oxteam.team.system.gpus import DeviceTrial, try_gpus
 from oxteam.team.system.limits import NodeLimits, parse_size
 from oxteam.timeouts import TIMEOUTS
 
@@ -44,14 +46,20 @@ class DaemonProcess:
             self.process.wait()
 
 
+def _worker_specs(name: str, limits: NodeLimits) -> list[resources.WorkerSpec]:
+    """Each card is tried now: one that failed in a run would stop it for the whole team."""
+    trial, cores = DeviceTrial([], {}, None) if limits.device == "cpu" else try_gpus(), resources.cores()
+    for problem, cure in trial.problems():
+        say(f"This machine works without its GPU. {problem.rstrip('.')}. {cure}")
+    device = trial.instead_of(limits.device)
+    return resources.worker_specs(name, limits.threads, device, trial.usable_gpus, min(cores, limits.cores or cores))
+
+
 class Supervisor:
     """Keeps this machine's workers in the team until `cleanup` closes. If they are killed, it starts them again."""
 
     def __init__(self, membership: Membership, limits: NodeLimits, cleanup: ExitStack) -> None:
-        gpus, cores = [] if limits.device == "cpu" else resources.gpus(), resources.cores()
-        specs = resources.worker_specs(
-            membership.name, limits.threads, limits.device, gpus, min(cores, limits.cores or cores)
-        )
+        specs = _worker_specs(membership.name, limits)
         self._command = {
             "membership": asdict(membership),
             "workers": [vars(spec) for spec in specs],

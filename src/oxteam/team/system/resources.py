@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,15 +38,13 @@ def may_have_gpu() -> bool:
     return sys.platform == "darwin" or bool(shutil.which("nvidia-smi")) or any(Path(path).exists() for path in drivers)
 
 
-def gpus() -> list[str]:
-    """The devices that torch lists. Asked of a child process, so that this one never imports it."""
-    if not may_have_gpu():
-        return []
-    code = (
-        "import torch\n"
-        "print(*[f'cuda:{n}' for n in range(torch.cuda.device_count())], 'mps' * torch.backends.mps.is_available())"
-    )
-    return subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True).stdout.split()
+def output_of(*command: str) -> str:
+    """What a system's own tool prints; nothing if it is absent or fails."""
+    with suppress(OSError, subprocess.SubprocessError):
+        return subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=10, check=True
+        ).stdout.strip()
+    return ""
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,17 @@
 """What only an NVIDIA GPU can show. test_ops.py has the operators' share."""
 
 import json
+import os
+from contextlib import suppress
 from functools import partial
 
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
 from commands import succeed
 from torch import nn
+from torch.utils.data import TensorDataset
 from toys import adamw, assert_same, mlp, plain_loop, points, seeded
 
 import oxteam
@@ -58,3 +62,77 @@ def test_photographs_train_on_the_gpu_and_predict_alike_on_either(photos, tmp_pa
     )
     assert on_gpu["accuracy"] == on_cpu["accuracy"] > 0.9
     assert on_gpu["log_loss"] == pytest.approx(on_cpu["log_loss"], abs=1e-2)
+
+
+@pytest.fixture(scope="module")
+def gpu():
+    with oxteam.Team.local(1, device="cuda") as team:
+        yield team
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "bound"), [(32, None, 1e-3), ("auto", torch.bfloat16, 0.1), ("fp16", torch.float16, 0.03)]
+)
+def test_fused_slices_move_the_weights_as_a_loop_over_them_does(gpu, monkeypatch, tmp_path, name, dtype, bound):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    generator = torch.Generator().manual_seed(0)
+    data = TensorDataset(torch.randn(128, 3, 64, 64, generator=generator), torch.arange(128) % 3)
+
+    def network():
+        made = seeded(lambda: timm.create_model("test_resnet", num_classes=3)).float()
+        return made.to(memory_format=torch.channels_last)
+
+    model, reference = network(), network().cuda()
+    model.register_forward_pre_hook(lambda _, inputs: (tmp_path / str(len(inputs[0]))).touch())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    settings = {"batch_size": 128, "epochs": 4, "shuffle": False, "team": gpu, "precision": name}
+    result = oxteam.fit(model, data, loss=F.cross_entropy, optimizer=optimizer, **settings)
+
+    optimizer, scaler = torch.optim.SGD(reference.parameters(), lr=0.1), torch.amp.GradScaler(enabled=name == "fp16")
+    for _ in range(4):
+        optimizer.zero_grad()
+        for inputs, targets in zip(*(tensor.cuda().split(32) for tensor in data.tensors), strict=True):
+            with torch.autocast("cuda", dtype, enabled=dtype is not None):
+                loss = F.cross_entropy(reference(inputs), targets)
+            scaler.scale(loss / 4).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    assert (tmp_path / "128").exists() and result.precision == {"auto": "bf16"}.get(name, str(name))
+    for of in (nn.Module.parameters, nn.Module.buffers):
+        actual, expected, start = (
+            torch.cat([each.detach().cpu().flatten() for each in of(m) if each.is_floating_point()])
+            for m in (model, reference, network())
+        )
+        assert (actual - expected).norm() < bound * (expected - start).norm()
+
+
+class OnItsOwnHost(nn.Module):
+    """NCCL refuses two workers on one card, unless they seem to be two machines. One may die in the midst of a step."""
+
+    def __init__(self, victim):
+        super().__init__()
+        self.layers, self.victim, self.passes = mlp(), victim, 0
+
+    def forward(self, x):
+        self.passes += 1
+        if self.victim and self.passes > 8 and not self.victim.exists():
+            with suppress(FileExistsError):
+                self.victim.touch(exist_ok=False)
+                os._exit(1)
+        return self.layers(x)
+
+    def __setstate__(self, state):
+        super().__setstate__(state)
+        os.environ["NCCL_HOSTID"] = str(os.getpid())
+
+
+@pytest.mark.parametrize(("transport", "loses_one"), [("tls", False), ("nccl", False), ("nccl", True)])
+def test_three_workers_on_gpus_train_the_model_of_a_plain_loop(tmp_path, capsys, transport, loses_one):
+    model, reference = OnItsOwnHost(tmp_path / "died" if loses_one else None), mlp()
+    with oxteam.Team.local(3, threads=1, device="cuda") as team:
+        sliced = {"slice_size": 8, "shuffle": False, "team": team, "transport": transport}
+        oxteam.fit(model, points(96), optimizer=adamw(model), epochs=10, **sliced, **SETTINGS)
+    plain_loop(reference, points(96), adamw(reference), epochs=10, **SETTINGS)
+    assert_same(model.layers, reference)
+    assert ("The others take over" in capsys.readouterr().err) == loses_one

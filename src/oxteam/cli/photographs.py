@@ -11,7 +11,7 @@ from typer import Argument, Option
 from oxteam.cli import options
 from oxteam.cli.options import choice, local_team
 from oxteam.report.progress import say
-from oxteam.vision.recipe import CACHE_MB, Augment, ClassifierRecipe, ClassWeights, Mask, Tune
+from oxteam.vision.recipe import CACHE_MB, Augment, ClassifierRecipe, ClassWeights, Mask, Precision, Tune
 
 app = typer.Typer()
 
@@ -56,6 +56,9 @@ def train(
     batch_size: Annotated[int | None, choice("N", "Images a step.", _DEFAULT.batch_size, min=1)] = None,
     slice_size: Annotated[
         int | None, choice("N", "Images that a worker takes at once.", _DEFAULT.slice_size, min=1)
+    ] = None,
+    precision: Annotated[
+        Precision | None, Option(help="16 bits are faster on a GPU; auto takes what the team has.", show_default="32")
     ] = None,
     lr: Annotated[float | None, choice("X", "Peak learning rate.", "by model")] = None,
     seed: Annotated[int | None, choice("N", "Decides the order and all draws.", _DEFAULT.seed)] = None,

@@ -53,4 +53,5 @@ class EdgeScorer(nn.Module):
         self.network = network
 
     def forward(self, batch: Sample) -> torch.Tensor:
-        return self.network(batch[0][0], batch[1][0])[-1].double().sigmoid()  # type: ignore[no-any-return]
+        logits: torch.Tensor = self.network(batch[0][0], batch[1][0])[-1]
+        return logits.cpu().double().sigmoid()  # an Apple GPU has no float64

@@ -18,6 +18,7 @@ from oxteam.train.checkpoint import run_folder, state_dict
 from oxteam.train.checkpoint.checkpointer import Checkpointer
 from oxteam.train.core.batches import Batches, relative_costs
 from oxteam.train.core.batchnorm_sync import has_batch_norm
+from oxteam.train.core.precision import parse_precision
 from oxteam.train.core.spec import TRAINING, TrainSpec
 from oxteam.train.core.sync_config import SyncConfig
 from oxteam.train.driver.loop import VALIDATION, Driver
@@ -37,6 +38,7 @@ def fit(
     scheduler: Any = None,
     schedule_every: Literal["step", "epoch"] = "step",
     clip_grad_norm: float | None = None,
+    precision: int | str = 32,
     epochs: int | None = None,
     max_steps: int | None = None,
     batch_size: int = 64,
@@ -45,6 +47,7 @@ def fit(
     shuffle: bool = True,
     sampler: Iterable[int] | None = None,
     collate_fn: Callable[[list[Any]], Any] | None = None,
+    loaders: int | None = None,
     validation: Any = None,
     metrics: Mapping[str, Callable[[Any, Any], Any]] | None = None,
     callbacks: Iterable[Callback | Callable[[Run], object]] = (),
@@ -70,6 +73,13 @@ def fit(
     _require(clip_grad_norm is None or clip_grad_norm > 0, f"clip_grad_norm must be above 0, not {clip_grad_norm}.")
     _require(not metrics or validation is not None, "metrics are computed on validation data: pass validation too.")
     _require(not resume or out is not None, "resume needs out, the folder of the run.")
+    _require(
+        loaders is None or (isinstance(loaders, int) and loaders >= 0), f"loaders must be 0 or more, not {loaders}."
+    )
+    _require(
+        not (compress and precision == "fp16"),
+        "fp16 overflows now and then, which compression would carry into later steps. Use bf16, or no compression.",
+    )
     datasets = {TRAINING: dataset} | ({} if validation is None else {VALIDATION: validation})
     for name, source in datasets.items():
         _check_dataset(name, source)
@@ -77,7 +87,18 @@ def fit(
         _checked_optimizer(model, optimizer, scheduler),
         SyncConfig(sync_every, compress, transport),
     )
-    spec = TrainSpec(model, datasets, optimizer, loss, step, collate_fn, clip_grad_norm, sync_config)
+    spec = TrainSpec(
+        model,
+        datasets,
+        optimizer,
+        loss,
+        step,
+        collate_fn,
+        clip_grad_norm,
+        sync_config,
+        parse_precision(precision),
+        loaders,
+    )
 
     sizes = len(dataset), int(batch_size), int(slice_size)
     batches = Batches(*sizes, seed, shuffle, sampler, has_batch_norm(model), relative_costs(dataset))

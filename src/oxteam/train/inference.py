@@ -37,7 +37,7 @@ def infer_here(
     """The same in this process, for work that would be over before workers had started."""
     micro_batches = cut(range(len(dataset)), slice_size)
     spec = TrainSpec(model, {_INPUT: dataset})
-    replica = Replica(spec, devices.choose(device, 0, needs_float64=False), partial(data.load_batch, spec))
+    replica = Replica(spec, devices.choose(device, 0, needs_float64=False), partial(data.load_from, spec))
 
     def results() -> Iterator[m.MicroBatchResult]:
         for micro_batch in micro_batches:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from oxteam.team.transfer.fetch import Manifest
 from oxteam.train.allreduce.tls import Round
 from oxteam.train.core.batches import MicroBatch
+from oxteam.train.core.batchnorm_sync import Buffers, Change
 from oxteam.train.core.serialization import Packed
 from oxteam.train.planner.local_sizing import Footprint
 
@@ -31,10 +32,17 @@ class UseThreads:
 
 
 @dataclass(frozen=True)
+class UsePrecision:
+    name: str
+
+
+@dataclass(frozen=True)
 class ExpectActivations:
-    """How many bytes a micro-batch will need, beside the model's."""
+    """How many bytes a micro-batch of `samples` will need, beside the model's, and how many this worker may use."""
 
     size: int
+    samples: int
+    room: int
 
 
 @dataclass(frozen=True)
@@ -77,7 +85,7 @@ class Compute:
     round: Round
     micro_batches: list[MicroBatch]
     batch_size: int
-    likely_next: tuple[int, ...]  # rows worth decoding ahead
+    likely_next: list[MicroBatch]  # of later steps, and so worth loading ahead
     local_steps: tuple[LocalStep, ...] = ()
 
 
@@ -87,7 +95,7 @@ class Commit:
 
     scale: float
     used: NDArray[np.bool_]  # for each parameter, whether any micro-batch gave it a gradient
-    buffers: Packed | None
+    buffers: Buffers | None
     hyperparameters: Packed | None
 
 
@@ -122,12 +130,18 @@ class ReplicaState:
 class Ready:
     device: str
     gpus: int
+    precisions: frozenset[str]  # the 16-bit types that it has in hardware
 
 
 @dataclass(frozen=True)
 class MemoryEstimate:
     footprint: Footprint
     free_memory: int
+
+    def activations(self, samples: int, sharing: int = 1) -> ExpectActivations:
+        """For each of the workers that are `sharing` the device."""
+        room = self.free_memory // sharing - self.footprint.fixed
+        return ExpectActivations(self.footprint.per_sample * samples, samples, room)
 
 
 @dataclass(frozen=True)
@@ -159,7 +173,7 @@ class MicroBatchResult:
     loss_sum: float
     weight: float
     seconds: float
-    buffers: Packed | None = None  # how the micro-batch changed the model's buffers
+    buffers: Change | None = None  # how the micro-batch changed the model's buffers
     outputs: Packed | None = field(default=None, repr=False)
 
 
@@ -173,7 +187,8 @@ class StepReport:
     overhead: float
     bytes_sent: int  # since its last report
     failure: str | None  # why the sum must be made again
-    buffers: Packed | None  # where local steps left them
+    buffers: Buffers | None  # where local steps left them
+    lookahead: int  # how many later micro-batches it could use in `likely_next`
 
 
 @dataclass(frozen=True)

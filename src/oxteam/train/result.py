@@ -24,6 +24,8 @@ class Result:
     """Wall seconds."""
     stopped_early: bool = False
     """Whether a callback stopped the run."""
+    precision: str = "32"
+    """What the run computed in: "32", "bf16" or "fp16"."""
 
 
 def describe_workers(result: Result) -> list[dict[str, Any]]:

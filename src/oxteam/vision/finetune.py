@@ -125,6 +125,7 @@ class FineTuner:
             max_steps=options.max_steps,
             batch_size=recipe.batch_size,
             slice_size=recipe.slice_size,
+            precision=str(recipe.precision),
             seed=recipe.seed,
             validation=validation if len(validation) else None,
             team=self.team,

@@ -33,6 +33,13 @@ class ClassWeights(StrEnum):
     balanced = "balanced"
 
 
+class Precision(StrEnum):
+    auto = "auto"
+    full = "32"
+    bf16 = "bf16"
+    fp16 = "fp16"
+
+
 @dataclass(frozen=True)
 class ClassifierRecipe:
     """Named as the flags of `oxteam train` are. What is None is chosen to suit the model."""
@@ -49,6 +56,7 @@ class ClassifierRecipe:
     patience: int | None = None
     batch_size: int = 64
     slice_size: int = 32
+    precision: Precision = Precision.full
     lr: float | None = None
     seed: int = 0
     folds: int | None = None

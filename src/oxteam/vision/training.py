@@ -69,7 +69,7 @@ def _summarise(recipe: ClassifierRecipe, splits: DataSplits, tuned: FineTuneResu
     test = None if tuned.test_logits is None else metrics.summarise(tuned.test_logits, splits.test.targets, names)
     return {
         "version": RESULT_VERSION,
-        "recipe": asdict(recipe),
+        "recipe": asdict(recipe) | {"precision": result.precision},
         "classes": names,
         "training_images": len(splits.train),
         "skipped": len(splits.skipped),

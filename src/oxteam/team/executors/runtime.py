@@ -94,6 +94,18 @@ class Failed:
         return cls(text, "".join(traceback.format_exception(error)), is_out_of_memory(error), missing)
 
 
+def follow_driver(greeting: SameMachine | OtherMachine, ask: Callable[..., Future[Any]]) -> BlobFetcher | None:
+    """Let this process import the driver's own modules. On another machine, returns what fetches its files too."""
+    fetcher = BlobFetcher(ask)
+    finder = DriverModuleFinder(greeting.own_modules, fetcher.module)
+    if isinstance(greeting, SameMachine):
+        sys.meta_path.append(finder)
+        return None
+    sys.meta_path.insert(0, finder)
+    SharedFiles.fetcher = fetcher
+    return fetcher
+
+
 class ExecutorContext:
     """The work's own messages go to `inbox`, unless `intercept` deals with them on the network's thread."""
 
@@ -102,7 +114,7 @@ class ExecutorContext:
         self.intercept: Callable[[Link, Any], bool] = lambda link, message: False
         self.fetcher: BlobFetcher | None = None
         self.host = host
-        self._scratch = scratch
+        self.scratch = scratch
         self._driver: Link | None = None
         self._greeting: Future[SameMachine | OtherMachine] = Future()
         self._requests = PendingRequests[Any]()
@@ -121,6 +133,10 @@ class ExecutorContext:
         except BaseException as error:
             self.send(Failed.of(error))
         threading.Event().wait()  # until the driver disconnects
+
+    @property
+    def greeting(self) -> SameMachine | OtherMachine:
+        return self._greeting.result()
 
     def send(self, message: object) -> None:
         assert self._driver is not None
@@ -158,13 +174,11 @@ class ExecutorContext:
                 os.setsid()  # Linux shares cores out by session: on a busy machine, all executors would split one share
             os.chdir(greeting.folder)
             sys.path[:] = greeting.import_path
-            sys.meta_path.append(DriverModuleFinder(greeting.own_modules, BlobFetcher(self.ask).module))
-            return
-        # An empty folder, so that a relative path cannot find some other file of that name.
-        (empty := Path(self._scratch, "work")).mkdir(exist_ok=True)
-        os.chdir(empty)
-        SharedFiles.fetcher = self.fetcher = BlobFetcher(self.ask)
-        sys.meta_path.insert(0, DriverModuleFinder(greeting.own_modules, self.fetcher.module))
+        else:
+            # An empty folder, so that a relative path cannot find some other file of that name.
+            (empty := Path(self.scratch, "work")).mkdir(exist_ok=True)
+            os.chdir(empty)
+        self.fetcher = follow_driver(greeting, self.ask)
 
     def _deliver(self, link: Link, message: Any) -> None:
         match message:

@@ -1,6 +1,8 @@
 """One flat array of gradients, in buckets that can leave while the backward pass still runs."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -8,32 +10,38 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from oxteam.train.core.host_copy import fence
+
 _BUCKET_BYTES = 4 << 20
 _ALIGNMENT = 16  # elements
 
 
 class Gradients:
-    """`own` is the sum over this worker's micro-batches of a step. The exchange fills `total` with the whole team's.
+    """`own` is the sum over this worker's micro-batches of a step. The all-reduce fills `total` with the whole team's.
 
     `own` is never summed in place, so a step that loses a worker can be summed again with nothing recomputed.
     """
 
     def __init__(self, parameters: Sequence[torch.Tensor], device: torch.device, staged: bool) -> None:
-        """With `staged`, gradients gather on `device` and are copied to the host a bucket at a time."""
+        """With `staged`, gradients gather on `device`, and `own` and `total` are copies on the host."""
         self._parameters = parameters
         wide = any(parameter.dtype in (torch.float64, torch.complex128) for parameter in parameters)
         dtype = torch.float64 if wide else torch.float32
         self._spans, self._bucket_of, self.buckets = _lay_out(parameters, _BUCKET_BYTES // dtype.itemsize)
         self._bucket_sizes = np.bincount(self._bucket_of)
 
+        self._device = device
         self._gathered = torch.zeros(self.buckets[-1].stop, dtype=dtype, device=device)
         host = partial(torch.empty, len(self._gathered), dtype=dtype, pin_memory=device.type == "cuda")
-        self._own = host() if staged else self._gathered
-        self._total = host()
-        self.own: NDArray[Any] = self._own.numpy()
-        self.total: NDArray[Any] = self._total.numpy()
+        self.own = host() if staged else self._gathered
+        self.total = host() if staged else torch.empty_like(self._gathered)
         self._own_views = self._views(self._gathered)
-        self._total_views = self._own_views if staged else self._views(self._total)
+        self._total_views = self._own_views if staged else self._views(self.total)
+        # On a GPU, a thread waits for each bucket in the backward pass's stead, and a stream of its own copies it.
+        self._stream: Any = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._sender = ThreadPoolExecutor(1, "oxteam-buckets")
+        self._sending: list[Future[None]] = []
+        self._counted: torch.Tensor | None = None
 
         self.used = np.zeros(len(parameters), dtype=bool)
         self.sent_too_soon = False
@@ -52,11 +60,28 @@ class Gradients:
         self.sent_too_soon = False
 
     def send_the_rest(self) -> None:
-        for at in np.flatnonzero(~self.used):
-            self._own_views[at].zero_()
+        """Returns when every bucket has been sent, and so the backward pass is over."""
+        self._zero_the_unused()
         for bucket in sorted(self._unsent):
             self._release(bucket)
         self._send = None
+        while self._sending:
+            self._sending.pop().result()
+
+    @contextmanager
+    def counted_only_if(self, condition: torch.Tensor | bool) -> Iterator[bool]:
+        """Yields whether to run the backward pass. A condition on a GPU is not waited for, but masks the gradients."""
+        self._counted = condition if torch.is_tensor(condition) and not condition.is_cpu else None
+        try:
+            yield self._counted is not None or bool(condition)
+        finally:
+            self._counted = None
+
+    def take_own(self) -> list[torch.Tensor]:
+        """A copy of each parameter's gradient so far. They are then cleared."""
+        self._zero_the_unused()
+        self.clear()
+        return self._views(self._gathered.clone())
 
     def hold(self, values: Iterable[torch.Tensor]) -> None:
         """Have these summed, one a parameter, in place of gradients."""
@@ -67,10 +92,10 @@ class Gradients:
     def summed(self, scale: float, exchanged: bool) -> list[torch.Tensor]:
         """Each parameter's part of the team's sum, on the device. For a trainer that is alone, that is its own."""
         flat, views = (self._gathered, self._own_views)
-        if exchanged and self._own is self._gathered:
-            flat, views = self._total, self._total_views
+        if exchanged and self.own is self._gathered:
+            flat, views = self.total, self._total_views
         elif exchanged:
-            flat.copy_(self._total)
+            flat.copy_(self.total, non_blocking=flat.is_cuda)  # the next sum begins after the next backward pass
         if scale != 1:
             flat.mul_(scale)
         return views
@@ -90,11 +115,17 @@ class Gradients:
         for parameter in self._parameters:
             parameter.grad = None
 
+    def _zero_the_unused(self) -> None:
+        if unused := [self._own_views[at] for at in np.flatnonzero(~self.used)]:
+            torch._foreach_zero_(unused)
+
     @torch.no_grad()
     def _gather(self, at: int, parameter: torch.Tensor) -> None:
         gradient, parameter.grad = parameter.grad, None
         if gradient is None:
             return
+        if self._counted is not None:
+            gradient = gradient.to_dense().where(self._counted, 0)
         view = self._own_views[at]
         if self.used[at]:
             view.add_(gradient)
@@ -117,9 +148,21 @@ class Gradients:
     def _release(self, bucket: int) -> None:
         assert self._send is not None
         self._unsent.remove(bucket)
-        if self._own is not self._gathered:
-            self._own[self.buckets[bucket]].copy_(self._gathered[self.buckets[bucket]])
-        self._send(int(bucket))
+        span, send = self.buckets[bucket], partial(self._send, int(bucket))
+        if self._stream is None:
+            if self.own is not self._gathered:
+                self.own[span].copy_(self._gathered[span])
+            return send()
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.stream(self._stream):
+            self.own[span].copy_(self._gathered[span], non_blocking=True)
+            arrived = fence(self._device)
+
+        def send_on_arrival() -> None:
+            arrived()
+            send()
+
+        self._sending.append(self._sender.submit(send_on_arrival))
 
     def _views(self, flat: torch.Tensor) -> list[torch.Tensor]:
         """Each parameter's part of `flat`, in that parameter's own layout, as fused optimizers require."""

@@ -63,19 +63,20 @@ class TlsAllReduce(PeerLinks):
     def __init__(self, network: Network, gradients: Gradients, name: str, on_done: Callable[[int, str | None], None]):
         """`on_done` gets the round's number when `gradients.total` is whole, or with the reason why it cannot be."""
         super().__init__(network, name)
-        self._gradients, self._on_done = gradients, on_done
+        self._own, self._total = gradients.own.numpy(), gradients.total.numpy()
+        self._buckets, self._on_done = gradients.buckets, on_done
         self._feedback: ErrorFeedback | None = None
         self._early: list[Shard] = []
         self._number = 0
 
     def compress_with(self, codec: str) -> None:
-        self._feedback = ErrorFeedback(CODECS[codec], len(self._gradients.own))
+        self._feedback = ErrorFeedback(CODECS[codec], len(self._own))
 
     def begin(self, now: Round) -> None:
         """Start a round, and forget any before it."""
         self._peers = self.link_to(now.members)
         self._number, self._rank, self._size = now.number, list(now.members).index(self.name), len(now.members)
-        self._sums_missing = self._size * len(self._gradients.buckets)
+        self._sums_missing = self._size * len(self._buckets)
         self._parts: dict[int, dict[int, NDArray[Any]]] = {}  # by bucket, then by sender
         early, self._early = self._early, []
         for shard in early:
@@ -84,10 +85,10 @@ class TlsAllReduce(PeerLinks):
     def contribute(self, bucket: int) -> None:
         """This trainer's gradients in `bucket` are final."""
         for owner, link in self._peers.items():
-            part = self._gradients.own[span := self._span(bucket, owner)]
+            part = self._own[span := self._span(bucket, owner)]
             values = self._feedback.encode(part, span)[0] if self._feedback else part
             link.send(Shard(self._number, bucket, self._rank, False, values))
-        self._collect(bucket, self._rank, self._gradients.own[self._span(bucket, self._rank)])
+        self._collect(bucket, self._rank, self._own[self._span(bucket, self._rank)])
 
     def receive(self, shard: object) -> bool:
         """Returns whether the message was one of the exchange's."""
@@ -101,7 +102,7 @@ class TlsAllReduce(PeerLinks):
                 self._feedback.codec.decode(shard.values, span.stop - span.start) if self._feedback else shard.values
             )
             if shard.summed:
-                self._gradients.total[span] = values
+                self._total[span] = values
                 self._count_sum()
             else:
                 self._collect(shard.bucket, shard.sender, values)
@@ -117,7 +118,7 @@ class TlsAllReduce(PeerLinks):
         if len(parts) < self._size:
             return
         del self._parts[bucket]
-        sent = total = self._gradients.total[span := self._span(bucket, self._rank)]
+        sent = total = self._total[span := self._span(bucket, self._rank)]
         with np.errstate(all="ignore"):  # the driver reports a run that diverges
             np.add(parts[0], parts[1], out=total)
             for later in range(2, self._size):
@@ -134,6 +135,6 @@ class TlsAllReduce(PeerLinks):
             self._on_done(self._number, None)
 
     def _span(self, bucket: int, owner: int) -> slice:
-        whole = self._gradients.buckets[bucket]
+        whole = self._buckets[bucket]
         length = whole.stop - whole.start
         return slice(whole.start + length * owner // self._size, whole.start + length * (owner + 1) // self._size)

@@ -1,12 +1,16 @@
 """The exchange over torch.distributed (Gloo or NCCL), for a fast network that the user trusts. It is not encrypted."""
 
+import os
 import threading
+import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import timedelta
 from queue import SimpleQueue
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -16,6 +20,7 @@ from oxteam.timeouts import TIMEOUTS
 from oxteam.train.allreduce.buckets import Gradients
 from oxteam.train.allreduce.tls import PeerLinks, Round
 
+_POLL_SECONDS = 1e-4
 _PATIENCE = timedelta(hours=2)  # a peer may compute for that long; the driver notices a lost one far sooner
 
 
@@ -58,7 +63,10 @@ class _LinkStore(dist.Store):
 
 
 class TorchAllReduce(PeerLinks):
-    """Like `TlsAllReduce`. A group cannot be interrupted, so one that loses a member is abandoned with its thread."""
+    """Like `TlsAllReduce`. A group that loses a member is abandoned with its thread.
+
+    NCCL sums on the GPUs, on a stream of its own, so that a sum that never ends holds up no other work.
+    """
 
     def __init__(self, network: Network, gradients: Gradients, name: str, on_done: Callable[[int, str | None], None]):
         super().__init__(network, name)
@@ -71,6 +79,10 @@ class TorchAllReduce(PeerLinks):
         if backend == "nccl" and (device.type != "cuda" or not dist.is_nccl_available()):
             raise UserError("The nccl transport needs an NVIDIA GPU on every worker. Use gloo or tls.")
         self._backend, self._host, self._device = backend, host, device if backend == "nccl" else torch.device("cpu")
+        if backend == "nccl":
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={_interface_of(host)}")
+            # By default torch ends the process when a member is lost, but the survivors can go on without it.
+            os.environ.update(TORCH_NCCL_ASYNC_ERROR_HANDLING="0", TORCH_NCCL_ENABLE_MONITORING="0")
 
     def begin(self, now: Round) -> None:
         self._peers = self.link_to(now.members)
@@ -105,15 +117,24 @@ class TorchAllReduce(PeerLinks):
         return self._stores.setdefault(generation, _LinkStore(publish))
 
     def _reduce(self, first: Round, store: _LinkStore, work: SimpleQueue[tuple[int, int] | None]) -> None:
-        buckets, own = self._gradients.buckets, torch.from_numpy(self._gradients.own)
+        buckets, own = self._gradients.buckets, self._gradients.own
         try:
-            group = self._group(store, list(first.members).index(self.name), len(first.members))
-            scratch = torch.empty_like(own, device=self._device)  # a failed all-reduce leaves it half summed
-            while task := work.get():
-                number, bucket = task
-                part = scratch[buckets[bucket]].copy_(own[buckets[bucket]])
-                group.allreduce([part]).wait()
-                self.network.loop.call(self._accept, number, bucket, part.cpu())
+            with ExitStack() as stack:
+                group = self._group(store, list(first.members).index(self.name), len(first.members))
+                if self._backend == "nccl":
+                    stack.enter_context(torch.cuda.stream(torch.cuda.Stream(self._device)))
+                    stack.callback(group.abort)  # ends a kernel that waits for a lost member
+                scratch = torch.empty_like(own)  # a failed all-reduce leaves it half summed
+                while task := work.get():
+                    number, bucket = task
+                    part = scratch[buckets[bucket]].copy_(own[buckets[bucket]])
+                    summing = group.allreduce([part])
+                    while self._backend == "nccl" and not summing.is_completed():  # its `wait` would not block
+                        if first.generation != self._round.generation:
+                            return
+                        time.sleep(_POLL_SECONDS)
+                    summing.wait()
+                    self.network.loop.call(self._accept, number, bucket, part)
         except Exception as error:
             self.network.loop.call(self._fail, first.generation, f"{self._backend} failed: {error}")
 
@@ -128,10 +149,15 @@ class TorchAllReduce(PeerLinks):
 
     def _accept(self, number: int, bucket: int, summed: torch.Tensor) -> None:
         if number == self._round.number:
-            self._gradients.total[self._gradients.buckets[bucket]] = summed.numpy()
+            self._gradients.total[self._gradients.buckets[bucket]] = summed
             if bucket == len(self._gradients.buckets) - 1:
                 self._on_done(number, None)
 
     def _fail(self, generation: int, reason: str) -> None:
         if generation == self._round.generation:
             self._on_done(self._round.number, reason)
+
+
+def _interface_of(host: str) -> str:
+    """The network interface that has this address, as NCCL takes no address itself."""
+    return next(name for name, found in psutil.net_if_addrs().items() if any(each.address == host for each in found))

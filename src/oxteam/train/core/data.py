@@ -15,9 +15,12 @@ from oxteam.train.core.serialization import Packed, unpack
 from oxteam.train.core.spec import TrainSpec
 
 
-def load_batch(spec: TrainSpec, dataset: str, micro_batch: MicroBatch) -> Any:
+def load_from(spec: TrainSpec, dataset: str, micro_batch: MicroBatch) -> Any:
+    return load_batch(spec.datasets[dataset], spec.collate_fn, dataset, micro_batch)
+
+
+def load_batch(source: Any, collate: Callable[..., Any] | None, dataset: str, micro_batch: MicroBatch) -> Any:
     seed_generators(micro_batch.seed)
-    source = spec.datasets[dataset]
     where = f"rows {some(micro_batch.rows)}"
     try:
         if getattr(source, "__getitems__", None):
@@ -28,7 +31,7 @@ def load_batch(spec: TrainSpec, dataset: str, micro_batch: MicroBatch) -> Any:
                 where = f"row {row}"
                 samples.append(source[row])
         where = f"collating rows {some(micro_batch.rows)}"
-        return (spec.collate_fn or default_collate)(samples)
+        return (collate or default_collate)(samples)
     except Exception as error:
         if isinstance(error, UserError) or is_out_of_memory(error):
             raise
@@ -65,7 +68,7 @@ class BatchLoader:
         if dataset not in self._spec.datasets:
             return self._streamed(dataset, micro_batch)
         try:
-            batch = load_batch(self._spec, dataset, micro_batch)
+            batch = load_from(self._spec, dataset, micro_batch)
         except UserError as error:
             if self._tell is None:
                 raise
@@ -73,7 +76,7 @@ class BatchLoader:
         if dataset in self._unchecked:
             # A dataset may read another file of the same name here, or hide a missing one.
             self._unchecked.remove(dataset)
-            if not _alike(batch, drivers := self._streamed(dataset, micro_batch)):
+            if not alike(batch, drivers := self._streamed(dataset, micro_batch)):
                 return self._stream_from_now(dataset, drivers, ValueError("its samples differ there"))
         return batch
 
@@ -87,13 +90,14 @@ class BatchLoader:
         return batch
 
 
-def _alike(ours: Any, theirs: Any) -> bool:
-    def tensors(batch: Any) -> list[torch.Tensor]:
-        leaves = pytree.tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
-        return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+def tensors_of(batch: Any) -> list[torch.Tensor]:
+    leaves = pytree.tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
+    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
+
+def alike(ours: Any, theirs: Any) -> bool:
     try:
-        torch.testing.assert_close(tensors(ours), tensors(theirs), equal_nan=True)
+        torch.testing.assert_close(tensors_of(ours), tensors_of(theirs), equal_nan=True)
     except AssertionError:
         return False
     return True

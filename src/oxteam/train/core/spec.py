@@ -8,9 +8,35 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from oxteam.train.core.precision import FULL
 from oxteam.train.core.sync_config import SyncConfig
 
 TRAINING = "training"
+
+
+def _convolutions_use_tf32() -> bool:
+    try:
+        return bool(torch.backends.cudnn.allow_tf32)
+    except RuntimeError:  # it was set by the newer name, and torch refuses to mix the two
+        return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]
+
+
+@dataclass(frozen=True)
+class TorchSettings:
+    """The global settings under which the user's own loop would run. Workers adopt the driver's."""
+
+    default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
+    matmul_precision: str = field(default_factory=torch.get_float32_matmul_precision)
+    cudnn_tf32: bool = field(default_factory=_convolutions_use_tf32)
+    cudnn_benchmark: bool = field(default_factory=lambda: torch.backends.cudnn.benchmark)
+    cudnn_deterministic: bool = field(default_factory=lambda: torch.backends.cudnn.deterministic)
+
+    def apply(self) -> None:
+        torch.set_default_dtype(self.default_dtype)
+        torch.set_float32_matmul_precision(self.matmul_precision)
+        torch.backends.cudnn.allow_tf32 = self.cudnn_tf32
+        torch.backends.cudnn.benchmark = self.cudnn_benchmark
+        torch.backends.cudnn.deterministic = self.cudnn_deterministic
 
 
 @dataclass
@@ -25,8 +51,10 @@ class TrainSpec:
     collate_fn: Callable[..., Any] | None = None
     clip_grad_norm: float | None = None
     sync_config: SyncConfig = field(default_factory=SyncConfig)
-    default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
-    matmul_precision: str = field(default_factory=torch.get_float32_matmul_precision)
+    precision: str = FULL  # "auto" until the workers are known
+    loaders: int | None = None  # processes that load batches ahead; None: as many as are measured to help
+    torch_settings: TorchSettings = field(default_factory=TorchSettings)
+    loss_scale: dict[str, Any] = field(default_factory=dict)  # the state of fp16's GradScaler
 
     def loose_parameters(self) -> list[torch.Tensor]:
         """Parameters that the optimizer has and the model has not, such as a loss's temperature."""
@@ -50,6 +78,7 @@ class TrainSpec:
             "model": self.model.state_dict(),
             "loose": [parameter.detach() for parameter in self.loose_parameters()],
             "optimizer": self.optimizer.state_dict(),
+            "loss_scale": self.loss_scale,
         }
 
     @torch.no_grad()
@@ -59,6 +88,7 @@ class TrainSpec:
         for parameter, value in zip(self.loose_parameters(), state["loose"], strict=True):
             parameter.copy_(value)
         self.optimizer.load_state_dict(state["optimizer"])
+        self.loss_scale = state.get("loss_scale", {})
         # Fused optimizers walk memory in order, so moments laid out unlike their parameter would silently corrupt it.
         for parameter, moments in self.optimizer.state.items():
             for key, moment in moments.items():

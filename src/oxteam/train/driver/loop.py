@@ -12,6 +12,7 @@ from oxteam.errors import UserError
 from oxteam.report.progress import Progress, StepView, WorkerView
 from oxteam.train.callbacks import Run
 from oxteam.train.checkpoint.checkpointer import Checkpointer
+from oxteam.train.core import precision
 from oxteam.train.core.batches import cut
 from oxteam.train.core.spec import TRAINING
 from oxteam.train.driver import evaluation
@@ -78,6 +79,9 @@ class Driver:
         batch_size = sum(len(micro_batch.rows) for micro_batch in micro_batches)
         run_size = RunSize(batch_size, batches.slice_size, steps, replicas.spec.gradient_bytes())
         self._scaling = start_scaling(replicas, TRAINING, batches.trial_micro_batch(), run_size)
+        self._result.precision = replicas.spec.precision
+        if replicas.spec.precision != precision.FULL:
+            self._progress.status(f"Computing in {replicas.spec.precision}, with the weights kept as they are.")
         for line in self._scaling.describe():
             self._progress.status(line)
 
@@ -86,10 +90,10 @@ class Driver:
         self._stepper.with_failover(self._scaling.review)
         state, batches, started = self._state, self._batches, monotonic()
         steps = range(state.step + 1, state.step + 1 + self._steps_to_next_exchange())
-        next_micro_batches = batches.micro_batches(steps.stop) if steps.stop <= state.last_step else []
+        later = range(steps.stop, state.last_step + 1)[: min(self._stepper.steps_ahead, batches.steps_per_epoch)]
         advance = partial(state.advance_scheduler, "step")
         committed = self._stepper.take(
-            steps.start, [batches.micro_batches(step) for step in steps], next_micro_batches, advance
+            steps.start, [*map(batches.micro_batches, steps)], [*map(batches.micro_batches, later)], advance
         )
         advance()
         seconds = (monotonic() - started) / len(steps)

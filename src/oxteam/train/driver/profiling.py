@@ -87,7 +87,7 @@ class Profiler:
                 standby.send(m.MeasureMemory(self._dataset, self._sample))
             case m.MemoryEstimate(footprint, free_memory):
                 profile.estimate, profile.fits = message, footprint.of_slice(samples) <= free_memory
-                standby.send(m.ExpectActivations(footprint.per_sample * samples))
+                standby.send(message.activations(samples))
                 if profile.fits and self._timed:
                     standby.send(m.MeasureSpeed(self._dataset, self._sample))
             case m.Timing() if not profile.warm:  # the first pass plans the convolutions and fetches the images

@@ -7,6 +7,8 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
+import torch
+
 from oxteam.errors import NoWorkerLeft, UserError, size_in_words
 from oxteam.team.cluster.scheduler import WorkerInfo
 from oxteam.team.executors.pool import Arrived, Executor, ExecutorPool, Lost, error_of
@@ -15,10 +17,10 @@ from oxteam.team.team import Team, handle_of
 from oxteam.team.transfer.fetch import Manifest
 from oxteam.train import TRAINER_IMPORTS
 from oxteam.train import protocol as m
-from oxteam.train.core import data
+from oxteam.train.core import data, precision
 from oxteam.train.core.batches import MicroBatch, generators_kept
 from oxteam.train.core.serialization import Packed, TooLarge, cut_at_tensors, pack
-from oxteam.train.core.spec import TrainSpec
+from oxteam.train.core.spec import TRAINING, TrainSpec
 from oxteam.train.driver.watchdog import Watchdog
 from oxteam.train.planner.load_balance import Throughput
 
@@ -32,13 +34,16 @@ _LASTING_FAILURE = 10  # for a fault that trying again soon will not mend
 @dataclass(eq=False)
 class ReplicaHandle:
     executor: Executor
-    device: str = ""  # known once it has loaded the model
-    gpus: int = 0
+    ready: m.Ready | None = None  # once it has loaded the model
     throughput: Throughput = field(default_factory=Throughput)
 
     @property
     def name(self) -> str:
         return self.executor.name
+
+    @property
+    def device(self) -> str:
+        return self.ready.device if self.ready else ""
 
     def send(self, message: object) -> None:
         self.executor.send(message)
@@ -57,7 +62,7 @@ class ReplicaGroup:
         self._held = ExitStack()
         self._held.enter_context(self.team.cluster.leasing(notify))
         self.pool = ExecutorPool(self.team.cluster, _ENTRY, imports, notify)
-        self.pool.services["batch"] = self._load_for_worker
+        self.pool.services |= {"batch": self._load_for_worker, "training_data": self._training_data}
         self._manifests: tuple[Manifest, dict[str, Manifest]] | None = None
 
     def __enter__(self) -> Self:
@@ -72,6 +77,20 @@ class ReplicaGroup:
         for name, executor in self.pool.executors.items():
             if name not in self.active:
                 self.standbys.setdefault(name, ReplicaHandle(executor))
+
+    def settle_precision(self) -> None:
+        """Decide what "auto" means, by the workers that were started. They are not measured until then."""
+        if self.spec.precision != precision.AUTO:
+            return
+        while not all(standby.ready for standby in self.standbys.values()):
+            self.receive()
+        devices = [(each.ready.device, each.ready.precisions) for each in self.standbys.values() if each.ready]
+        # Autocast leaves a model of any other type as it is, or cannot scale its gradients.
+        plain = all(parameter.dtype == torch.float32 for parameter in self.spec.trained_parameters())
+        chosen = precision.choose(devices, allow_fp16=not self.spec.sync_config.compress)
+        self.spec.precision = chosen if plain else precision.FULL
+        for standby in self.standbys.values():
+            self._on_ready(standby)
 
     def activate(self, standby: ReplicaHandle) -> None:
         """Between steps. Once the run is under way, the standby first gets the state from a member."""
@@ -180,8 +199,11 @@ class ReplicaGroup:
                     if peer := next((p for p in everyone if p.executor.links and p.executor.address == address), None):
                         return self.drop(peer, "stopped answering")
                     continue
-                case m.Ready(device, gpus):
-                    sender.device, sender.gpus = device, gpus
+                case m.Ready():
+                    sender.ready = message
+                    if self.spec.precision != precision.AUTO:
+                        self._on_ready(sender)
+                    return sender, message
             if sender.name in self.standbys:
                 self.on_standby(sender, message)
             return sender, message
@@ -202,6 +224,22 @@ class ReplicaGroup:
         else:
             self.pool.tell_once(f"{member.name} {reason}.")
         return member, Lost(reason)
+
+    def _on_ready(self, standby: ReplicaHandle) -> None:
+        assert standby.ready is not None
+        if (name := self.spec.precision) not in (precision.FULL, *standby.ready.precisions):
+            self.pool.tell_once(f"{standby.name} has no hardware for {name}, and is slower in it than in precision 32.")
+        standby.send(m.UsePrecision(name))
+        self.on_standby(standby, standby.ready)
+
+    def _training_data(self) -> Manifest:
+        """For a worker's loaders. Its own copy may hold open files by now."""
+        spec = self.spec
+        content = spec.datasets[TRAINING], spec.collate_fn, spec.torch_settings.default_dtype
+        try:
+            return self.pool.wrap(pack(content), cut_at_tensors)
+        except Exception as error:
+            raise UserError(f"it cannot be sent ({error})") from error
 
     def _spec_manifests(self) -> tuple[Manifest, dict[str, Manifest]]:
         if self._manifests is None:
@@ -231,4 +269,4 @@ class ReplicaGroup:
 
     def _load_for_worker(self, dataset: str, micro_batch: MicroBatch) -> Packed:
         with generators_kept():
-            return pack(data.load_batch(self.spec, dataset, micro_batch))
+            return pack(data.load_from(self.spec, dataset, micro_batch))

@@ -54,7 +54,7 @@ class OneMachine:
         self._replicas, self._cluster = replicas, replicas.team.local
         self._dataset, self._sample, self._run_size = dataset, sample, run_size
         self._wanted: int | None = None if self._cluster.fixed_size or replicas.team.only else 1
-        self._activations = 0
+        self._activations = m.ExpectActivations(0, 0, 0)
         every = replicas.spec.sync_config.every
         self.sync_every = 1 if every == "auto" else every
 
@@ -66,10 +66,13 @@ class OneMachine:
         sharing = sum(member.device == first.device for member in replicas.active.values())
         place = "this machine" if first.device == "cpu" else first.device
         local_sizing.check_fit(estimate.footprint, len(self._sample.rows), sharing, estimate.free_memory, place)
-        self._activations = estimate.footprint.per_sample * len(self._sample.rows)
+        self._activations = estimate.activations(len(self._sample.rows), sharing)
         self._send_settings()
         if self._wanted is not None:
-            gpus = min(first.gpus, self._run_size.slices_per_step) if self._cluster.device in (None, "cuda") else 1
+            assert first.ready is not None
+            gpus = (
+                min(first.ready.gpus, self._run_size.slices_per_step) if self._cluster.device in (None, "cuda") else 1
+            )
             self._wanted = self._best_for_cpu(estimate) if first.device == "cpu" else max(1, gpus)
             self._cluster.grow_to(self._wanted)
             self._wait_for_all()
@@ -94,6 +97,7 @@ class OneMachine:
     def _wait_for_all(self) -> None:
         replicas = self._replicas
         replicas.start(replicas.team.granted()[: self._wanted])
+        replicas.settle_precision()
         while not all(standby.device for standby in replicas.standbys.values()):
             replicas.receive()
         for standby in list(replicas.standbys.values()):
@@ -102,7 +106,7 @@ class OneMachine:
 
     def _send_settings(self) -> None:
         self._replicas.broadcast(m.UseThreads(self._threads(len(self._replicas.active))))
-        self._replicas.broadcast(m.ExpectActivations(self._activations))
+        self._replicas.broadcast(self._activations)
 
     def _threads(self, workers: int) -> int:
         sharing = len(self._cluster.workers()) if self._replicas.team.only else workers
@@ -146,6 +150,7 @@ class ManyMachines:
         if not (workers := replicas.team.granted()):
             raise NoWorkerLeft("The team has no workers. Run `oxteam join` on a machine, or lead without --no-work.")
         replicas.start(workers)
+        replicas.settle_precision()
         while not all(map(self._profiler.is_done, replicas.standbys.values())):
             replicas.receive()
         profiles = {standby: self._profiler.profiles[standby] for standby in replicas.standbys.values()}

@@ -9,6 +9,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from oxteam.errors import UserError
 from oxteam.train.callbacks import Callback
+from oxteam.train.core import precision
 from oxteam.train.core.batches import Batches
 from oxteam.train.core.spec import TrainSpec
 from oxteam.train.result import Result
@@ -51,8 +52,11 @@ class TrainState:
         }
 
     def restore(self, checkpoint: Mapping[str, Any]) -> None:
+        stored = {"precision": precision.FULL} | checkpoint["settings"]  # the first release had no other
+        if self.spec.precision == precision.AUTO:
+            self.spec.precision = stored["precision"]
         for name, now in self._settings().items():
-            if (then := checkpoint["settings"][name]) != now:
+            if (then := stored[name]) != now:
                 raise UserError(
                     f"Cannot resume: the run was started with {name} {then}, and now has {now}. "
                     "Use the same data and settings, or start a new run in another folder."
@@ -80,6 +84,7 @@ class TrainState:
             "slice_size": batches.slice_size,
             "seed": batches.seed,
             "shuffle": batches.shuffle,
+            "precision": self.spec.precision,
             "optimizer": type(self.spec.optimizer).__name__,
             "scheduler": None if self.scheduler is None else type(self.scheduler).__name__,
         }

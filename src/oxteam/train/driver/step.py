@@ -42,6 +42,7 @@ class Stepper:
         self._combiner = batchnorm_sync.BufferCombiner(replicas.spec.model)
         self._rounds = itertools.count(1)
         self._last_whole_round: Round | None = None
+        self.steps_ahead = 1  # of which the workers would like to be told
         self._driver_is_current = True
         self._steps_to_replay: list[tuple[Sequence[Sequence[MicroBatch]], tuple[m.LocalStep, ...], Groups]] = []
 
@@ -49,7 +50,7 @@ class Stepper:
         self,
         first_step: int,
         steps: Sequence[Sequence[MicroBatch]],
-        next_micro_batches: Sequence[MicroBatch],
+        later_steps: Sequence[Sequence[MicroBatch]],
         between: Callable[[], None],
     ) -> list[Committed]:
         """Compute and commit one step, whoever is lost on the way. No trainer changes its state before the commit.
@@ -65,7 +66,7 @@ class Stepper:
                 between()
             local_steps.append(m.LocalStep(frozenset(p.index for p in step), pack(self._hyperparameters.current())))
 
-        reports = self.with_failover(lambda: self._sum(steps, next_micro_batches, tuple(local_steps)))
+        reports = self.with_failover(lambda: self._sum(steps, later_steps, tuple(local_steps)))
         committed = [self._account(first_step + at, step, reports, at == 0) for at, step in enumerate(steps)]
         self._commit(reports, bool(local_steps), self._hyperparameters.take_changes(everything=bool(local_steps)))
         if not self._replicas.pool.is_local:
@@ -106,7 +107,7 @@ class Stepper:
     def _sum(
         self,
         steps: Sequence[Sequence[MicroBatch]],
-        next_micro_batches: Sequence[MicroBatch],
+        later_steps: Sequence[Sequence[MicroBatch]],
         local_steps: tuple[m.LocalStep, ...],
     ) -> Reports:
         batch_size = sum(len(micro_batch.rows) for micro_batch in steps[0])
@@ -116,9 +117,9 @@ class Stepper:
         while True:
             throughputs = {name: member.throughput for name, member in self._replicas.active.items()}
             shares = divide(micro_batches, throughputs, shares)
-            now, next_shares = self._new_round(), share_out(next_micro_batches, throughputs)
+            now, later = self._new_round(), [share_out(step, throughputs) for step in later_steps]
             for name, member in self._replicas.active.items():
-                likely_next = tuple(row for micro_batch in next_shares[name] for row in micro_batch.rows)
+                likely_next = [micro_batch for step in later for micro_batch in step[name]]
                 member.send(m.Compute(now, shares[name], batch_size, likely_next, local_steps))
             outcome = self._await_reports(now, sum(micro_batch.cost for micro_batch in micro_batches))
             if isinstance(outcome, dict):
@@ -172,15 +173,15 @@ class Stepper:
             raise UserError("The loss gave no parameter a gradient. Look for detach() or no_grad() on its way.")
         if averaging:
             ends = [(sum(r.samples for r in each.micro_batches), each.buffers) for each in reports.values()]
-            merged = batchnorm_sync.average([(samples, unpack(end)) for samples, end in ends if end is not None])
+            merged = batchnorm_sync.average([(samples, end) for samples, end in ends if end is not None])
             scale = 1 / weight if weight else 0.0
         else:
-            changes = [unpack(result.buffers) for result in results if result.buffers is not None]
+            changes = [result.buffers for result in results if result.buffers is not None]
             merged = self._combiner.combine(changes) if changes else None
             scale = sum(result.samples for result in results) / weight if weight else 1.0
-        packed = None if merged is None else pack(merged)
-        self._replicas.broadcast(m.Commit(scale, used, packed, pack(news) if any(news) else None))
+        self._replicas.broadcast(m.Commit(scale, used, merged, pack(news) if any(news) else None))
         self._driver_is_current = False
+        self.steps_ahead = max(1, *(each.lookahead // max(1, len(each.micro_batches)) for each in reports.values()))
         for name, report in reports.items():
             member = self._replicas.active[name]
             member.throughput.record(

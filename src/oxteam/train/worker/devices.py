@@ -16,6 +16,9 @@ def choose(wish: str | None, slot: int, needs_float64: bool) -> torch.device:
         name = f"cuda:{slot % torch.cuda.device_count()}"
     elif wish is None and torch.backends.mps.is_available() and not needs_float64:
         name = "mps"
+    elif wish == "mps" and needs_float64:
+        warnings.warn("An Apple GPU has no float64, which this model uses. Using the CPU.", stacklevel=1)
+        name = "cpu"
     try:
         device = torch.device(name)
         torch.ones(1, device=device).add(1).item()  # an old card is listed, but fails on its first kernel

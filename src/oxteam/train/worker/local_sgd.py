@@ -6,9 +6,8 @@ from time import perf_counter
 import torch
 
 from oxteam.train.core.batches import MicroBatch
-from oxteam.train.core.serialization import unpack
 from oxteam.train.protocol import Commit, LocalStep, MicroBatchResult
-from oxteam.train.worker.replica import LearningReplica
+from oxteam.train.worker.learner import LearningReplica
 
 
 class LocalSteps:
@@ -29,7 +28,7 @@ class LocalSteps:
             if not (own := [micro_batch for micro_batch in micro_batches if micro_batch.index in step.micro_batches]):
                 continue
             samples = sum(len(micro_batch.rows) for micro_batch in own)
-            results = [replica.compute(micro_batch, samples, keep_buffers=True) for micro_batch in own]
+            results = replica.compute(own, samples, keep_buffers=True)()
             weight, started = sum(result.weight for result in results), perf_counter()
             update = Commit(samples / weight if weight else 1.0, replica.gradients.used, None, step.hyperparameters)
             replica.commit(update, exchanged=False)
@@ -52,4 +51,4 @@ class LocalSteps:
         replica.gradients.clear()
         replica.set_hyperparameters(commit.hyperparameters)
         assert commit.buffers is not None
-        replica.buffers.adopt(unpack(commit.buffers))
+        replica.buffers.adopt(commit.buffers)

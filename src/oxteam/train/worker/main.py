@@ -14,12 +14,15 @@ from oxteam.team.system import malloc
 from oxteam.train import protocol as m
 from oxteam.train.allreduce.tls import TlsAllReduce
 from oxteam.train.allreduce.torch_dist import TorchAllReduce
+from oxteam.train.core import precision
 from oxteam.train.core.data import BatchLoader
 from oxteam.train.core.serialization import pack, unpack
 from oxteam.train.core.spec import TRAINING, TrainSpec
 from oxteam.train.worker import devices, memory
+from oxteam.train.worker.learner import LearningReplica
 from oxteam.train.worker.local_sgd import LocalSteps
-from oxteam.train.worker.replica import LearningReplica, Replica
+from oxteam.train.worker.prefetch import Prefetcher
+from oxteam.train.worker.replica import Replica
 
 
 @dataclass(frozen=True)
@@ -50,17 +53,25 @@ class Trainer:
         needs_float64 = any(parameter.dtype == torch.float64 for parameter in spec.model.parameters())
         device = devices.choose(setup.device, setup.slot, needs_float64)
         tell = self._tell_of_streaming if context.fetcher else None
-        self._loader = BatchLoader(spec, partial(context.ask, "batch"), tell)
+        self._loader = Prefetcher(BatchLoader(spec, partial(context.ask, "batch"), tell), spec, context, device)
         self._replica = (Replica if spec.optimizer is None else LearningReplica)(spec, device, self._loader.batch)
         if spec.optimizer is not None:
             self._allreduce = self._make_allreduce(spec, device)
         context.intercept = self._intercept
-        self._send(m.Ready(str(device), torch.cuda.device_count() if device.type == "cuda" else 0))
+        gpus = torch.cuda.device_count() if device.type == "cuda" else 0
+        self._send(
+            m.Ready(str(device), gpus, precision.native(device) if spec.precision != precision.FULL else frozenset())
+        )
 
     def handle(self, message: Any) -> None:
         match message:
             case m.UseThreads(threads):
                 torch.set_num_threads(threads)
+            case m.UsePrecision(name):
+                self._replica.use_precision(name)
+            case m.ExpectActivations(size, samples, room) if self._replica.device.type == "cuda":
+                if isinstance(self._replica, LearningReplica) and size:
+                    self._replica.fuse_up_to(samples * (room // 2 // size))  # half, as the size is an estimate
             case m.ExpectActivations(size) if size > malloc.LARGE_ACTIVATIONS:
                 malloc.hand_back_large_blocks()
             case m.MeasureMemory(dataset, micro_batch):
@@ -90,8 +101,7 @@ class Trainer:
 
     def _receive_spec(self, setup: m.TrainerSetup) -> TrainSpec:
         spec: TrainSpec = unpack(self._context.unwrap(setup.spec))
-        torch.set_default_dtype(spec.default_dtype)
-        torch.set_float32_matmul_precision(spec.matmul_precision)
+        spec.torch_settings.apply()
         datasets = {}
         for name, manifest in setup.datasets.items():
             try:
@@ -152,16 +162,21 @@ class Trainer:
             self._local_steps = self._local_steps or LocalSteps(self._learner)
             self._done |= self._local_steps.take(order.local_steps, waiting)
             waiting = []
-        for micro_batch in waiting[:-1]:
-            self._done[micro_batch.index] = self._learner.compute(micro_batch, order.batch_size)
+        send = partial(gradients.send_when_whole, partial(on_network, self._allreduce.contribute))
+        why_not_fused = self._learner.why_not_fused
+        results = self._learner.compute(waiting, order.batch_size, (lambda: None) if alone else send)
         if not alone:
-            gradients.send_when_whole(partial(on_network, self._allreduce.contribute))
-        for micro_batch in waiting[-1:]:
-            self._done[micro_batch.index] = self._learner.compute(micro_batch, order.batch_size)
+            gradients.send_the_rest()
+        self._done |= {result.index: result for result in results()}
+        if self._learner.why_not_fused != why_not_fused:
+            reason = self._learner.why_not_fused
+            self._send(
+                Notice(
+                    f"A GPU computes one slice of this model at a time, as {reason}. A larger slice size may be faster."
+                )
+            )
         if alone:
             self._report(order.round.number, None)
-        else:
-            gradients.send_the_rest()
 
     def _report(self, number: int, failure: str | None) -> None:
         if self._order is None or self._order.round.number != number:
@@ -170,12 +185,21 @@ class Trainer:
         if gradients.sent_too_soon and len(self._order.round.members) > 1:
             failure = "a gradient grew after it was sent"
         sent, self._bytes_reported = self._network.bytes_sent - self._bytes_reported, self._network.bytes_sent
-        buffers = pack(self._learner.buffers.current()) if self._local_steps else None
+        buffers = self._learner.buffers.current() if self._local_steps else None
         overhead = (
             self._local_steps.update_seconds / len(self._order.local_steps) if self._local_steps else self._overhead
         )
         self._send(
-            m.StepReport(number, [*self._done.values()], gradients.used.copy(), overhead, sent, failure, buffers)
+            m.StepReport(
+                number,
+                [*self._done.values()],
+                gradients.used.copy(),
+                overhead,
+                sent,
+                failure,
+                buffers,
+                self._loader.lookahead,
+            )
         )
 
     def _commit(self, commit: m.Commit) -> None:
@@ -184,10 +208,11 @@ class Trainer:
         if exchanged := len(self._order.round.members) > 1:
             self._network.loop.call(self._allreduce.commit)
         (self._local_steps or self._learner).commit(commit, exchanged)
+        self._loader.review()
         self._order, self._done, self._local_steps, self._overhead = None, {}, None, perf_counter() - started
 
     def _hand_over(self, address: str | None) -> None:
-        state = m.ReplicaState(pack(self._replica.spec.state()))
+        state = m.ReplicaState(pack(self._learner.state()))
         if address is None:
             self._send(state)
         else:

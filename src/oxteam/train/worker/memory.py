@@ -11,7 +11,8 @@ from torch.utils import _pytree as pytree
 from oxteam.errors import UserError, is_out_of_memory
 from oxteam.train.core.batches import MicroBatch
 from oxteam.train.planner.local_sizing import Footprint
-from oxteam.train.worker.replica import LearningReplica, Replica
+from oxteam.train.worker.learner import LearningReplica
+from oxteam.train.worker.replica import Replica
 
 # Own and summed gradients, shards in flight, two optimizer moments, and a checkpoint being packed.
 _COPIES_OF_TRAINED_WEIGHTS = 8

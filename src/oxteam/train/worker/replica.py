@@ -9,12 +9,12 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from oxteam.train.allreduce.buckets import Gradients
+from oxteam.train.core import precision
 from oxteam.train.core.batches import MicroBatch, derive_seed, seed_generators
-from oxteam.train.core.batchnorm_sync import BufferTracker
-from oxteam.train.core.serialization import Packed, pack, unpack
-from oxteam.train.core.spec import TRAINING, TrainSpec
-from oxteam.train.protocol import Commit, MicroBatchResult
+from oxteam.train.core.host_copy import fence, upload
+from oxteam.train.core.serialization import pack
+from oxteam.train.core.spec import TrainSpec
+from oxteam.train.protocol import MicroBatchResult
 from oxteam.train.worker import devices, loss
 
 _TRIAL_PARAMETERS = 4_000_000
@@ -34,13 +34,19 @@ class Replica:
     def infer(self, dataset: str, micro_batch: MicroBatch, keep_outputs: bool) -> MicroBatchResult:
         started = perf_counter()
         with self._evaluating(), torch.no_grad():
-            outcome = self.forward(dataset, micro_batch)
-        loss_sum = outcome.loss.item() * outcome.weight if outcome.loss is not None and outcome.weight else 0.0
-        outputs = pack((outcome.output, outcome.target)) if keep_outputs else None
-        seconds = perf_counter() - started
-        return MicroBatchResult(
-            micro_batch.index, len(micro_batch.rows), micro_batch.cost, loss_sum, outcome.weight, seconds, None, outputs
-        )
+            outcome = self.forward(micro_batch, self.load(dataset, micro_batch))
+        outputs = None
+        if keep_outputs:
+            output = outcome.output
+            if self.spec.precision != precision.FULL:
+                output = pytree.tree_map_only(torch.Tensor, precision.widen, output)
+            outputs = pack((output, outcome.target))
+        fence(self.device)()
+        size = micro_batch.index, len(micro_batch.rows), micro_batch.cost
+        return MicroBatchResult(*size, *outcome.figures.read(), perf_counter() - started, None, outputs)
+
+    def use_precision(self, name: str) -> None:
+        self.spec.precision = name
 
     def dry_run(self, dataset: str, micro_batch: MicroBatch) -> None:
         """Do a micro-batch's work, and keep nothing of it."""
@@ -59,14 +65,18 @@ class Replica:
             ends.append(perf_counter())
         return (ends[-1] - ends[0]) / 3 * numbers / len(weights)
 
-    def forward(self, dataset: str, micro_batch: MicroBatch) -> loss.ForwardResult:
-        batch = self._load(dataset, micro_batch)
-        if self.device.type != "cpu":
-            batch = pytree.tree_map(lambda leaf: leaf.to(self.device) if hasattr(leaf, "to") else leaf, batch)
-        # Seeded afresh, so that dropout does not depend on where the batch was loaded.
+    def load(self, dataset: str, micro_batch: MicroBatch) -> Any:
+        return upload(self._load(dataset, micro_batch), self.device)
+
+    def forward(self, micro_batch: MicroBatch, batch: Any) -> loss.ForwardResult:
+        self._seed(micro_batch)
+        with precision.autocast(self.device, self.spec.precision):
+            return loss.evaluate(self.spec, batch, len(micro_batch.rows))
+
+    def _seed(self, micro_batch: MicroBatch) -> None:
+        """Afresh after loading, so that dropout does not depend on where the batch was loaded."""
         seed_generators(model_seed := derive_seed(micro_batch.seed, "model"))
         devices.seed(self.device, model_seed)
-        return loss.evaluate(self.spec, batch, len(micro_batch.rows))
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
@@ -77,65 +87,3 @@ class Replica:
         finally:
             for module, training in modes.items():  # layers that the user froze stay frozen
                 module.training = training
-
-
-class LearningReplica(Replica):
-    """Computes gradients too. Its weights, buffers and optimizer change only at a commit."""
-
-    def __init__(self, spec: TrainSpec, device: torch.device, load: Callable[[str, MicroBatch], Any]) -> None:
-        super().__init__(spec, device, load)
-        assert spec.optimizer is not None
-        self._optimizer = spec.optimizer
-        for parameter in spec.loose_parameters():
-            parameter.data = parameter.data.to(device)
-        if not spec.model.training:
-            spec.model.train()
-        self.parameters = spec.trained_parameters()
-        self.gradients = Gradients(self.parameters, device, staged=device.type != "cpu")
-        embeddings = [module for module in spec.model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
-        self.gradients.expect_sparse({embedding.weight for embedding in embeddings if embedding.sparse})
-        self.buffers = BufferTracker(spec.model)
-        self.load_state(spec.state())  # moves the optimizer's state to the device
-
-    def compute(self, micro_batch: MicroBatch, batch_size: int, keep_buffers: bool = False) -> MicroBatchResult:
-        """Add a micro-batch's gradient, times its weight over `batch_size`, to those held."""
-        started = perf_counter()
-        outcome = self.forward(TRAINING, micro_batch)
-        assert outcome.loss is not None
-        loss_sum = 0.0
-        if outcome.weight or outcome.loss.isfinite():
-            if outcome.loss.requires_grad:
-                (outcome.loss * (outcome.weight / batch_size)).backward()
-            loss_sum = outcome.loss.item() * outcome.weight
-        changes = None if keep_buffers else self.buffers.take_changes()
-        buffers = None if changes is None else pack(changes)
-        seconds = perf_counter() - started
-        return MicroBatchResult(
-            micro_batch.index, len(micro_batch.rows), micro_batch.cost, loss_sum, outcome.weight, seconds, buffers
-        )
-
-    def dry_run(self, dataset: str, micro_batch: MicroBatch) -> None:
-        try:
-            self.compute(micro_batch, len(micro_batch.rows))
-        finally:
-            self.buffers.take_changes()
-            self.gradients.clear()
-
-    def set_hyperparameters(self, news: Packed | None) -> None:
-        if news is not None:
-            for group, changes in zip(self._optimizer.param_groups, unpack(news), strict=True):
-                group.update(changes)
-
-    def commit(self, commit: Commit, exchanged: bool) -> None:
-        self.set_hyperparameters(commit.hyperparameters)
-        self.gradients.hand_to_optimizer(commit.scale, commit.used, exchanged)
-        if self.spec.clip_grad_norm is not None:
-            nn.utils.clip_grad_norm_(self.parameters, self.spec.clip_grad_norm)
-        self._optimizer.step()
-        self.gradients.clear()
-        if commit.buffers is not None:
-            self.buffers.adopt(unpack(commit.buffers))
-
-    def load_state(self, state: dict[str, Any]) -> None:
-        self.spec.load_state(state)
-        self.buffers.rebase()

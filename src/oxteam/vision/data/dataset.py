@@ -39,3 +39,10 @@ class PhotoDataset(torch.utils.data.Dataset[Any]):
 
     def prefetch_rows(self, rows: Sequence[int]) -> None:
         self._store.prefetch(self._numbers[row] for row in rows)
+
+    def _share_cache(self) -> Any:
+        """The engine calls this before it starts processes that load batches, and `_adopt_cache` in each of them."""
+        return self._store.share(self._numbers)
+
+    def _adopt_cache(self, shared: Any) -> None:
+        self._store.adopt(shared)

@@ -1,0 +1,218 @@
+"""A replica that trains: its passes, its gradients and its optimizer's step."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import nn
+
+from oxteam.train.allreduce.buckets import Gradients
+from oxteam.train.core import precision
+from oxteam.train.core.batches import MicroBatch
+from oxteam.train.core.batchnorm_sync import BufferTracker, RunningRows, Snapshot
+from oxteam.train.core.host_copy import fence
+from oxteam.train.core.serialization import Packed, unpack
+from oxteam.train.core.spec import TRAINING, TrainSpec
+from oxteam.train.protocol import Commit, MicroBatchResult
+from oxteam.train.worker import fusion, loss
+from oxteam.train.worker.replica import Replica
+
+_MOST_FUSED = 512  # samples in one pass: more are no faster
+
+
+@dataclass(frozen=True)
+class _Queued:
+    """A micro-batch whose work the device has been given."""
+
+    micro_batch: MicroBatch
+    figures: loss.Figures
+    snapshot: Snapshot | None
+    row: int
+
+
+class LearningReplica(Replica):
+    """Computes gradients too. Its weights, buffers and optimizer change only at a commit.
+
+    Nothing here waits for a GPU but the function that `compute` returns, and that only for the last forward pass. The
+    driver then commits the step, and sends the next, while the GPU is busy with the backward pass.
+    """
+
+    def __init__(self, spec: TrainSpec, device: torch.device, load: Callable[[str, MicroBatch], Any]) -> None:
+        super().__init__(spec, device, load)
+        assert spec.optimizer is not None
+        self._optimizer = spec.optimizer
+        for parameter in spec.loose_parameters():
+            parameter.data = parameter.data.to(device)
+        if not spec.model.training:
+            spec.model.train()
+        self.parameters = spec.trained_parameters()
+        staged = device.type != "cpu" and spec.sync_config.transport != "nccl"
+        self.gradients = Gradients(self.parameters, device, staged)
+        embeddings = [module for module in spec.model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
+        self.gradients.expect_sparse({embedding.weight for embedding in embeddings if embedding.sparse})
+        self.buffers = BufferTracker(spec.model)
+        self._samples_a_pass = 0
+        self._fusion_checked = False
+        self.why_not_fused: str | None = "it has a step function" if spec.loss is None else None
+        self._forward_done = fence(device)
+        self.load_state(spec.state())  # moves the optimizer's state to the device
+
+    def use_precision(self, name: str) -> None:
+        super().use_precision(name)
+        # Every worker has the same summed gradient, and so skips the same steps and keeps the same scale.
+        self._scaler = torch.amp.GradScaler(self.device.type, enabled=name == "fp16")
+        if self.spec.loss_scale:
+            self._scaler.load_state_dict(self.spec.loss_scale)
+        self._scaler.scale(torch.zeros((), device=self.device))  # a worker may have to step before it has computed
+
+    def fuse_up_to(self, samples: int) -> None:
+        """Let one pass take several micro-batches, of this many samples together."""
+        self._samples_a_pass = min(samples, _MOST_FUSED)
+
+    def compute(
+        self,
+        micro_batches: Sequence[MicroBatch],
+        batch_size: int,
+        before_last_backward: Callable[[], None] = lambda: None,
+        keep_buffers: bool = False,
+    ) -> Callable[[], list[MicroBatchResult]]:
+        """Add each micro-batch's gradient, times its weight over `batch_size`, to those held.
+
+        Returns the function that gives their results.
+        """
+        started, held_before = perf_counter(), self.gradients.used.copy()
+        waiting, queued = deque(micro_batches), []
+        while waiting:
+            taken, outcomes, running = self._next_forward(waiting, may_fuse=not keep_buffers)
+            if not waiting:
+                before_last_backward()
+            snapshot = self._backward(outcomes, batch_size, running, keep_buffers)
+            queued += [_Queued(each, outcomes[row].figures, snapshot, row) for row, each in enumerate(taken)]
+            del outcomes  # or their outputs would stay in memory during the next pass
+        if not micro_batches:
+            before_last_backward()
+
+        def results() -> list[MicroBatchResult]:
+            self._forward_done()
+            if all(each.figures.is_void() for each in queued):
+                self.gradients.used &= held_before
+            pace = (perf_counter() - started) / (sum(each.cost for each in micro_batches) or 1)
+            return [self._result(each, pace) for each in queued]
+
+        return results
+
+    def dry_run(self, dataset: str, micro_batch: MicroBatch) -> None:
+        try:
+            self.compute([micro_batch], len(micro_batch.rows))()
+            fence(self.device)()
+        finally:
+            self.buffers.take_changes()
+            self.gradients.clear()
+
+    def set_hyperparameters(self, news: Packed | None) -> None:
+        if news is not None:
+            for group, changes in zip(self._optimizer.param_groups, unpack(news), strict=True):
+                group.update(changes)
+
+    def commit(self, commit: Commit, exchanged: bool) -> None:
+        self.set_hyperparameters(commit.hyperparameters)
+        self.gradients.hand_to_optimizer(commit.scale, commit.used, exchanged)
+        if commit.used.any() or not self._scaler.is_enabled():
+            if self.spec.clip_grad_norm is not None:
+                self._scaler.unscale_(self._optimizer)
+                nn.utils.clip_grad_norm_(self.parameters, self.spec.clip_grad_norm)
+            self._scaler.step(self._optimizer)
+            self._scaler.update()
+        self.gradients.clear()
+        if commit.buffers is not None:
+            self.buffers.adopt(commit.buffers)
+
+    def state(self) -> dict[str, Any]:
+        self.spec.loss_scale = self._scaler.state_dict()
+        return self.spec.state()
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self.spec.load_state(state)
+        self.buffers.rebase()
+        self.use_precision(self.spec.precision)
+
+    def _next_forward(
+        self, waiting: deque[MicroBatch], may_fuse: bool
+    ) -> tuple[list[MicroBatch], list[loss.ForwardResult], RunningRows | None]:
+        """Take one or more micro-batches off `waiting`, and run their forward pass."""
+        size = len(waiting[0].rows)
+        alike = len(list(next(groupby(waiting, lambda each: len(each.rows)))[1]))
+        # The check needs the gradients for itself.
+        may_fuse &= self.why_not_fused is None and (self._fusion_checked or not self.gradients.used.any())
+        if may_fuse and (count := min(alike, self._samples_a_pass // size)) > 1:
+            try:
+                outcomes, running = self._fused_forward([waiting[at] for at in range(count)])
+                return [waiting.popleft() for _ in range(count)], outcomes, running
+            except (fusion.CannotFuse, torch.OutOfMemoryError) as error:
+                self.why_not_fused = str(error)
+                self.buffers.take_changes()
+        micro_batch = waiting.popleft()
+        return [micro_batch], [self.forward(micro_batch, self.load(TRAINING, micro_batch))], None
+
+    def _fused_forward(self, micro_batches: Sequence[MicroBatch]) -> tuple[list[loss.ForwardResult], RunningRows]:
+        model, samples = self.spec.model, len(micro_batches[0].rows)
+        inputs, targets = zip(*(loss.split(model, self.load(TRAINING, each)) for each in micro_batches), strict=True)
+        fusion.require_alike(inputs, samples)
+        if not self._fusion_checked:
+            fusion.check(model, inputs, self.buffers, self.gradients.take_own)
+            self._fusion_checked = True
+        running, outcomes = self.buffers.running_rows(len(inputs)), []
+        with precision.autocast(self.device, self.spec.precision):
+            outputs = fusion.forward(model, inputs, running)
+            for micro_batch, output, target in zip(micro_batches, outputs, targets, strict=True):
+                self._seed(micro_batch)
+                outcomes.append(loss.score(self.spec, output, target, samples))
+        if any(_has_gradient(each) is not True for each in outcomes):
+            raise fusion.CannotFuse("its loss states its own weight")  # one 0/0 would spoil the others' gradients
+        return outcomes, running
+
+    def _backward(
+        self, outcomes: Sequence[loss.ForwardResult], batch_size: int, running: RunningRows | None, keep_buffers: bool
+    ) -> Snapshot | None:
+        early = None if keep_buffers or self.device.type != "cuda" else self.buffers.snapshot(running)
+        version, self._forward_done = early and self.buffers.version(), fence(self.device)
+        terms = [_weighted(each, batch_size) for each in outcomes if each.loss is not None and each.loss.requires_grad]
+        if terms:
+            with self.gradients.counted_only_if(_has_gradient(outcomes[0])) as counted:
+                if counted:
+                    self._scaler.scale(sum(terms[1:], terms[0])).backward()
+        if keep_buffers:
+            return None
+        snapshot = early
+        if snapshot is None or self.buffers.version() != version:  # activation checkpointing runs layers again
+            snapshot, self._forward_done = self.buffers.snapshot(running), fence(self.device)
+        self.buffers.undo(snapshot)
+        return snapshot
+
+    def _result(self, queued: _Queued, seconds_per_cost: float) -> MicroBatchResult:
+        micro_batch, snapshot = queued.micro_batch, queued.snapshot
+        if queued.row and snapshot and snapshot.changes_others():
+            self.why_not_fused = fusion.CHANGES_BUFFERS
+        size = micro_batch.index, len(micro_batch.rows), micro_batch.cost
+        change = snapshot.change(queued.row) if snapshot else None
+        return MicroBatchResult(*size, *queued.figures.read(), seconds_per_cost * micro_batch.cost, change)
+
+
+def _weighted(outcome: loss.ForwardResult, batch_size: int) -> torch.Tensor:
+    assert outcome.loss is not None
+    weight = outcome.weight
+    if torch.is_tensor(weight):  # whole numbers would be divided in float32, which is too coarse for a float64 model
+        weight = weight.to(torch.promote_types(outcome.loss.dtype, torch.float32))
+    return outcome.loss * (weight / batch_size)
+
+
+def _has_gradient(outcome: loss.ForwardResult) -> torch.Tensor | bool:
+    """False for a mean over nothing, whose gradient is NaN."""
+    assert outcome.loss is not None
+    if not outcome.may_be_void or (not torch.is_tensor(outcome.weight) and outcome.weight):
+        return True
+    return (outcome.loss.isfinite() | (outcome.weight != 0)).reshape(())

@@ -34,6 +34,9 @@ def train(
     test: Annotated[Path | None, Option(metavar="TABLE|DIR", help="Images to score once, at the end.")] = None,
     folds: Annotated[int | None, Option(min=2, metavar="K", help="Cross-validate, in place of one model.")] = None,
     group_column: Annotated[str | None, Option(metavar="C", help="Keep each of its values within one fold.")] = None,
+    multi_label: Annotated[
+        bool | None, Option("--multi-label", help="A photograph may have several labels, as in A;B, or none.")
+    ] = None,
     model: Annotated[str | None, choice("NAME", "Any timm model.", _DEFAULT.model)] = None,
     pretrained: Annotated[
         bool | None, Option("--pretrained/--no-pretrained", help="Start from published weights.", show_default="yes")

@@ -35,10 +35,12 @@ class ModelConfig:
     std: list[float]
     model_args: dict[str, Any] = field(default_factory=dict)
     mask: str | None = None
+    multi_label: bool = False
+    scale: list[float] | None = None  # the values of a scientific image that become 0 and 255
 
     @property
     def classes(self) -> Classes:
-        return Classes(self.labels, self.names)
+        return Classes(self.labels, self.names, self.multi_label)
 
 
 class Classifier(nn.Module):
@@ -68,7 +70,9 @@ class Classifier(nn.Module):
             raise UserError(f"--image-size {size} is over the limit of {MAX_IMAGE_SIZE}.")
         model_args = {"img_size": size} if defaults.fixed_input_size and size != defaults.input_size[-1] else {}
         mean, std, mask = [*defaults.mean], [*defaults.std], recipe.mask and str(recipe.mask)
-        config = ModelConfig(recipe.model, classes.labels, classes.names, size, mean, std, model_args, mask)
+        config = ModelConfig(
+            recipe.model, classes.labels, classes.names, size, mean, std, model_args, mask, classes.multi_label
+        )
         with generators_kept():
             seed_generators(derive_seed(recipe.seed, "weights"))
             classifier = cls(_create(recipe, config, load_weights), config)

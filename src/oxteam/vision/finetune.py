@@ -22,18 +22,12 @@ from oxteam.vision.classifier import Classifier
 from oxteam.vision.data.cache import ImageCache
 from oxteam.vision.data.dataset import PhotoDataset
 from oxteam.vision.data.splits import DataSplits
+from oxteam.vision.outcome import Outcome
 from oxteam.vision.recipe import ClassifierRecipe, Tune
 from oxteam.vision.run_setup import ClassifierOptions
+from oxteam.vision.scores import Scorer, Scores
 
 _DEFAULT_EPOCHS = {Tune.all: 20, Tune.head: 30}
-
-
-@dataclass(frozen=True)
-class FineTuneResult:
-    result: Result
-    best_epoch: int | None
-    val_logits: torch.Tensor
-    test_logits: torch.Tensor | None
 
 
 class KeepBest(EarlyStopping):
@@ -71,13 +65,15 @@ class FineTuner:
     team: Team
     _shown: bool = True
 
-    def fit_with_validation(self) -> FineTuneResult:
+    def fit_with_validation(self) -> Outcome:
         """Validates each epoch, checkpoints, and leaves the best epoch's weights in the classifier."""
         out, whole = self.options.out, self.recipe.tune == Tune.all
         best = KeepBest(self._patience(), on_best=lambda: self.classifier.save(out) if whole else None)
         tune, resume = self._tune_all if whole else self._tune_head, self.options.resume
         result, test_logits = tune(metrics={"accuracy": best.accuracy}, callbacks=[best], out=out, resume=resume)
-        return FineTuneResult(result, best.best_epoch, best.logits, test_logits)
+        val = Scores(*self._infer(Scorer(self.classifier), self.splits.val.paths, "scoring"))
+        test = None if test_logits is None else Scores(test_logits, test_logits)
+        return Outcome(result, best.best_epoch, val, test)
 
     def fit_without_validation(self, on_step: Callable[[Run], None]) -> torch.Tensor:
         """The test images' logits after the last epoch. Choosing the best epoch by them would bias a fold's score."""

@@ -62,6 +62,7 @@ class ClassifierRecipe:
     folds: int | None = None
     group_column: str | None = None
     skip_bad: bool = False
+    multi_label: bool = False
 
     @property
     def has_weights(self) -> bool:

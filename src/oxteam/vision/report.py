@@ -14,7 +14,7 @@ from oxteam.report.page import data_uri, write_page
 from oxteam.report.progress import clock
 from oxteam.vision.data import images
 from oxteam.vision.data.splits import DataSplits, Split
-from oxteam.vision.finetune import FineTuneResult
+from oxteam.vision.outcome import Outcome
 
 _MISTAKES = 18
 _THUMBNAIL_PIXELS = 192
@@ -22,12 +22,12 @@ _MOST_CLASSES_IN_MATRIX = 40
 _MOST_POINTS = 1000
 
 
-def write(path: Path, summary: Mapping[str, Any], splits: DataSplits, tuned: FineTuneResult) -> None:
+def write(path: Path, summary: Mapping[str, Any], splits: DataSplits, tuned: Outcome) -> None:
     """The detail is of the test images, or of the validation images where there are none."""
-    if tuned.test_logits is None:
-        kind, figures, split, logits = "validation", summary["val"], splits.val, tuned.val_logits
+    if tuned.test is None:
+        kind, figures, split, logits = "validation", summary["val"], splits.val, tuned.val.logits
     else:
-        kind, figures, split, logits = "test", summary["test"], splits.test, tuned.test_logits
+        kind, figures, split, logits = "test", summary["test"], splits.test, tuned.test.logits
     details = _details(path, summary, figures, logits, split)
     curves, duration = _curves(tuned.result.losses, summary["history"]), clock(summary["seconds"])
     write_page(path, __package__, "report.html", kind=kind, duration=duration, curves=curves, **details)

@@ -1,22 +1,21 @@
 """`oxteam train`: from a checked setup to a finished run."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from oxteam import storage
 from oxteam.errors import count
 from oxteam.report.progress import say
 from oxteam.team.team import Team, handle_of
 from oxteam.train.checkpoint import run_folder
-from oxteam.train.checkpoint.run_folder import CHECKPOINT, REPORT, RESULT, RESULT_VERSION
-from oxteam.train.result import describe_workers
-from oxteam.vision import metrics, optimization, report
+from oxteam.train.checkpoint.run_folder import CHECKPOINT
+from oxteam.vision import optimization
 from oxteam.vision.classifier import Classifier
 from oxteam.vision.data import problems
 from oxteam.vision.data.splits import DataSplits
-from oxteam.vision.finetune import FineTuner, FineTuneResult
-from oxteam.vision.recipe import ClassifierRecipe, SavedRun, Tune
+from oxteam.vision.finetune import FineTuner
+from oxteam.vision.recipe import SavedRun, Tune
+from oxteam.vision.results import write_results
 from oxteam.vision.run_setup import SKIPPED, ClassifierSetup, prepare_folder
 
 
@@ -49,10 +48,7 @@ def train(setup: ClassifierSetup, team: Team) -> dict[str, Any]:
         )
         tuned = tuner.fit_with_validation()
         classifier.save(out)
-        summary = _summarise(recipe, splits, tuned)
-        storage.write_json(out / RESULT, summary)
-        report.write(out / REPORT, summary, splits, tuned)
-    return summary
+        return write_results(out, classifier, recipe, splits, tuned)
 
 
 def _report_problems(splits: DataSplits, out: Path) -> None:
@@ -62,24 +58,3 @@ def _report_problems(splits: DataSplits, out: Path) -> None:
         problems.write(out / SKIPPED, splits.skipped)
     else:
         run_folder.discard(out, [SKIPPED])
-
-
-def _summarise(recipe: ClassifierRecipe, splits: DataSplits, tuned: FineTuneResult) -> dict[str, Any]:
-    result, names = tuned.result, splits.classes.names
-    test = None if tuned.test_logits is None else metrics.summarise(tuned.test_logits, splits.test.targets, names)
-    return {
-        "version": RESULT_VERSION,
-        "recipe": asdict(recipe) | {"precision": result.precision},
-        "classes": names,
-        "training_images": len(splits.train),
-        "skipped": len(splits.skipped),
-        "steps": len(result.losses),
-        "epochs": len(result.history),
-        "best_epoch": tuned.best_epoch,
-        "stopped_early": result.stopped_early,
-        "seconds": result.elapsed,
-        "workers": describe_workers(result),
-        "history": result.history,
-        "val": metrics.summarise(tuned.val_logits, splits.val.targets, names),
-        "test": test,
-    }

@@ -24,9 +24,15 @@ class ImageCache:
     Every epoch reads every image in a new order, so evicting one to keep another would gain nothing.
     """
 
-    def __init__(self, paths: Sequence[str | Path] | SharedFiles, size: int, cache_bytes: int) -> None:
+    def __init__(
+        self,
+        paths: Sequence[str | Path] | SharedFiles,
+        size: int,
+        cache_bytes: int,
+        scale: Sequence[float] | None = None,
+    ) -> None:
         self._files = paths if isinstance(paths, SharedFiles) else SharedFiles(paths)
-        self._size, self._cache_bytes = size, cache_bytes
+        self._size, self._cache_bytes, self._scale = size, cache_bytes, scale
         image_bytes = size * size * 3
         self._most_ahead = max(1, _AHEAD_BYTES // image_bytes)
         self._cache = np.empty((min(len(self._files.paths), cache_bytes // image_bytes), size, size, 3), dtype=np.uint8)
@@ -39,7 +45,7 @@ class ImageCache:
         self._decoders = ThreadPoolExecutor(min(resources.cores() + 1, images.MOST_DECODERS), "oxteam-decode")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ImageCache, (self._files, self._size, self._cache_bytes)
+        return ImageCache, (self._files, self._size, self._cache_bytes, self._scale)
 
     def prefetch(self, numbers: Iterable[int]) -> None:
         """Start to decode these, and drop earlier prefetches that were never read."""

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from oxteam.errors import UserError, some
 from oxteam.vision.data.labels import LabelledImages, meaning_of
@@ -20,7 +20,7 @@ MAX_CLASSES = 10_000
 @dataclass(frozen=True)
 class Split:
     paths: list[Path]
-    targets: list[int]
+    targets: list[Any]  # a class's number; or with several labels, a tuple with 0.0 or 1.0 for each class
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -35,6 +35,7 @@ class Classes:
 
     labels: list[str]
     names: list[str]
+    multi_label: bool = False
 
     @classmethod
     def of(cls, found: LabelledImages) -> Self:
@@ -73,6 +74,7 @@ class DataSplits:
     groups: list[str] | None = None  # of the training images
     skipped: list[ImageProblem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    scale: list[float] | None = None  # see ModelConfig
 
     def fingerprint(self) -> str:
         """Changes with the images that a run learns from and their labels, but not when their folder moves."""

@@ -14,6 +14,7 @@ from oxteam.vision.data.splits import DataSplits, read_splits, read_unsplit
 from oxteam.vision.recipe import CACHE_MB, RECIPE, ClassifierRecipe, SavedRun
 
 TIMM_CONFIG = "config.json"
+CALIBRATION = "calibration.safetensors"
 PREDICTIONS = "predictions.csv"
 SKIPPED = "skipped.csv"
 _FREE_TO_CHANGE = ("epochs", "patience", "weights", "skip_bad")
@@ -81,7 +82,8 @@ def _finished_folds(out: Path) -> list[str]:
 
 def _run_files(out: Path) -> list[str]:
     folds = _finished_folds(out)
-    return [CHECKPOINT, STEPS, MODEL, TIMM_CONFIG, RESULT, REPORT, *folds, *([PREDICTIONS] if folds else [])]
+    of_folds = [*folds, PREDICTIONS] if folds else []
+    return [CHECKPOINT, STEPS, MODEL, TIMM_CONFIG, CALIBRATION, RESULT, REPORT, *of_folds]
 
 
 def _has_checkpoint(out: Path) -> bool:

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from statistics import fmean, stdev
 from typing import Any
 
@@ -19,28 +19,37 @@ from oxteam.team.system import resources
 from oxteam.team.team import Team, handle_of, one_worker_of
 from oxteam.train.callbacks import Run
 from oxteam.train.checkpoint.run_folder import REPORT, RESULT, RESULT_VERSION
-from oxteam.vision import metrics, report
+from oxteam.vision import metrics, mistakes, report
+from oxteam.vision.calibration import Calibration
 from oxteam.vision.classifier import Classifier
-from oxteam.vision.data.splits import DataSplits
+from oxteam.vision.data.splits import Split
 from oxteam.vision.finetune import FineTuner
-from oxteam.vision.run_setup import PREDICTIONS, ClassifierSetup, fold_file
+from oxteam.vision.run_setup import MISTAKES, PREDICTIONS, ClassifierSetup, fold_file
 
 FOLD_VERSION = 1
 
 
-def held_out_rows(targets: Sequence[int], groups: Sequence[str] | None, folds: int, seed: int) -> list[list[int]]:
+def held_out_rows(targets: Sequence[Any], groups: Sequence[str] | None, folds: int, seed: int) -> list[list[int]]:
     """Each fold's rows. Classes are spread evenly, and a group is never split."""
     if groups is not None and len(set(groups)) < folds:
         raise UserError(f"There are only {len(set(groups))} groups, too few for {folds} folds. Use fewer --folds.")
     splitter_class = StratifiedKFold if groups is None else StratifiedGroupKFold
     splitter = splitter_class(folds, shuffle=True, random_state=seed % 2**32)
+    strata = _rarest_labels(targets) if isinstance(targets[0], tuple) else targets
     try:
-        rows = [held_out.tolist() for _, held_out in splitter.split(targets, targets, groups)]
+        rows = [held_out.tolist() for _, held_out in splitter.split(strata, strata, groups)]
     except ValueError as error:
         raise UserError(f"Cannot make {folds} folds: {error} Use fewer --folds.") from error
     if not all(rows):
         raise UserError(f"The groups are too uneven for {folds} folds: one would be empty. Use fewer --folds.")
     return rows
+
+
+def _rarest_labels(targets: Sequence[tuple[float, ...]]) -> list[int]:
+    """Each image's rarest label, or -1 if it has none. Most sets of labels are too rare to be spread evenly."""
+    labelled = torch.tensor(targets).bool()
+    rarest = torch.where(labelled, labelled.sum(0), len(targets) + 1).argmin(1)
+    return torch.where(labelled.any(1), rarest, -1).tolist()
 
 
 class _FoldCancelled(Exception):
@@ -111,13 +120,16 @@ class CrossValidation:
             if fold in self._done or self._ending.is_set():
                 raise _FoldCancelled
 
-        setup, all_images, held_out = self._setup, self._setup.splits.train, set(self._rows[fold])
+        setup, all_images = self._setup, self._setup.splits.train
         say(f"fold {fold + 1} starts on {worker}")
-        rest = all_images.select([row for row in range(len(all_images)) if row not in held_out])
-        splits = DataSplits(setup.splits.classes, rest, all_images.select([]), all_images.select(self._rows[fold]))
+        splits = replace(setup.splits, train=self._rest(fold), test=all_images.select(self._rows[fold]), groups=None)
         with one_worker_of(self._team, worker) as alone:
             tuner = FineTuner(deepcopy(self._start), splits, setup.recipe, setup.options, alone)
             return tuner.fit_without_validation(check)
+
+    def _rest(self, fold: int) -> Split:
+        all_images, held_out = self._setup.splits.train, set(self._rows[fold])
+        return all_images.select([row for row in range(len(all_images)) if row not in held_out])
 
     def _finish(self, fold: int, worker: str, logits: torch.Tensor) -> None:
         with self._lock:
@@ -135,9 +147,12 @@ class CrossValidation:
         for fold, rows in enumerate(self._rows):
             logits[rows], worker = self._done[fold]
             fold_of |= dict.fromkeys(rows, fold + 1)
-            scored = metrics.summarise(logits[rows], all_images.select(rows).targets, names)
+            targets = all_images.select(rows).targets
+            scored = metrics.summarise(logits[rows], targets, names)
             headline = {key: scored[key] for key in ("images", "accuracy", "macro_f1")}
-            figures.append({"fold": fold + 1, "worker": worker} | headline)
+            baseline = metrics.baseline(self._rest(fold).targets, targets)
+            figures.append({"fold": fold + 1, "worker": worker, **headline, "baseline": baseline})
+        baseline = fmean([fold["baseline"] for fold in figures], [fold["images"] for fold in figures])
         by_fold = {key: [fold[key] for fold in figures] for key in ("accuracy", "macro_f1")}
         summary = {
             "version": RESULT_VERSION,
@@ -146,14 +161,17 @@ class CrossValidation:
             "skipped": len(self._setup.splits.skipped),
             "folds": figures,
             **{key: {"mean": fmean(values), "std": stdev(values)} for key, values in by_fold.items()},
-            "out_of_fold": metrics.summarise(logits, all_images.targets, names),
+            "out_of_fold": metrics.summarise(logits, all_images.targets, names) | {"baseline": baseline},
         }
-        confidences, answers = (values.tolist() for values in logits.softmax(1).max(1))
+        uncalibrated = Calibration(self._setup.splits.classes.multi_label)  # a fold has no validation images
+        answers = mistakes.answers(logits, all_images, names, uncalibrated)
         lines = (
-            (str(path), names[answers[at]], f"{confidences[at]:.4f}", names[all_images.targets[at]], str(fold_of[at]))
-            for at, path in enumerate(all_images.paths)
+            (str(each.path), each.predicted, f"{each.confidence:.4f}", each.label, str(fold_of[at]))
+            for at, each in enumerate(answers)
         )
         storage.write_text(out / PREDICTIONS, csv_text([("file", "label", "confidence", "true_label", "fold"), *lines]))
+        wrong = {"held-out": mistakes.among(answers)}
+        mistakes.write(out / MISTAKES, wrong)
         storage.write_json(out / RESULT, summary)
-        report.write_folds(out / REPORT, summary, logits, all_images)
+        report.write_folds(out / REPORT, summary, wrong, self._setup.splits.scale)
         return summary

@@ -15,6 +15,8 @@ from oxteam.vision.recipe import CACHE_MB, RECIPE, ClassifierRecipe, SavedRun
 
 TIMM_CONFIG = "config.json"
 CALIBRATION = "calibration.safetensors"
+MISTAKES = "mistakes.csv"
+SUSPECT_LABELS = "suspect_labels.csv"
 PREDICTIONS = "predictions.csv"
 SKIPPED = "skipped.csv"
 _FREE_TO_CHANGE = ("epochs", "patience", "weights", "skip_bad")
@@ -83,7 +85,7 @@ def _finished_folds(out: Path) -> list[str]:
 def _run_files(out: Path) -> list[str]:
     folds = _finished_folds(out)
     of_folds = [*folds, PREDICTIONS] if folds else []
-    return [CHECKPOINT, STEPS, MODEL, TIMM_CONFIG, CALIBRATION, RESULT, REPORT, *of_folds]
+    return [CHECKPOINT, STEPS, MODEL, TIMM_CONFIG, CALIBRATION, RESULT, REPORT, MISTAKES, SUSPECT_LABELS, *of_folds]
 
 
 def _has_checkpoint(out: Path) -> bool:

@@ -22,13 +22,9 @@ def test_calibration_error_and_baseline_of_one_label():
     draws = np.random.default_rng(0)
     targets = draws.choice(4, 500, p=[0.1, 0.6, 0.2, 0.1])
     logits = torch.tensor(2 * draws.normal(size=(500, 5)) + 2 * np.eye(5)[targets], dtype=torch.float32)
-    ours = metrics.summarise(logits, targets.tolist(), "abcde")
     confidence, answers = (values.numpy() for values in logits.softmax(1).max(1))
-    assert ours["ece"] == pytest.approx(reference_ece(answers == targets, confidence), abs=1e-6)
-    cooled = metrics.summarise(3 * logits, targets.tolist(), "abcde", temperature=3)
-    assert cooled["ece"] == pytest.approx(ours["ece"], abs=1e-6)
-    assert cooled["log_loss"] == pytest.approx(
-        float(torch.nn.functional.cross_entropy(3 * logits, torch.tensor(targets)))
+    assert metrics.ece(logits, torch.tensor(targets)) == pytest.approx(
+        reference_ece(answers == targets, confidence), abs=1e-6
     )
     training = [0, 2, 2, 1]  # not the commonest of `targets`
     assert metrics.baseline(training, targets.tolist()) == DummyClassifier().fit(training, training).score(
@@ -49,7 +45,7 @@ def test_several_labels_with_tied_scores_and_an_absent_class():
     rows = [tuple(row) for row in targets.tolist()]
     assert metrics.baseline(rows, rows) == reference.accuracy_score(targets, np.tile([1, 0, 0, 0], (300, 1)))
     right, confidence = (answers == targets).ravel(), np.maximum(chances, 1 - chances).ravel()
-    assert ours["ece"] == pytest.approx(reference_ece(right, confidence), abs=1e-6)
+    assert metrics.ece(logits, torch.tensor(targets)) == pytest.approx(reference_ece(right, confidence), abs=1e-6)
     theirs = reference.precision_recall_fscore_support(targets, answers, zero_division=0)
     for key, values in zip(("precision", "recall", "f1", "images"), theirs, strict=True):
         assert [each[key] for each in ours["classes"]] == pytest.approx(values)

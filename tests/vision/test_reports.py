@@ -85,7 +85,7 @@ def test_calibration_is_saved_and_changes_only_the_calibration_error(scored, fin
     assert Calibration.load(out).temperature == summary["calibration"]["temperature"] == pytest.approx(4, rel=0.15)
     logits, targets = outcome.test.logits, torch.tensor(splits.test.targets)
     assert logits.softmax(1).amax(1).mean() - summary["test"]["accuracy"] > 0.2
-    assert summary["test"]["ece"] < 0.08 and summary["val"]["ece"] < 0.08
+    assert summary["ece"]["test"] < 0.08 and summary["ece"]["val"] < 0.08
     assert summary["test"]["log_loss"] == pytest.approx(float(F.cross_entropy(logits, targets)))
 
 
@@ -108,7 +108,7 @@ def test_every_mistake_is_in_the_table_and_the_page(scored, finished):
 def test_the_baseline_guesses_the_commonest_class_of_training(scored, finished):
     (splits, _), (out, summary) = scored, finished
     share = splits.test.targets.count(1) / 400
-    assert summary["test"]["baseline"] == share < splits.test.targets.count(0) / 400
+    assert summary["baseline"]["test"] == share < splits.test.targets.count(0) / 400
     assert f"{share:.1%} test accuracy of always guessing the commonest class, &lt;i&gt;lantana" in text_of(out)
 
 
@@ -169,8 +169,9 @@ def test_several_labels(tmp_path):
     features[0] = 1
     splits = DataSplits(Classes(["a", "b"], ["a", "b"], True), train, val, Split([], []))
     outcome = Outcome(Result(), None, Scores(logits, logits), None, False, features, [*range(len(train))])
-    figures = write(tmp_path, splits, outcome)["val"]
-    assert (figures["accuracy"], figures["baseline"]) == (0.5, 0.25)
+    summary = write(tmp_path, splits, outcome)
+    figures = summary["val"]
+    assert (figures["accuracy"], summary["baseline"]["val"]) == (0.5, 0.25)
     assert figures["macro_f1"] == pytest.approx(reference.f1_score(val.targets, logits > 0, average="macro"))
     wrong = [(row["true_label"], row["predicted_label"]) for row in table(tmp_path / "mistakes.csv")]
     assert wrong == [("a;b", "a"), ("", "b")]

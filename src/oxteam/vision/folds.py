@@ -161,7 +161,8 @@ class CrossValidation:
             "skipped": len(self._setup.splits.skipped),
             "folds": figures,
             **{key: {"mean": fmean(values), "std": stdev(values)} for key, values in by_fold.items()},
-            "out_of_fold": metrics.summarise(logits, all_images.targets, names) | {"baseline": baseline},
+            "out_of_fold": metrics.summarise(logits, all_images.targets, names),
+            "baseline": {"out_of_fold": baseline},
         }
         uncalibrated = Calibration(self._setup.splits.classes.multi_label)  # a fold has no validation images
         answers = mistakes.answers(logits, all_images, names, uncalibrated)

@@ -48,13 +48,10 @@ def baseline(training_targets: Sequence[Any], targets: Sequence[Any]) -> float:
     return targets.count(commonest(training_targets)) / len(targets)
 
 
-def summarise(
-    logits: torch.Tensor, targets: Sequence[Any] | torch.Tensor, names: Sequence[str], temperature: float = 1.0
-) -> dict[str, Any]:
+def summarise(logits: torch.Tensor, targets: Sequence[Any] | torch.Tensor, names: Sequence[str]) -> dict[str, Any]:
     """Figures as JSON. Macro-F1 averages over the classes that occur or are predicted, as scikit-learn's does.
 
     Every figure is a number: those of a class with no images are 0, and `class_cells` shows them as dashes.
-    Give the model's own logits. The calibration's `temperature` applies to `ece` alone.
     """
     truth = torch.as_tensor(targets)
     if truth.ndim == 1:
@@ -75,7 +72,6 @@ def summarise(
         "accuracy": accuracy(logits, truth),
         "macro_f1": float(f1.sum() / max(1, np.count_nonzero(present + predicted))),
         "log_loss": float(loss),
-        "ece": ece(logits / temperature, truth),
         "classes": classes,
     }
     if truth.ndim == 1:

@@ -26,12 +26,15 @@ def write_results(
     calibration = Calibration.fit(outcome.val, torch.tensor(splits.val.targets))
     calibration.save(out)
 
-    figures, wrong = {}, {}
-    for kind, scores, split in (("test", outcome.test, splits.test), ("validation", outcome.val, splits.val)):
+    figures, ece, baseline, wrong = {}, {}, {}, {}
+    for part, scores, split in (("test", outcome.test, splits.test), ("val", outcome.val, splits.val)):
         if scores is not None and len(split):
-            figures[kind] = metrics.summarise(scores.logits, split.targets, names, calibration.temperature)
-            figures[kind]["baseline"] = metrics.baseline(splits.train.targets, split.targets)
-            wrong[kind] = mistakes.among(mistakes.answers(scores.logits, split, names, calibration))
+            figures[part] = metrics.summarise(scores.logits, split.targets, names)
+            ece[part] = metrics.ece(calibration.logits(scores.logits), torch.tensor(split.targets))
+            baseline[part] = metrics.baseline(splits.train.targets, split.targets)
+            answers = mistakes.answers(scores.logits, split, names, calibration)
+            wrong["validation" if part == "val" else part] = mistakes.among(answers)
+    commonest = mistakes.label_text(metrics.commonest(splits.train.targets), names)
     mistakes.write(out / MISTAKES, wrong)
     audited = _audit_labels(out, splits, outcome)
 
@@ -39,7 +42,6 @@ def write_results(
         "version": RESULT_VERSION,
         "recipe": asdict(recipe) | {"precision": result.precision},
         "classes": names,
-        "commonest": mistakes.label_text(metrics.commonest(splits.train.targets), names),
         "training_images": len(splits.train),
         "skipped": len(splits.skipped),
         "steps": len(result.losses),
@@ -52,8 +54,10 @@ def write_results(
         "history": result.history,
         "calibration": calibration.describe(),
         "label_audit": {"images": len(audited), "suspects": sum(each.differs for each in audited)} if audited else None,
-        "val": figures["validation"],
+        "val": figures["val"],
         "test": figures.get("test"),
+        "ece": {"val": ece["val"], "test": ece.get("test")},
+        "baseline": {"label": commonest, "val": baseline["val"], "test": baseline.get("test")},
     } | outcome.record
     storage.write_json(out / RESULT, summary)
     report.write(out / REPORT, summary, result, wrong, audited, classifier.config.scale)

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from oxteam import storage
-from oxteam.errors import UserError, missing_extra, size_in_words
-from oxteam.vision.classifier import Classifier, in_brief
+from oxteam.errors import UserError, in_brief, missing_extra, size_in_words
+from oxteam.vision.classifier import Classifier
 
 EXPORT_VERSION = 1
 _OPSET = 18  # the first whose Resize can antialias

@@ -1,0 +1,6 @@
+"""The networks that `--model` can name: finding them, loading their weights and dividing their layers."""
+
+from oxteam.vision.backbones.layers import blocks, depths, freeze_all_but_last
+from oxteam.vision.backbones.sources import download, is_cached
+
+__all__ = ["blocks", "depths", "download", "freeze_all_but_last", "is_cached"]

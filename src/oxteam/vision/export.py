@@ -12,22 +12,22 @@ from torch import nn
 
 from oxteam import storage
 from oxteam.errors import UserError, in_brief, missing_extra, size_in_words
-from oxteam.vision.classifier import Classifier
+from oxteam.vision.calibration import Calibration
+from oxteam.vision.classifier import Classifier, ModelConfig
 
-EXPORT_VERSION = 1
 _OPSET = 18  # the first whose Resize can antialias
 _MAX_BYTES = 2_000_000_000  # of one protobuf
 _TOLERANCE = 1e-3
 
 
 class _Probabilities(nn.Module):
-    def __init__(self, classifier: Classifier) -> None:
+    def __init__(self, classifier: Classifier, calibration: Calibration) -> None:
         super().__init__()
         self.classifier = classifier.to(memory_format=torch.contiguous_format)
+        self.calibration = calibration
 
     def forward(self, resized: torch.Tensor) -> torch.Tensor:
-        scores: torch.Tensor = self.classifier(resized)
-        return scores.softmax(1)
+        return self.calibration.probabilities(self.classifier(resized))
 
 
 def export(run: Path, out: Path) -> None:
@@ -39,15 +39,15 @@ def export(run: Path, out: Path) -> None:
     except ImportError as error:
         raise UserError(f"Exporting {missing_extra('onnx')}") from error
     classifier = Classifier.load(run)
-    config, size, model = classifier.config, classifier.config.image_size, _Probabilities(classifier).eval()
+    config, size = classifier.config, classifier.config.image_size
+    model = _Probabilities(classifier, Calibration.load(run)).eval()
     if sum(parameter.nbytes for parameter in model.parameters()) > _MAX_BYTES:
         raise UserError(f"One ONNX file holds up to {size_in_words(_MAX_BYTES)}. Train a smaller --model.")
     trial = torch.randint(256, (3, size, size, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 
     exported = _trace(model, trial[:2], config.architecture)
     _accept_any_size(onnx, exported.graph, size)
-    described = {"version": EXPORT_VERSION, "classes": config.names, "image_size": size, "mask": config.mask}
-    onnx.helper.set_model_props(exported, {key: json.dumps(value) for key, value in described.items()})
+    onnx.helper.set_model_props(exported, {key: json.dumps(value) for key, value in _metadata(config).items()})
     content = exported.SerializeToString()
 
     onnxruntime.disable_telemetry_events()
@@ -58,6 +58,13 @@ def export(run: Path, out: Path) -> None:
         raise UserError(f"In ONNX, {config.architecture}'s probabilities are off by {gap:.2g}. Train another --model.")
     with storage.replacing(out) as draft:
         draft.write_bytes(content)
+
+
+def _metadata(config: ModelConfig) -> dict[str, Any]:
+    """Version 2 has something that a reader of version 1 must not overlook."""
+    newer = {key: value for key, value in (("multi_label", config.multi_label), ("scale", config.scale)) if value}
+    usual = {"classes": config.names, "image_size": config.image_size, "mask": config.mask}
+    return {"version": 2 if newer else 1, **usual, **newer}
 
 
 def _trace(model: nn.Module, example: torch.Tensor, architecture: str) -> Any:

@@ -89,6 +89,7 @@ class FineTuner:
         training = PhotoDataset(store, range(len(train)), train.targets, self.recipe.augment)
         validation = PhotoDataset(store, range(len(train), len(train) + len(val)), val.targets)
         new_head = optimization.head_parameters(self.classifier.network) if self.recipe.has_weights else []
+        new_head = [] if self.classifier.inherited else new_head  # which would be set to zero
         result = self._fit(self.classifier, new_head, training, validation, **fit_options)
         return result, self._infer(self.classifier, test.paths, "testing") if test else None
 

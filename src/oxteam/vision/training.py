@@ -23,7 +23,7 @@ def train(setup: ClassifierSetup, team: Team) -> dict[str, Any]:
     """Returns what it writes to result.json."""
     options, recipe, splits, out = setup.options, setup.recipe, setup.splits, setup.options.out
     weights_in_checkpoint = options.resume and recipe.tune == Tune.all and (out / CHECKPOINT).exists()
-    classifier = Classifier.build(recipe, splits.classes, load_weights=not weights_in_checkpoint)
+    classifier = Classifier.build(recipe, splits.classes, not weights_in_checkpoint, splits.scale, out)
     recipe = replace(
         recipe,
         image_size=classifier.config.image_size,
@@ -33,6 +33,7 @@ def train(setup: ClassifierSetup, team: Team) -> dict[str, Any]:
     with run_folder.locked(out), handle_of(team).cluster.leasing(say):
         prepare_folder(options)
         SavedRun(recipe, splits.fingerprint(), setup.encoding).write(out)
+        classifier.save_start(out)
         _report_problems(splits, out)
         tuner = FineTuner(classifier, splits, recipe, options, team)
         if recipe.folds:

@@ -8,7 +8,9 @@ from torch import nn
 
 from oxteam.errors import UserError, count
 
-_NUMBERED_BLOCK = re.compile(r".*\b(layers?|blocks?|stages?)\.\d+(?=\.)|.*?\.\d+(?=\.)")
+_NUMBERED_BLOCK = re.compile(r".*\b(layers|blocks?)\.\d+(?=\.)|.*?\.\d+(?=\.)")
+_BLOCK_OF_A_LIST = re.compile(r"\bblocks\.\d+$")
+_BETWEEN_STAGES = re.compile(r"\b(downsample|pool|transition\d*)\b")
 
 
 def blocks(network: nn.Module) -> list[nn.Module]:
@@ -71,18 +73,21 @@ def _places(network: nn.Module, block_names: list[str]) -> dict[str, int]:
 
 def _block_names(network: Any) -> list[str]:
     head = set(head_tensors(network))
-    names = [name for name, _ in network.named_parameters()]
     if not hasattr(network, "group_matcher"):
-        found = (_NUMBERED_BLOCK.match(name) for name in names if name not in head)
-        return list(dict.fromkeys(match[0] for match in found if match))
-    inside = {
-        path: {f"{path}.{name}" for name, _ in module.named_parameters()} for path, module in network.named_modules()
-    }
-    groups = [set(group) for _, group in sorted(group_parameters(network, network.group_matcher(coarse=False)).items())]
-    block_names = []
-    for group in groups[1:]:  # the first is the stem
-        # A group is a block, with perhaps a layer beside it, such as the final norm.
-        whole = [path for path, own in inside.items() if own and own <= group]
-        if whole and not group & head:
-            block_names.append(max(whole, key=lambda path: (path.rpartition(".")[2].isdigit(), len(inside[path]))))
-    return block_names
+        found = (_NUMBERED_BLOCK.match(name) for name, _ in network.named_parameters() if name not in head)
+        numbered = list(dict.fromkeys(match[0] for match in found if match))
+        return [path for path in numbered if not any(inner.startswith(f"{path}.") for inner in numbered)]
+    modules = dict(network.named_modules())
+    inside = {path: {f"{path}.{name}" for name, _ in module.named_parameters()} for path, module in modules.items()}
+    groups = sorted(group_parameters(network, network.group_matcher(coarse=False)).items())
+    names: list[str] = []
+    for group in (set(members) for _, members in groups[1:]):  # the first is the stem
+        # A group is a block or a stage, with perhaps a layer beside it, such as the final norm.
+        whole = [path for path, own in inside.items() if own and own <= group - head]
+        if group & head:
+            whole = [path for path in whole if _BLOCK_OF_A_LIST.search(path)]
+        if listed := [path for path in whole if _BLOCK_OF_A_LIST.search(path)]:
+            names += [path for path in listed if not any(path.startswith(f"{outer}.") for outer in listed)]
+        elif whole := [path for path in whole if not _BETWEEN_STAGES.search(path)]:
+            names.append(max(whole, key=lambda path: (path.rpartition(".")[2].isdigit(), len(inside[path]))))
+    return names

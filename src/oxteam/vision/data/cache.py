@@ -95,4 +95,4 @@ class ImageCache:
         return self._slots.get(number)
 
     def _load(self, number: int) -> Pixels:
-        return images.load(self._files.paths[number], self._size, self._files.read(number))
+        return images.load(self._files.paths[number], self._size, self._files.read(number), self._scale)

@@ -5,9 +5,14 @@ import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 
-from oxteam.errors import UserError, some
+from oxteam.errors import UserError, count, some
 
-SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".heic", ".heif")
+SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".avif", ".heic", ".heif")
+_OTHER_PICTURES = (
+    *(".gif", ".jpe", ".jxl", ".jp2", ".j2k", ".ppm", ".pgm", ".pnm", ".tga", ".psd", ".exr", ".hif", ".dcm", ".fits"),
+    *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2", ".czi", ".nd2"),
+)
+_CONVERT = "If they are pictures to be used, save them as JPEG, PNG or TIFF."
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 
 
@@ -15,12 +20,13 @@ def is_image_name(name: str) -> bool:
     return name.lower().endswith(SUFFIXES)
 
 
-def list_images(folder: Path) -> list[Path]:
-    """Every image under `folder`, in an order that is the same on every system."""
+def list_images(folder: Path, notes: list[str] | None = None) -> list[Path]:
+    """Every image under `folder`, in an order that is the same on every system. `notes` gets what was passed over."""
     if not folder.is_dir():
         problem = "is a file, not a folder" if folder.exists() else "does not exist"
         raise UserError(f"The image folder {folder} {problem}. Check the path.")
     found: list[Path] = []
+    others: list[Path] = []
     ancestors = {str(folder): {folder.resolve()}}
     for parent, subfolders, names in os.walk(folder, followlinks=True, onerror=_refuse):
         above = ancestors.pop(parent)
@@ -29,18 +35,46 @@ def list_images(folder: Path) -> list[Path]:
         subfolders[:] = sorted(name for name, target in targets.items() if target not in above)
         ancestors |= {os.path.join(parent, name): above | {targets[name]} for name in subfolders}  # noqa: PTH118
         found += (Path(parent, name) for name in sorted(names) if is_image_name(name) and not _is_hidden(name))
+        others += (Path(parent, name) for name in sorted(names) if not (is_image_name(name) or _is_hidden(name)))
     if not found:
-        raise UserError(f"{folder} holds no images. oxteam looks for {some(SUFFIXES, len(SUFFIXES))}.")
+        only = f", only {_kinds(others)}" if others else ""
+        raise UserError(f"{folder} holds no images{only}. oxteam looks for {some(SUFFIXES, len(SUFFIXES))}.")
+    if notes is not None and others:
+        notes += _passed_over(folder, found, others)
     return found
 
 
-def expand(paths: Iterable[Path]) -> list[Path]:
+def _passed_over(root: Path, images: list[Path], others: list[Path]) -> list[str]:
+    """A class that was saved in another format must not vanish unseen."""
+    with_images = {above for parent in {image.parent for image in images} for above in (parent, *parent.parents)}
+    lost: dict[Path, list[Path]] = {}
+    pictures = []
+    for file in others:
+        if file.parent not in with_images:
+            lost.setdefault(next(above for above in file.parents if above.parent in with_images), []).append(file)
+        elif file.suffix.lower() in _OTHER_PICTURES:
+            pictures.append(file)
+    notes = []
+    if lost:
+        listed = [f"{folder.relative_to(root)} ({_kinds(files)})" for folder, files in lost.items()]
+        notes.append(f"In {root}, every file of these folders was passed over: {some(listed, 20)}. {_CONVERT}")
+    if pictures:
+        names = [file.relative_to(root) for file in pictures]
+        notes.append(f"In {root}, pictures in a format that oxteam does not read were passed over: {some(names, 3)}. {_CONVERT}")
+    return notes
+
+
+def _kinds(files: list[Path]) -> str:
+    return f"{count(len(files), 'file')} with {some(sorted({file.suffix.lower() or 'no extension' for file in files}), 3)}"
+
+
+def expand(paths: Iterable[Path], notes: list[str] | None = None) -> list[Path]:
     """`paths`, with each folder replaced by its images."""
     files = []
     for path in paths:
         if not path.exists():
             raise UserError(f"{path} does not exist. Check the path.")
-        files += list_images(path) if path.is_dir() else [path]
+        files += list_images(path, notes) if path.is_dir() else [path]
     return files
 
 
@@ -87,7 +121,7 @@ def _fold(name: str) -> str:
 
 
 def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in _SYSTEM_FOLDERS
+    return name.startswith(".") or name in _SYSTEM_FOLDERS or name.lower() in ("thumbs.db", "desktop.ini")
 
 
 def _refuse(error: OSError) -> None:

@@ -1,18 +1,29 @@
 """Finding a label table's header and columns, whatever they are called and wherever they stand."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from oxteam.errors import UserError, some
 from oxteam.tables import Row, read_sheets
 from oxteam.tables.header import columns_named, find_header
 from oxteam.vision.data.folders import ImageFinder, is_image_name
+from oxteam.vision.data.multi_label import HINT
 
 # In order of preference. Where a table has one of each, the second names the first's codes.
 _LABEL_TITLES = ("label", "labels", "class", "classes", "classid", "labelid", "category", "categoryid", "target", "y")
 _NAME_TITLES = ("species", "classname", "labelname", "speciesname", "categoryname")
+_LIST_TITLES = ("tags", "tag", "categories")
+_NUMBERED_TITLE = re.compile(r"(label|class|species|category|tag)[\W_]*\d+", re.IGNORECASE)
+_POSITION_TITLES = (
+    *("x", "y", "z", "lat", "lon", "lng", "long", "latitude", "longitude", "easting", "northing", "row", "col"),
+    *("column", "xmin", "xmax", "ymin", "ymax", "x1", "x2", "y1", "y2", "width", "height", "w", "h"),
+)
+_NUMBER = re.compile(r"[+-]?\d*[.,]?\d+([eE][+-]?\d+)?")
+_YES = re.compile(r"1([.,]0+)?|true|t|yes|y|x|present|[\u2713\u2714]", re.IGNORECASE)
+_NO = re.compile(r"|0([.,]0+)?|false|f|no|n|absent", re.IGNORECASE)
 _ROWS_TO_INSPECT = 2000
 
 
@@ -21,12 +32,26 @@ class LabelSheet:
     header: Row | None
     rows: Sequence[Row]
     files: int
-    labels: int
-    names: int | None
     groups: int | None
+    labels: list[int]  # one column, unless an image may have several labels or there is a column for each class
+    names: int | None = None
+    column_a_class: bool = False
+
+    def title(self, column: int) -> str:
+        return (self.header and self.header.cell(column)) or f"column {column + 1}"
+
+    def overflow(self, row: Row) -> list[str]:
+        """The cells past the header, where labels end up if the separator between them was not quoted."""
+        is_last = self.header and not self.column_a_class and not any(self.header.cells[self.labels[-1] + 1 :])
+        return [cell for cell in row.cells[self.labels[-1] + 1 :] if cell] if is_last else []
 
 
-def read_label_sheet(table: Path, finder: ImageFinder, group_column: str | None, encoding: str | None) -> LabelSheet:
+def is_marked(cell: str) -> bool | None:
+    """Whether a cell in a class's own column says that the class is present. None if it says neither."""
+    return True if _YES.fullmatch(cell) else False if _NO.fullmatch(cell) else None
+
+
+def read_label_sheet(table: Path, finder: ImageFinder, group_column: str | None, encoding: str | None, multi_label: bool) -> LabelSheet:
     sheets = read_sheets(table, encoding)
     located = {name: place for name, rows in sheets.items() if (place := _locate_files(rows, finder))}
     if not located:
@@ -36,7 +61,7 @@ def read_label_sheet(table: Path, finder: ImageFinder, group_column: str | None,
     ((name, (files, first)),) = located.items()
     header, rows = sheets[name][first - 1] if first else None, sheets[name][first:]
     groups = None if group_column is None else _locate_groups(table, header, group_column)
-    return LabelSheet(header, rows, files, *_locate_labels(table, header, rows, {files, groups}), groups)
+    return _with_labels(table, LabelSheet(header, rows, files, groups, []), multi_label)
 
 
 def _locate_files(rows: Sequence[Row], finder: ImageFinder) -> tuple[int, int] | None:
@@ -63,28 +88,68 @@ def _locate_files(rows: Sequence[Row], finder: ImageFinder) -> tuple[int, int] |
     return column, find_header(rows, [_LABEL_TITLES + _NAME_TITLES], first) + 1 if first else 0
 
 
-def _locate_labels(
-    table: Path, header: Row | None, rows: Sequence[Row], taken: set[int | None]
-) -> tuple[int, int | None]:
-    labels, names = (
+def _with_labels(table: Path, sheet: LabelSheet, multi_label: bool) -> LabelSheet:
+    header, rows = sheet.header, sheet.rows
+    taken = {sheet.files, sheet.groups}
+    taken |= _positions(sheet, taken)
+    labels, names, lists = (
         [column for column in columns_named(header, known) if column not in taken] if header else []
-        for known in (_LABEL_TITLES, _NAME_TITLES)
+        for known in (_LABEL_TITLES, _NAME_TITLES, _LIST_TITLES if multi_label else ())
     )
-    if header and (labels or names):
-        chosen = (labels or names)[0]
-        twins = columns_named(header, [header.cell(chosen)])
-        if any(row.cell(twin) != row.cell(chosen) for twin in twins[1:] for row in rows):
-            raise UserError(f"{table} has several columns named {header.cell(chosen)}, which differ. Keep one.")
-        return chosen, names[0] if labels and names else None
     others = sorted({at for row in rows for at, cell in enumerate(row.cells) if cell and at not in taken})
     if len(others) > 1 and _is_row_number(rows, others[0]):
         del others[0]
+    titled = labels or names or lists
+    marks = _class_columns(sheet, others) if multi_label or not titled else []
+    if multi_label and len(marks) > 1 and {*titled} <= {*marks}:
+        return replace(sheet, labels=marks, column_a_class=True)
+    numbered = [at for at in others if _NUMBERED_TITLE.fullmatch(sheet.title(at))]
+    if multi_label and numbered:
+        kinds = {re.sub(r"[\W_\d]", "", sheet.title(at).casefold()) for at in numbered}
+        if len(kinds) == 1 and header and (not titled or titled[0] in columns_named(header, [*kinds])):
+            return replace(sheet, labels=sorted(titled[:1] + numbered))
+    if header and titled:
+        twins = columns_named(header, [header.cell(titled[0])])
+        if any(row.cell(twin) != row.cell(titled[0]) for twin in twins[1:] for row in rows):
+            if multi_label:
+                return replace(sheet, labels=twins)
+            raise UserError(f"{table} has several columns named {header.cell(titled[0])}, which differ. Keep one.")
+        return replace(sheet, labels=titled[:1], names=names[0] if labels and names else None)
+    if len(inside := [at for at in others if not header or at < len(header.cells)]) == 1:
+        return replace(sheet, labels=inside)
+    if multi_label and others and not header:
+        return replace(sheet, labels=others)
     if len(others) == 1:
-        return others[0], None
+        return replace(sheet, labels=others)
     if not others:
         raise UserError(f"{table} has file names but no labels. Add a column named Label.")
-    titles = [header.cell(at) if header and header.cell(at) else f"column {at + 1}" for at in others]
-    raise UserError(f"Cannot tell which column of {table} holds the labels: {some(titles, 10)}. Name it Label.")
+    if marks == others:
+        return replace(sheet, labels=marks, column_a_class=True)
+    titles, hint = some([sheet.title(at) for at in others], 10), f"; or {HINT}" if marks[1:] or numbered[1:] else ""
+    raise UserError(f"Cannot tell which column of {table} holds the labels: {titles}. Name it Label{hint}.")
+
+
+def _positions(sheet: LabelSheet, taken: set[int | None]) -> set[int]:
+    """The columns that say where in the picture, or on the ground, something is. A lone y is a label."""
+    if sheet.header is None:
+        return set()
+    columns = {*columns_named(sheet.header, _POSITION_TITLES)}
+    columns |= {at for at, title in enumerate(sheet.header.cells) if re.fullmatch(r"(?i)[xy][\W_].*|.*[\W_][xy]", title)}
+    sample = _sample(sheet)
+    columns = {at for at in columns - taken if 2 * sum(bool(_NUMBER.fullmatch(row.cell(at))) for row in sample) > sum(bool(row.cell(at)) for row in sample)}
+    return columns if len(columns) > 1 else set()
+
+
+def _class_columns(sheet: LabelSheet, candidates: list[int]) -> list[int]:
+    """Those of 0 and 1. A few other cells are allowed, so that a typing mistake is reported and loses no class."""
+    rows = _sample(sheet)
+    titled = [at for at in candidates if sheet.header and sheet.header.cell(at)]
+    filled = {at: [row.cell(at) for row in rows if row.cell(at)] for at in titled}
+    return [at for at, cells in filled.items() if sum(is_marked(cell) is not None for cell in cells) >= 0.7 * len(cells)]
+
+
+def _sample(sheet: LabelSheet) -> Sequence[Row]:
+    return sheet.rows[:: 1 + len(sheet.rows) // (10 * _ROWS_TO_INSPECT)]
 
 
 def _is_row_number(rows: Sequence[Row], column: int) -> bool:

@@ -60,12 +60,16 @@ def _passed_over(root: Path, images: list[Path], others: list[Path]) -> list[str
         notes.append(f"In {root}, every file of these folders was passed over: {some(listed, 20)}. {_CONVERT}")
     if pictures:
         names = [file.relative_to(root) for file in pictures]
-        notes.append(f"In {root}, pictures in a format that oxteam does not read were passed over: {some(names, 3)}. {_CONVERT}")
+        notes.append(
+            f"In {root}, pictures in a format that oxteam does not read were passed over: {some(names, 3)}. {_CONVERT}"
+        )
     return notes
 
 
 def _kinds(files: list[Path]) -> str:
-    return f"{count(len(files), 'file')} with {some(sorted({file.suffix.lower() or 'no extension' for file in files}), 3)}"
+    return (
+        f"{count(len(files), 'file')} with {some(sorted({file.suffix.lower() or 'no extension' for file in files}), 3)}"
+    )
 
 
 def expand(paths: Iterable[Path], notes: list[str] | None = None) -> list[Path]:

@@ -51,7 +51,9 @@ def is_marked(cell: str) -> bool | None:
     return True if _YES.fullmatch(cell) else False if _NO.fullmatch(cell) else None
 
 
-def read_label_sheet(table: Path, finder: ImageFinder, group_column: str | None, encoding: str | None, multi_label: bool) -> LabelSheet:
+def read_label_sheet(
+    table: Path, finder: ImageFinder, group_column: str | None, encoding: str | None, multi_label: bool
+) -> LabelSheet:
     sheets = read_sheets(table, encoding)
     located = {name: place for name, rows in sheets.items() if (place := _locate_files(rows, finder))}
     if not located:
@@ -134,9 +136,15 @@ def _positions(sheet: LabelSheet, taken: set[int | None]) -> set[int]:
     if sheet.header is None:
         return set()
     columns = {*columns_named(sheet.header, _POSITION_TITLES)}
-    columns |= {at for at, title in enumerate(sheet.header.cells) if re.fullmatch(r"(?i)[xy][\W_].*|.*[\W_][xy]", title)}
+    columns |= {
+        at for at, title in enumerate(sheet.header.cells) if re.fullmatch(r"(?i)[xy][\W_].*|.*[\W_][xy]", title)
+    }
     sample = _sample(sheet)
-    columns = {at for at in columns - taken if 2 * sum(bool(_NUMBER.fullmatch(row.cell(at))) for row in sample) > sum(bool(row.cell(at)) for row in sample)}
+    columns = {
+        at
+        for at in columns - taken
+        if 2 * sum(bool(_NUMBER.fullmatch(row.cell(at))) for row in sample) > sum(bool(row.cell(at)) for row in sample)
+    }
     return columns if len(columns) > 1 else set()
 
 
@@ -145,7 +153,9 @@ def _class_columns(sheet: LabelSheet, candidates: list[int]) -> list[int]:
     rows = _sample(sheet)
     titled = [at for at in candidates if sheet.header and sheet.header.cell(at)]
     filled = {at: [row.cell(at) for row in rows if row.cell(at)] for at in titled}
-    return [at for at, cells in filled.items() if sum(is_marked(cell) is not None for cell in cells) >= 0.7 * len(cells)]
+    return [
+        at for at, cells in filled.items() if sum(is_marked(cell) is not None for cell in cells) >= 0.7 * len(cells)
+    ]
 
 
 def _sample(sheet: LabelSheet) -> Sequence[Row]:

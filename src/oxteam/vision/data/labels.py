@@ -42,7 +42,9 @@ class LabelledImages:
         return replace(self, labels={path: label for path, label in self.labels.items() if path in paths})
 
 
-def from_folders(folder: Path, paths: Sequence[Path], multi_label: bool = False, known: Collection[str] = ()) -> LabelledImages:
+def from_folders(
+    folder: Path, paths: Sequence[Path], multi_label: bool = False, known: Collection[str] = ()
+) -> LabelledImages:
     depth = len(folder.parts)
     if loose := [path.name for path in paths if len(path.parts) == depth + 1]:
         raise UserError(
@@ -130,7 +132,9 @@ def _entries(sheet: LabelSheet, finder: ImageFinder, found: LabelledImages, know
         found.notes += _separator_notes(found.source, splitter)
     spellings: dict[str, str] = {}  # Lantana and lantana are one class
     return [
-        _Entry(*row, [spellings.setdefault(label.casefold(), label) for label in map(_tidy, labels)], [*map(_tidy, called)])
+        _Entry(
+            *row, [spellings.setdefault(label.casefold(), label) for label in map(_tidy, labels)], [*map(_tidy, called)]
+        )
         for row, labels, called in zip(rows, cells, names, strict=True)
     ]
 
@@ -166,7 +170,11 @@ def _overflowing(sheet: LabelSheet, entries: Sequence[_Entry]) -> set[str]:
     """As in `a.jpg,Lantana,Parthenium` under `file,label`. A remark in that place is not a label."""
     labels = {entry.labels[0].casefold() for entry in entries}
     extras = ((entry, sheet.overflow(entry.row)) for entry in entries)
-    return {JOINER.join(entry.labels + more) for entry, more in extras if labels & {*map(meaning_of, more)} - {entry.labels[0].casefold()}}
+    return {
+        JOINER.join(entry.labels + more)
+        for entry, more in extras
+        if labels & {*map(meaning_of, more)} - {entry.labels[0].casefold()}
+    }
 
 
 def _with_unsplit(found: LabelledImages, more: Iterable[str] = ()) -> LabelledImages:

@@ -40,11 +40,15 @@ def for_training(
     found = _read(sources, group_column, multi_label, ())
     if not resumed:
         for labelled in found.parts.values():
-            _refuse_unsplit(labelled, found.parts[Part.train].distinct() if labelled is not found.parts[Part.train] else ())
+            _refuse_unsplit(
+                labelled, found.parts[Part.train].distinct() if labelled is not found.parts[Part.train] else ()
+            )
     return _verified(found, skip_bad)
 
 
-def for_scoring(sources: Sources, skip_bad: bool, multi_label: bool = False, known: Collection[str] = ()) -> LabelledData:
+def for_scoring(
+    sources: Sources, skip_bad: bool, multi_label: bool = False, known: Collection[str] = ()
+) -> LabelledData:
     """One part: of a folder that is already divided, the one that training did not use.
 
     `known` are the model's labels and class names.
@@ -55,7 +59,9 @@ def for_scoring(sources: Sources, skip_bad: bool, multi_label: bool = False, kno
     return _verified(LabelledData({Part.test: found.parts[part]}, notes=notes + found.notes), skip_bad)
 
 
-def for_predicting(paths: list[Path], skip_bad: bool, notes: list[str] | None = None) -> tuple[list[Path], list[ImageProblem]]:
+def for_predicting(
+    paths: list[Path], skip_bad: bool, notes: list[str] | None = None
+) -> tuple[list[Path], list[ImageProblem]]:
     """`notes` gets what was passed over."""
     files = expand(paths, notes)
     scanned = scan(files)
@@ -101,7 +107,9 @@ def _read(sources: Sources, group_column: str | None, multi_label: bool, known: 
             found.notes.insert(0, f"{root.path} is divided into training and other images, so {others} is not used.")
         for part, folder in division.folders.items():
             if part is Part.test and not folder.subfolders():
-                found.notes.append(f"{folder.path} has no class folders, so it is not scored. `oxteam predict` labels it.")
+                found.notes.append(
+                    f"{folder.path} has no class folders, so it is not scored. `oxteam predict` labels it."
+                )
             elif not given[part]:
                 read(part, folder)
         found.notes += division.notes

@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -84,7 +83,10 @@ def divide(root: Folder) -> Division:
         if len(usual or names) == 1:
             folders[part] = children.pop((usual or names)[0]).unwrapped()
     notes = []
-    if any(folder.path.parent != root.path or folder.path.name.casefold() not in _USUAL_NAMES for folder in folders.values()):
+    if any(
+        folder.path.parent != root.path or folder.path.name.casefold() not in _USUAL_NAMES
+        for folder in folders.values()
+    ):
         roles = [f"{folder.path.relative_to(root.path)} holds the {part} images" for part, folder in folders.items()]
         notes.append(f"{root.path} is already divided: {', '.join(roles)}.")
     return Division(folders, sorted(children), notes)

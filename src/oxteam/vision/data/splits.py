@@ -71,7 +71,9 @@ class Classes:
         encoded: dict[str, Any] = {}
         for cell in set(found.labels.values()):
             present = {targets[label] for label in found.labels_in(cell)}
-            encoded[cell] = tuple(float(at in present) for at in range(len(self.labels))) if self.multi_label else min(present)
+            encoded[cell] = (
+                tuple(float(at in present) for at in range(len(self.labels))) if self.multi_label else min(present)
+            )
         return Split(list(found.labels), [encoded[cell] for cell in found.labels.values()])
 
 
@@ -107,7 +109,11 @@ def read_splits(
 
 
 def read_unsplit(
-    sources: Sources, group_column: str | None, skip_bad: bool, multi_label: bool = False, resumed: SavedRun | None = None
+    sources: Sources,
+    group_column: str | None,
+    skip_bad: bool,
+    multi_label: bool = False,
+    resumed: SavedRun | None = None,
 ) -> DataSplits:
     """All images but a folder of tests as training images, for cross-validation to divide."""
     found = for_training(sources, skip_bad, group_column, multi_label, resumed is not None)

@@ -77,12 +77,14 @@ class SavedRun:
     recipe: ClassifierRecipe
     fingerprint: str  # of its data
     encoding: str | None  # of its label tables, if the user named one
+    scale: list[float] | None  # of its scientific images
 
     def write(self, run: Path) -> None:
         content = {"version": RECIPE_VERSION, "recipe": asdict(self.recipe), "data": self.fingerprint}
+        content |= {"scale": self.scale} if self.scale else {}
         storage.write_json(run / RECIPE, content | ({"encoding": self.encoding} if self.encoding else {}))
 
     @classmethod
     def read(cls, run: Path) -> Self:
         saved = storage.read_json(run / RECIPE, RECIPE_VERSION)
-        return cls(ClassifierRecipe(**saved["recipe"]), saved["data"], saved.get("encoding"))
+        return cls(ClassifierRecipe(**saved["recipe"]), saved["data"], saved.get("encoding"), saved.get("scale"))

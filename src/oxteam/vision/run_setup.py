@@ -58,7 +58,7 @@ def prepare(sources: Sources, choices: Mapping[str, Any], options: ClassifierOpt
         run_folder.require_same_flags(out, asdict(saved.recipe), choices, free)
     recipe = replace(saved.recipe, **choices)
     sources = replace(sources, encoding=sources.encoding or saved.encoding)
-    splits = _splits_for(recipe, sources)
+    splits = _splits_for(recipe, sources, saved if begun else None)
     if begun and saved.fingerprint != splits.fingerprint():
         raise UserError(
             f"Cannot resume {out}: its training or validation images, or their labels, were not these. "
@@ -92,16 +92,16 @@ def _has_checkpoint(out: Path) -> bool:
     return (out / CHECKPOINT).exists() or bool(_finished_folds(out))
 
 
-def _splits_for(recipe: ClassifierRecipe, sources: Sources) -> DataSplits:
+def _splits_for(recipe: ClassifierRecipe, sources: Sources, resumed: SavedRun | None = None) -> DataSplits:
     if recipe.group_column and not (recipe.folds and sources.labels):
         raise UserError("--group-column names a column of the --labels table, for --folds. Pass both.")
     if not recipe.folds:
-        return read_splits(sources, recipe.seed, recipe.skip_bad)
+        return read_splits(sources, recipe.seed, recipe.skip_bad, recipe.multi_label, resumed)
     if sources.val or sources.test or recipe.patience:
         raise UserError(
             "--folds holds out its own images and trains for fixed epochs. Leave out --val, --test and --patience."
         )
-    return read_unsplit(sources, recipe.group_column, recipe.skip_bad)
+    return read_unsplit(sources, recipe.group_column, recipe.skip_bad, recipe.multi_label, resumed)
 
 
 def _check_folder(options: ClassifierOptions) -> None:

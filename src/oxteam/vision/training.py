@@ -32,7 +32,7 @@ def train(setup: ClassifierSetup, team: Team) -> dict[str, Any]:
     )
     with run_folder.locked(out), handle_of(team).cluster.leasing(say):
         prepare_folder(options)
-        SavedRun(recipe, splits.fingerprint(), setup.encoding).write(out)
+        SavedRun(recipe, splits.fingerprint(), setup.encoding, splits.scale).write(out)
         classifier.save_start(out)
         _report_problems(splits, out)
         tuner = FineTuner(classifier, splits, recipe, options, team)

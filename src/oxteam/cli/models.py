@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -17,6 +18,7 @@ from oxteam.report.progress import say
 
 if TYPE_CHECKING:
     from oxteam.team.team import Team
+    from oxteam.vision.maps.weed_map import PictureMap
 
 app = typer.Typer()
 
@@ -39,13 +41,15 @@ def evaluate(
 ) -> None:
     """Score a trained model on labelled photographs."""
     from oxteam.vision.data.sources import Part, Sources, for_scoring
+    from oxteam.vision.saved_classes import saved_classes
 
-    labelled = for_scoring(Sources(images, labels, encoding=encoding), bool(skip_bad))
+    classes, sources = saved_classes(run), Sources(images, labels, encoding=encoding)
+    labelled = for_scoring(sources, bool(skip_bad), classes.multi_label, [*classes.labels, *classes.names])
     found = labelled.parts[Part.test]
     for note in labelled.notes:
         say(note)
     with _team_for(len(found.labels), team, processes, device) as chosen:
-        from oxteam.vision import prediction
+        from oxteam.vision import metrics, prediction
 
         figures = prediction.evaluate(run, found, chosen, device)
     if as_json:
@@ -53,9 +57,9 @@ def evaluate(
         return
     print(headline(figures))
     print()
-    scores = "precision", "recall", "f1"
-    rows = [(each["name"], each["images"], *(f"{each[key]:.3f}" for key in scores)) for each in figures["classes"]]
-    print_table(("class", "images", "precision", "recall", "F1"), rows)
+    scored = figures["classes"]
+    rows = [(each["name"], each["images"], *metrics.class_cells(each).values()) for each in scored]
+    print_table(("class", "images", *metrics.class_cells(scored[0])), rows)
 
 
 @app.command()
@@ -63,6 +67,13 @@ def predict(
     run: RunFolder,
     paths: Photos,
     out: Annotated[Path | None, Option(metavar="FILE", help="Write the CSV here.", show_default="print it")] = None,
+    top: Annotated[
+        int | None, Option(min=1, metavar="K", help="Give the K likeliest classes, and flag doubtful answers.")
+    ] = None,
+    tile: Annotated[int | None, Option(metavar="PIXELS", help="Cut each picture into tiles, and label those.")] = None,
+    map_folder: Annotated[
+        Path | None, Option("--map", metavar="DIR", help="Write each picture's tiles here, as a table and an overlay.")
+    ] = None,
     skip_bad: SkipBad = None,
     team: TeamName = None,
     processes: Processes = None,
@@ -73,19 +84,33 @@ def predict(
     from oxteam.vision.data import problems, sources
 
     _refuse_a_folder(out, "predictions.csv")
-    files, skipped = sources.for_predicting(paths, bool(skip_bad))
-    if skipped:
-        say(problems.skipping(skipped))
-    with _team_for(len(files), team, processes, device) as chosen:
-        from oxteam.vision import prediction
+    if tile is not None or map_folder is not None:
+        from oxteam.vision.maps.files import for_mapping
 
-        answers = prediction.predict(run, files, chosen, device)
-    rows = ((str(file), label, f"{confidence:.4f}") for file, (label, confidence) in zip(files, answers, strict=True))
-    table = csv_text([("file", "label", "confidence"), *rows])
-    if out is None:
-        sys.stdout.buffer.write(table.encode(errors="surrogateescape"))
+        files = for_mapping(paths, tile, map_folder, bool(skip_bad))
+        with _team_for(0, team, processes, device) as chosen:
+            from oxteam.vision.maps.weed_map import Mapper
+            from oxteam.vision.prediction import Predictor
+
+            mapper = Mapper(Predictor(run, device), tile, top, map_folder, chosen)
+            _give_maps(mapper.header, mapper.maps(files, bool(skip_bad)), out, map_folder is not None)
+        notes = mapper.table.notes("tile")
     else:
-        storage.write_text(out, table)
+        files, skipped = sources.for_predicting(paths, bool(skip_bad))
+        if skipped:
+            say(problems.skipping(skipped))
+        with _team_for(len(files), team, processes, device) as chosen:
+            from oxteam.vision.prediction import Predictor
+            from oxteam.vision.prediction_table import PredictionTable, tiling_hint
+
+            predictor = Predictor(run, device)
+            table = PredictionTable(predictor, top)
+            answers = predictor.of_files(files, table.top, chosen)
+        rows = ((str(file), *table.cells(answer)) for file, answer in zip(files, answers, strict=True))
+        _give([csv_text([("file", *table.header()), *rows])], out)
+        notes = [*table.notes("photograph"), *tiling_hint(files, predictor)]
+    for note in notes:
+        say(note)
 
 
 @app.command()
@@ -96,6 +121,29 @@ def export(run: RunFolder, out: Annotated[Path, Option(metavar="FILE", help="Suc
 
     export(run, out)
     print(out)
+
+
+def _give(texts: Iterable[str], out: Path | None) -> None:
+    """Each text is written as it comes, so that only one is in memory."""
+    if out is None:
+        for text in texts:
+            sys.stdout.buffer.write(text.encode(errors="surrogateescape"))
+        sys.stdout.buffer.flush()  # before the notes that follow it
+        return
+    with storage.replacing(out) as draft, draft.open("wb") as file:
+        file.writelines(text.encode(errors="backslashreplace") for text in texts)
+
+
+def _give_maps(header: str, maps: Iterable["PictureMap"], out: Path | None, has_folder: bool) -> None:
+    """The tiles; but if a folder has those and no --out asks for them, each label's share of each picture."""
+    from oxteam.tables import csv_text
+
+    if has_folder and out is None:
+        header = csv_text([("file", "label", "tiles", "share")])
+        texts = (csv_text(found.summary()) for found in maps)
+    else:
+        texts = ("".join(found.lines) for found in maps)
+    _give((text if at else header + text for at, text in enumerate(texts)), out)
 
 
 def _refuse_a_folder(out: Path | None, usual_name: str) -> None:

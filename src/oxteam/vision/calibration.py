@@ -1,22 +1,25 @@
 """What the validation images say about a model's answers: how far to trust its probabilities, and when not to."""
 
 import hashlib
-import json
 import math
+import statistics
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
-from safetensors import SafetensorError, safe_open
 
 from oxteam import storage
 from oxteam.report.progress import say
 from oxteam.train.checkpoint.run_folder import MODEL
+from oxteam.vision.data.images import UnreadableImage
 from oxteam.vision.familiarity import Familiarity
+from oxteam.vision.maps.pictures import open_picture
 from oxteam.vision.run_setup import CALIBRATION
+from oxteam.vision.saved_classes import saved_classes
 from oxteam.vision.scores import Scores
 
 CALIBRATION_VERSION = 1
@@ -34,9 +37,10 @@ class Calibration:
     unsure_below: float = _LEAST_THRESHOLD
     images: int = 0  # that it was fitted on
     familiarity: Familiarity | None = None
+    photo_side: int | None = None  # the usual size of the photographs, in their own pixels
 
     @classmethod
-    def fit(cls, val: Scores, targets: torch.Tensor | Sequence[Any]) -> Self:
+    def fit(cls, val: Scores, targets: torch.Tensor | Sequence[Any], paths: Sequence[Path] = ()) -> Self:
         """`targets` are class numbers, or for a multi-label model an (images, classes) matrix of 0 and 1."""
         targets = torch.as_tensor(targets).cpu()
         logits, multi_label = val.logits.detach().cpu().double(), targets.ndim == 2
@@ -46,7 +50,9 @@ class Calibration:
         confidence = cls(multi_label, temperature).confidence(logits)
         wrong = ((logits >= 0) != (targets > 0.5)).any(1) if multi_label else logits.argmax(1) != targets
         familiarity = Familiarity.fit(val.features, targets)
-        return cls(multi_label, temperature, _unsure_below(confidence, wrong), len(logits), familiarity)
+        return cls(
+            multi_label, temperature, _unsure_below(confidence, wrong), len(logits), familiarity, _photo_side(paths)
+        )
 
     def logits(self, logits: torch.Tensor) -> torch.Tensor:
         return logits / self.temperature
@@ -66,6 +72,7 @@ class Calibration:
             "temperature": self.temperature,
             "unsure_below": self.unsure_below,
             "unfamiliar_below": self.familiarity and self.familiarity.least_similarity,
+            "photo_side": self.photo_side,
         }
 
     def save(self, run: Path) -> None:
@@ -77,7 +84,7 @@ class Calibration:
     @classmethod
     def load(cls, run: Path) -> Self:
         """A run without a calibration of its own weights keeps its probabilities as they are."""
-        multi_label = _is_multi_label(run)
+        multi_label = saved_classes(run).multi_label
         if not (run / CALIBRATION).exists():
             return cls(multi_label)
         tensors, header = storage.read_tensors(run / CALIBRATION, CALIBRATION_VERSION)
@@ -89,7 +96,8 @@ class Calibration:
             return cls(multi_label)
         try:
             familiarity = Familiarity(tensors["references"], header["unfamiliar_below"]) if tensors else None
-            return cls(multi_label, header["temperature"], header["unsure_below"], header["images"], familiarity)
+            fitted = header["temperature"], header["unsure_below"], header["images"]
+            return cls(multi_label, *fitted, familiarity, header.get("photo_side"))
         except KeyError as error:
             raise storage.damaged(run / CALIBRATION, error) from error
 
@@ -126,16 +134,17 @@ def _unsure_below(confidence: torch.Tensor, wrong: torch.Tensor) -> float:
     return min(max(threshold, _LEAST_THRESHOLD), _MOST_THRESHOLD)
 
 
+def _photo_side(paths: Sequence[Path]) -> int | None:
+    """The side of a square with the area of the median photograph, from the headers of a few."""
+    areas = []
+    for path in paths[:: max(1, len(paths) // 50)]:
+        with suppress(UnreadableImage), open_picture(path) as picture:
+            areas.append(math.prod(picture.stored_size))
+    return round(math.sqrt(statistics.median_low(areas))) if areas else None
+
+
 def _weights_digest(run: Path) -> str:
     """Of the tensors alone: safetensors writes the header's entries in no fixed order."""
     with (run / MODEL).open("rb") as file:
         file.seek(8 + int.from_bytes(file.read(8), "little"))
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _is_multi_label(run: Path) -> bool:
-    try:
-        with safe_open(run / MODEL, "numpy") as file:
-            return bool(json.loads(file.metadata()["oxteam"]).get("multi_label"))
-    except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
-        raise storage.damaged(run / MODEL, error) from error

@@ -52,7 +52,8 @@ def _classes_in_turn(rows: list[int], targets: torch.Tensor) -> list[int]:
 
 def _nearest(features: torch.Tensor, references: torch.Tensor, but_itself: bool = False) -> torch.Tensor:
     """Each row's greatest cosine with a reference."""
-    columns, nearest = F.normalize(references.float()).T, torch.empty(len(features))
+    columns = F.normalize(references.to(features.device).float()).T
+    nearest = columns.new_empty(len(features))
     for start in range(0, len(features), _ROWS_AT_ONCE):
         cosines = F.normalize(features[start : start + _ROWS_AT_ONCE].float()) @ columns
         if but_itself:

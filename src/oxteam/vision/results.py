@@ -23,7 +23,7 @@ def write_results(
 ) -> dict[str, Any]:
     """Call after the model is saved. Returns what it writes to result.json."""
     result, names = outcome.result, splits.classes.names
-    calibration = Calibration.fit(outcome.val, torch.tensor(splits.val.targets))
+    calibration = Calibration.fit(outcome.val, splits.val.targets, splits.val.paths)
     calibration.save(out)
 
     figures, ece, baseline, wrong = {}, {}, {}, {}

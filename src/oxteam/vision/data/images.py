@@ -29,7 +29,7 @@ Pixels = NDArray[np.uint8]  # (height, width, 3)
 
 MAX_PIXELS = rasters.MAX_PIXELS
 MOST_DECODERS = 8
-_FORMATS = ["JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF", "AVIF", *_HEIF]  # by content; never PostScript
+FORMATS = ["JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF", "AVIF", *_HEIF]  # by content; never PostScript
 
 Image.MAX_IMAGE_PIXELS = None  # Pillow's own limit would refuse a phone's 200 megapixels
 warnings.filterwarnings("ignore", module=r"PIL\.")  # of damaged metadata, which does not stop a picture being read
@@ -68,8 +68,8 @@ def from_memory(image: Any, size: int, scale: Sequence[float] | None = None) -> 
 
 
 def to_rgb(image: Any, scale: Sequence[float] | None = None) -> Image.Image:
-    """A PIL image or an array, upright and in 8-bit RGB, at its own size."""
-    return _in_rgb(_in_memory(image), scale)
+    """A PIL image, an array or a raster, upright and in 8-bit RGB, at its own size."""
+    return _in_rgb(image if isinstance(image, Raster) else _in_memory(image), scale)
 
 
 def squeezed(image: Image.Image, size: int) -> Pixels:
@@ -78,7 +78,7 @@ def squeezed(image: Image.Image, size: int) -> Pixels:
 
 def check(path: Path) -> Levels | None:
     """Raise what `load` would, for as little work as the format allows. Gives the levels of a scientific image."""
-    with _opened(path, None, 1) as image:
+    with opened(path, None, 1) as image:
         if isinstance(image, Raster):
             return levels_of(image)
         _in_rgb(image, None)
@@ -96,20 +96,20 @@ def decoded(
     path: str | Path, content: bytes | None, least_side: int | None, scale: Sequence[float] | None = None
 ) -> Iterator[Image.Image]:
     """Upright and in 8-bit RGB. A JPEG may be reduced as far as `least_side`; with None it keeps its size."""
-    with _opened(path, content, least_side) as image:
+    with opened(path, content, least_side) as image:
         yield _in_rgb(image, scale)
 
 
 @contextmanager
-def _opened(path: str | Path, content: bytes | None, least_side: int | None) -> Iterator[Image.Image | Raster]:
-    try:
+def opened(path: str | Path, content: bytes | None, least_side: int | None) -> Iterator[Image.Image | Raster]:
+    with reading(path):
         # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles it if it has an orientation.
         with Path(path).open("rb") if content is None else io.BytesIO(content) as file:
             if raster := rasters.read_tiff(file):
                 yield raster
                 return
             is_deep_png = rasters.is_deep_colour_png(file)
-            with Image.open(file, formats=_FORMATS) as image:
+            with Image.open(file, formats=FORMATS) as image:
                 rasters.require_within_limit(*image.size)
                 if is_deep_png:
                     yield rasters.read_png(file, image.getexif().get(ExifTags.Base.Orientation))
@@ -118,6 +118,13 @@ def _opened(path: str | Path, content: bytes | None, least_side: int | None) -> 
                     image.draft("RGB", (least_side, least_side))  # large JPEGs then decode ten times as fast
                 ImageOps.exif_transpose(image, in_place=True)
                 yield _raster_if_deep(image)
+
+
+@contextmanager
+def reading(path: str | Path) -> Iterator[None]:
+    """Turn a decoder's failure into an error that names the image."""
+    try:
+        yield
     except MemoryError:
         raise
     except Exception as error:  # decoders raise many kinds

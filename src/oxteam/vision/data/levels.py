@@ -32,7 +32,7 @@ def levels_of(raster: Raster) -> Levels | None:
         return None
     step = max(1, int((raster.values.size / _SAMPLE) ** 0.5))
     sample = raster.values[::step, ::step]
-    valid = _has_data(sample, raster.no_data)
+    valid = has_data(sample, raster.no_data)
     if raster.alpha is not None:
         valid &= raster.alpha[::step, ::step, None] > 0
     ordered = _without_fill(np.sort(sample[valid].astype(np.float64)))
@@ -61,7 +61,7 @@ def in_eight_bits(raster: Raster, scale: Sequence[float] | None) -> NDArray[np.u
         for at in range(0, len(values), rows):
             block = values[at : at + rows]
             missing = precision(0 if scale is None else low)
-            block = np.where(_has_data(block, raster.no_data), block, missing).astype(precision)
+            block = np.where(has_data(block, raster.no_data), block, missing).astype(precision)
             pixels[at : at + rows] = np.rint((block - low) * (255 / (high - low))).clip(0, 255)
     if raster.alpha is not None:
         pixels = np.dstack([pixels, _opacity(raster.alpha, scale)])
@@ -70,7 +70,7 @@ def in_eight_bits(raster: Raster, scale: Sequence[float] | None) -> NDArray[np.u
 
 def _own_scale(raster: Raster, values: NDArray[Any]) -> tuple[float, float]:
     """For a model that has no scale: the usual range of the type, so that pictures stay comparable; or else its own."""
-    valid = _has_data(values, raster.no_data)
+    valid = has_data(values, raster.no_data)
     low, high = (float(np.float32(end(values, where=valid, initial=0))) for end in (np.min, np.max))
     usual = (1, 255, 65535) if values.dtype.kind == "f" else (65535,)
     if high > usual[0] and (levels := levels_of(raster)):
@@ -93,7 +93,7 @@ def _is_uint16(values: NDArray[Any]) -> bool:
     return values.dtype.kind == "u" and values.itemsize == 2
 
 
-def _has_data(values: NDArray[Any], declared: float | None) -> NDArray[np.bool_]:
+def has_data(values: NDArray[Any], declared: float | None) -> NDArray[np.bool_]:
     with np.errstate(over="ignore", invalid="ignore"):  # float16 cannot hold the marks
         valid: NDArray[np.bool_] = abs(values) < _HUGE if values.dtype.kind == "f" else np.ones(values.shape, bool)
         for mark in (*(_NO_DATA if values.dtype.kind != "u" else ()), *(() if declared is None else (declared,))):

@@ -33,7 +33,8 @@ class Raster:
 
 def require_within_limit(width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
-        raise ValueError(f"its {width:,} x {height:,} pixels are over the limit of {MAX_PIXELS:,}")
+        hint = " (`oxteam predict --tile` reads a larger TIFF piece by piece)"
+        raise ValueError(f"its {width:,} x {height:,} pixels are over the limit of {MAX_PIXELS:,}{hint}")
 
 
 def read_tiff(file: BinaryIO) -> Raster | None:

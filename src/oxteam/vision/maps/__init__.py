@@ -1,0 +1,1 @@
+"""Weed maps: a large picture, labelled tile by tile."""

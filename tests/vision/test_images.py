@@ -43,6 +43,7 @@ FORMATS = {
     "packed.TIFF": (saver(PICTURE, compression="tiff_lzw"), 0),
     "lossless.webp": (saver(PICTURE, lossless=True), 0),
     "old.bmp": (saver(PICTURE), 0),
+    "web.avif": (saver(PICTURE, quality=95), 3),
     "phone.HEIC": (saver(PICTURE, quality=95), 3),
     "a png in truth.jpg": (saver(PICTURE, format="PNG"), 0),
     "雑草 №1.png": (saver(PICTURE), 0),
@@ -90,7 +91,7 @@ def test_twelve_megapixels_are_never_decoded_whole(tmp_path, monkeypatch):
     assert sizes == [(500, 375)]
 
 
-@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp", "bmp", "heic"])
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp", "bmp", "heic", "avif"])
 @pytest.mark.parametrize("share", [0, 0.02, 0.8])
 def test_a_truncated_image_is_named(tmp_path, suffix, share):
     path = tmp_path / f"cut.{suffix}"

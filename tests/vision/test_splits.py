@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 from photos import COLOURS, make_photos
+from PIL import Image
 
 from oxteam import UserError
 from oxteam.vision.data import images
@@ -126,3 +127,69 @@ def test_an_image_is_checked_again_only_once_it_has_changed(tmp_path, monkeypatc
     with pytest.raises(UserError, match="soil00"):
         read_splits(Sources(tmp_path), 0)
     assert len(checked) == 10
+
+
+@pytest.mark.parametrize(
+    "train, test",
+    [
+        ("seg_train", "seg_test"),
+        ("seg_train/seg_train", "seg_test/seg_test"),
+        ("Training Set", "TestSet"),
+        ("01-train-images", "02-test-images"),
+        ("train2017", "test2017"),
+        ("archive/Training", "archive/Testing"),
+        ("train/images", "test/images"),
+    ],
+)
+def test_split_folders_under_other_names_are_the_splits(tmp_path, train, test):
+    make_photos(tmp_path / train, each=3)
+    make_photos(tmp_path / test, each=1, seed=1)
+    splits = read_splits(Sources(tmp_path), 0)
+    assert splits.classes.names == [*COLOURS] and sizes(splits) == (6, 3, 3)
+    assert all(path.is_relative_to(tmp_path / test) for path in splits.test.paths)
+    assert "holds the test images" in splits.notes[0]
+
+
+def test_a_training_folder_beside_unlabelled_images(tmp_path):
+    make_photos(tmp_path / "seg_train", each=2)
+    make_photos(tmp_path, {"seg_pred": (0, 0, 0)}, each=2)
+    splits = read_splits(Sources(tmp_path), 0)
+    assert splits.classes.names == [*COLOURS] and "seg_pred is not used" in splits.notes[0]
+
+
+@pytest.mark.parametrize("names", [("train_a", "train_b", "test"), ("val", "test"), ("train1", "train2")])
+def test_unclear_parts_are_refused(tmp_path, names):
+    for seed, name in enumerate(names):
+        make_photos(tmp_path / name, each=2, seed=seed)
+    with pytest.raises(UserError, match=f"seems divided into parts .*{names[0]}"):
+        read_splits(Sources(tmp_path), 0)
+
+
+def test_parts_without_class_folders_are_refused_but_a_freight_train_is_a_class(tmp_path):
+    make_photos(tmp_path / "a", {"seg_train": (0, 0, 0), "seg_test": (200, 0, 0)}, each=2)
+    with pytest.raises(UserError, match="seg_test, seg_train, which have no class folders"):
+        read_splits(Sources(tmp_path / "a"), 0)
+    for seed, folder in enumerate(["freight train/may", "test tube/june"]):
+        make_photos(tmp_path / "b" / folder, {"x": (0, 0, 0)}, each=2, seed=seed)
+    assert read_splits(Sources(tmp_path / "b"), 0).classes.names == ["freight train", "test tube"]
+
+
+def test_parts_in_another_language_get_a_note(tmp_path):
+    for seed, name in enumerate(["apprentissage", "essai"]):
+        make_photos(tmp_path / name, each=2, seed=seed)
+    assert "(grass, soil, water) are not classes" in read_splits(Sources(tmp_path), 0).notes[0]
+
+
+def test_avif_is_read_and_what_is_passed_over_is_named(tmp_path):
+    make_photos(tmp_path, each=2)
+    for folder, suffix in {"soil": ".avif", "water": ".gif"}.items():
+        for path in [*(tmp_path / folder).iterdir()]:
+            with Image.open(path) as image:
+                image.save(path.with_suffix(suffix))
+            path.unlink()
+    (tmp_path / "grass/raw.NEF").touch()
+    (tmp_path / "grass/notes.txt").touch()
+    splits = read_splits(Sources(tmp_path), 0)
+    assert splits.classes.names == ["grass", "soil"]
+    assert "water (2 files with .gif)" in splits.notes[0] and "raw.NEF" in splits.notes[1]
+    assert "notes.txt" not in str(splits.notes)

@@ -96,9 +96,10 @@ def predict(
             _give_maps(mapper.header, mapper.maps(files, bool(skip_bad)), out, map_folder is not None)
         notes = mapper.table.notes("tile")
     else:
-        files, skipped = sources.for_predicting(paths, bool(skip_bad))
-        if skipped:
-            say(problems.skipping(skipped))
+        passed_over: list[str] = []
+        files, skipped = sources.for_predicting(paths, bool(skip_bad), passed_over)
+        for note in [*passed_over, *([problems.skipping(skipped)] if skipped else [])]:
+            say(note)
         with _team_for(len(files), team, processes, device) as chosen:
             from oxteam.vision.prediction import Predictor
             from oxteam.vision.prediction_table import PredictionTable, tiling_hint

@@ -69,7 +69,9 @@ def _each_image(given: Any) -> Iterator[Any]:
     if isinstance(given, str | os.PathLike):
         if given == "":  # which Path would take for the current folder
             raise UserError("An image's path is empty. Check the paths.")
-        yield from expand([Path(given).expanduser()])
+        yield from expand([Path(given).expanduser()], notes := list[str]())
+        for note in notes:
+            say(note)
     elif isinstance(given, Image.Image) or (is_numbers and given.ndim != 4):
         yield given
     elif isinstance(given, Iterable) and not isinstance(given, bytes | bytearray) and not hasattr(given, "read"):

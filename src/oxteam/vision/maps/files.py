@@ -22,7 +22,10 @@ def for_mapping(paths: list[Path], side: int | None, folder: Path | None, skip_b
     if folder is not None and folder.exists() and not folder.is_dir():
         raise UserError(f"--map {folder} is a file. Give a folder for the tables and overlays.")
     files, faults = [], []
-    for file in expand(paths):
+    found = expand(paths, notes := list[str]())
+    for note in notes:
+        say(note)
+    for file in found:
         if file.name.endswith(OVERLAY) and file.with_name(file.name.removesuffix(OVERLAY) + TABLE).exists():
             say(f"Passing over {file}, the overlay of an earlier map.")
             continue

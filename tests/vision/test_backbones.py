@@ -309,6 +309,7 @@ def test_an_earlier_run_keeps_what_it_learnt_of_each_class(tmp_path, labels, nam
     assert build(tmp_path, image_size=48)(pictures(48)).shape == (2, 3)
 
 
+@pytest.mark.slow
 def test_adding_a_species_to_a_run_and_resuming_without_it(train, published, photos, tmp_path):
     first, quick = tmp_path / "first", {"batch_size": 16, "epochs": 2}
     train(photos, "first", model=str(published("dinov2")[0]), lr=0.003, **quick)
@@ -388,10 +389,8 @@ def test_the_documented_lines_load_a_run_in_plain_timm(tmp_path, monkeypatch, mo
     assert made["names"] == ABC.names
 
 
-@pytest.mark.parametrize(
-    "kind",
-    ["dinov2", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("vit", "resnet", "swiglu", "convnext"))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["dinov2", "vit", "resnet", "swiglu", "convnext"])
 def test_exporting_a_calibrated_multi_label_model(published, tmp_path, kind):
     ours, images = scrambled(build(published(kind)[0], Classes(ABC.labels, ABC.names, True))), pictures(28, 3)
     ours.save(tmp_path)

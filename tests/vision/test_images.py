@@ -114,7 +114,7 @@ def test_too_many_pixels_are_refused_from_the_header(tmp_path):
 def test_heic_without_its_extra_names_the_extra(tmp_path, monkeypatch):
     Image.fromarray(PICTURE).save(tmp_path / "phone.heic")
     monkeypatch.setattr(images, "_HEIF", [])
-    monkeypatch.setattr(images, "_FORMATS", ["JPEG"])
+    monkeypatch.setattr(images, "FORMATS", ["JPEG"])
     with pytest.raises(UserError, match=r'pip install "\.\[heic\]"'):
         images.load(tmp_path / "phone.heic", 16)
 

@@ -47,6 +47,7 @@ FORMS = {
     "numbered columns": cells("Lantana,Chinee apple").replace("label", "Species 1,Species 2"),
     "a column a class": COLUMNS,
     "ticks": COLUMNS.replace(",1", ",x").replace(",0", ","),
+    "NumPy's floats": COLUMNS.replace(",1", ",1.000e+00").replace(",0", ",0.000e+00"),
     "beside other columns": COLUMNS.replace("file,", "file,site,").replace(".jpg,", ".jpg,north,"),
     "codes": cells("2;1,Lantana;Chinee apple", "1,Chinee apple", "2,Lantana").replace("label", "label,species"),
 }
@@ -131,6 +132,32 @@ def test_validation_takes_its_share_of_rare_labels_and_of_empty_images():
 def test_coordinates_are_not_labels(sources, titles):
     table = f"image,{titles}\ngrass00.jpg,10,100,cat\ngrass01.jpg,20.5,101,dog\n"
     assert read_unsplit(sources(table), None, False).classes.names == ["cat", "dog"]
+
+
+@pytest.mark.parametrize(
+    "titles, cells", [("y,species", "20{}"), ("xpos,y,species", "5,{}"), ("x,y,weed", "5px,{}px"), ("x,y,weed", ",")]
+)
+def test_a_y_that_is_not_the_code_of_a_species_is_not_a_label(sources, titles, cells):
+    rows = [f"grass0{at}.jpg,{cells.format(at % 3)},{name}" for at, name in enumerate(["cat", "dog"] * 2)]
+    assert read_unsplit(sources("\n".join([f"image,{titles}", *rows])), None, False).classes.labels == ["cat", "dog"]
+
+
+@pytest.mark.parametrize(
+    "titles, first, second, note",
+    [
+        ("y,weed", "0,cat", "1,dog", "the labels are the column y. To use weed, name it Label"),
+        ("label,label2", "cat,", "dog,cat", "without label2; for several labels"),
+        ("label,set", "cat,Train", "dog,Test", "the column set does not divide the images"),
+        ("cat,dog,fox", "1,0,7", "0,1,3", "are the classes: cat, dog. These are not: fox"),
+        ("y,species", "0,cat\ngrass01.jpg,1,cat", "1,dog", "the column species, not y"),
+        ("y,species", "0,cat", "1,dog", None),
+        ("label,site", '"Siam\nweed",north', "Siam,south", None),
+    ],
+)
+def test_a_column_that_may_have_been_meant_is_named(sources, titles, first, second, note):
+    table = sources(f"file,{titles}\ngrass00.jpg,{first}\nsoil00.jpg,{second}\n")
+    notes = read_unsplit(table, None, False, multi_label="fox" in titles).notes
+    assert note in notes[0] if note else not notes
 
 
 def test_y_alone_is_a_label_and_a_column_a_class_may_give_one_label(sources):

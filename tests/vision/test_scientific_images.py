@@ -94,11 +94,18 @@ def test_no_data_is_black_and_leaves_the_rest_alone(tmp_path, mark, declared, sc
     assert not pixels[:5].any()
 
 
-@pytest.mark.parametrize("hot", [1.01, 300])
-def test_a_hot_pixel_does_not_darken_a_picture(hot):
-    spotted = RAMP.copy()
-    spotted[0, 0] = hot
-    assert_shows(images.from_memory(spotted, 32)[1:], RAMP[1:])
+@pytest.mark.parametrize(
+    "top, stray", [(1, 1.01), (1, 300), (1, -1), (1, -99), (1, -1e20), (1, 1e20), (0.2, 9999), (0.2, 1e9)]
+)
+def test_a_stray_pixel_does_not_flatten_a_picture(top, stray):
+    spotted = RAMP * top
+    spotted[0, 0] = stray
+    assert_shows(images.from_memory(spotted, 32)[1:], top * RAMP[1:])
+
+
+def test_a_tiff_in_which_zero_is_white(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", 4095 - twelve(RAMP), photometric="miniswhite")
+    assert_shows(images.load(tmp_path / "a.tif", 32, scale=[0, 4095]), RAMP)
 
 
 def make_set(folder, convert):

@@ -189,7 +189,10 @@ def test_avif_is_read_and_what_is_passed_over_is_named(tmp_path):
             path.unlink()
     (tmp_path / "grass/raw.NEF").touch()
     (tmp_path / "grass/notes.txt").touch()
+    (tmp_path / "clay").mkdir()
+    (tmp_path / "clay/.clay00.jpg.icloud").touch()
     splits = read_splits(Sources(tmp_path), 0)
     assert splits.classes.names == ["grass", "soil"]
     assert "water (2 files with .gif)" in splits.notes[0] and "raw.NEF" in splits.notes[1]
+    assert "all their files are hidden: clay" in splits.notes[2]
     assert "notes.txt" not in str(splits.notes)

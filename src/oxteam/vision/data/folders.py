@@ -11,6 +11,7 @@ SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", 
 _OTHER_PICTURES = (
     *(".gif", ".jpe", ".jxl", ".jp2", ".j2k", ".ppm", ".pgm", ".pnm", ".tga", ".psd", ".exr", ".hif", ".dcm", ".fits"),
     *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2", ".czi", ".nd2"),
+    *(".mpo", ".apng", ".pcx", ".pbm", ".hdr", ".jpf", ".svs", ".ndpi", ".lif", ".lsm", ".pef", ".srw", ".raw"),
 )
 _CONVERT = "If they are pictures to be used, save them as JPEG, PNG or TIFF."
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
@@ -27,6 +28,7 @@ def list_images(folder: Path, notes: list[str] | None = None) -> list[Path]:
         raise UserError(f"The image folder {folder} {problem}. Check the path.")
     found: list[Path] = []
     others: list[Path] = []
+    empty: list[Path] = []
     ancestors = {str(folder): {folder.resolve()}}
     for parent, subfolders, names in os.walk(folder, followlinks=True, onerror=_refuse):
         above = ancestors.pop(parent)
@@ -36,11 +38,15 @@ def list_images(folder: Path, notes: list[str] | None = None) -> list[Path]:
         ancestors |= {os.path.join(parent, name): above | {targets[name]} for name in subfolders}  # noqa: PTH118
         found += (Path(parent, name) for name in sorted(names) if is_image_name(name) and not _is_hidden(name))
         others += (Path(parent, name) for name in sorted(names) if not (is_image_name(name) or _is_hidden(name)))
+        if Path(parent).parent == folder and not subfolders and all(map(_is_hidden, names)):
+            empty.append(Path(parent).relative_to(folder))
     if not found:
         only = f", only {_kinds(others)}" if others else ""
         raise UserError(f"{folder} holds no images{only}. oxteam looks for {some(SUFFIXES, len(SUFFIXES))}.")
     if notes is not None and others:
         notes += _passed_over(folder, found, others)
+    if notes is not None and empty:
+        notes.append(f"In {folder}, these folders are empty, or all their files are hidden: {some(empty, 20)}.")
     return found
 
 

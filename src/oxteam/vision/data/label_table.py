@@ -1,6 +1,7 @@
 """Finding a label table's header and columns, whatever they are called and wherever they stand."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +12,9 @@ from oxteam.tables import Row, read_sheets
 from oxteam.tables.header import columns_named, find_header
 from oxteam.vision.data.folders import ImageFinder, is_image_name
 from oxteam.vision.data.multi_label import HINT
+from oxteam.vision.data.split_folders import USUAL_NAMES
+
+NAMES_AGREE = 0.9  # the share of rows on which a column of codes and one of names must agree
 
 # In order of preference. Where a table has one of each, the second names the first's codes.
 _LABEL_TITLES = ("label", "labels", "class", "classes", "classid", "labelid", "category", "categoryid", "target", "y")
@@ -22,8 +26,9 @@ _POSITION_TITLES = (
     *("column", "xmin", "xmax", "ymin", "ymax", "x1", "x2", "y1", "y2", "width", "height", "w", "h"),
 )
 _NUMBER = re.compile(r"[+-]?\d*[.,]?\d+([eE][+-]?\d+)?")
-_YES = re.compile(r"1([.,]0+)?|true|t|yes|y|x|present|[\u2713\u2714]", re.IGNORECASE)
-_NO = re.compile(r"|0([.,]0+)?|false|f|no|n|absent", re.IGNORECASE)
+_LOOSE_NUMBER = re.compile(r"[+-]?\d.*|n/?a|nan|", re.IGNORECASE)  # perhaps with a unit, or missing
+_YES = re.compile(r"1([.,]0+)?(e[+-]?0+)?|true|t|yes|y|x|present|[\u2713\u2714]", re.IGNORECASE)
+_NO = re.compile(r"|0([.,]0+)?(e[+-]?0+)?|false|f|no|n|absent", re.IGNORECASE)
 _ROWS_TO_INSPECT = 2000
 
 
@@ -48,6 +53,7 @@ class LabelSheet:
 
 def is_marked(cell: str) -> bool | None:
     """Whether a cell in a class's own column says that the class is present. None if it says neither."""
+    cell = unicodedata.normalize("NFKC", cell)
     return True if _YES.fullmatch(cell) else False if _NO.fullmatch(cell) else None
 
 
@@ -101,6 +107,8 @@ def _with_labels(table: Path, sheet: LabelSheet, multi_label: bool) -> LabelShee
     others = sorted({at for row in rows for at, cell in enumerate(row.cells) if cell and at not in taken})
     if len(others) > 1 and _is_row_number(rows, others[0]):
         del others[0]
+    if labels and names and _is_y(sheet, labels[0]) and not _are_codes(rows, labels[0], names[0]):
+        labels = []  # a position or a year
     titled = labels or names or lists
     marks = _class_columns(sheet, others) if multi_label or not titled else []
     if multi_label and len(marks) > 1 and {*titled} <= {*marks}:
@@ -131,6 +139,53 @@ def _with_labels(table: Path, sheet: LabelSheet, multi_label: bool) -> LabelShee
     raise UserError(f"Cannot tell which column of {table} holds the labels: {titles}. Name it Label{hint}.")
 
 
+def column_notes(table: Path, sheet: LabelSheet, has_names: bool) -> list[str]:
+    """Where another reading of the table was possible."""
+    titles, sample = [sheet.title(at) for at in sheet.labels], _sample(sheet)
+    unused = {
+        sheet.title(at): cells
+        for at, title in enumerate(sheet.header.cells if sheet.header else ())
+        if title and at not in (sheet.files, sheet.groups, *sheet.labels, sheet.names if has_names else None)
+        if (cells := {row.cell(at).casefold() for row in sample} - {""})
+    }
+    notes = []
+    if sheet.column_a_class:
+        rest = f" These are not: {some([*unused], 30)}." if unused else ""
+        notes.append(f"In {table}, these columns are the classes: {some(titles, 30)}.{rest}")
+    elif sheet.names is not None and not has_names:
+        other = sheet.title(sheet.names)
+        notes.append(
+            f"In {table}, the labels are the column {titles[0]}, not {other}. To use {other}, remove {titles[0]}."
+        )
+    elif further := [title for title in unused if _NUMBERED_TITLE.fullmatch(title)]:
+        notes.append(f"In {table}, the labels are the column {some(titles)}, without {some(further)}; {HINT}.")
+    elif unused and not has_names and _is_y(sheet, sheet.labels[0]):
+        notes.append(f"In {table}, the labels are the column {titles[0]}. To use {some([*unused])}, name it Label.")
+    elif {*map(str.casefold, unused)} & {"x", "y"} == {"y"} and _is_name_column(sheet, sheet.labels[0]):
+        notes.append(f"In {table}, the labels are the column {titles[0]}, not y. To use y, name it Label.")
+    return notes + [
+        f"In {table}, the column {title} does not divide the images. "
+        "To keep that division, save each part as a table of its own, for --labels, --val and --test."
+        for title, cells in unused.items()
+        if len(cells) > 1 and cells <= USUAL_NAMES.keys()
+    ]
+
+
+def _is_y(sheet: LabelSheet, column: int) -> bool:
+    return sheet.title(column).casefold() == "y"
+
+
+def _is_name_column(sheet: LabelSheet, column: int) -> bool:
+    return sheet.header is not None and column in columns_named(sheet.header, _NAME_TITLES)
+
+
+def _are_codes(rows: Sequence[Row], codes: int, names: int) -> bool:
+    """Whether nearly every row has its name's usual code."""
+    pairs = Counter((row.cell(names).casefold(), row.cell(codes)) for row in rows if row.cell(names))
+    usual = {name: times for (name, _), times in reversed(pairs.most_common())}
+    return sum(usual.values()) >= NAMES_AGREE * pairs.total()
+
+
 def _positions(sheet: LabelSheet, taken: set[int | None]) -> set[int]:
     """The columns that say where in the picture, or on the ground, something is. A lone y is a label."""
     if sheet.header is None:
@@ -139,8 +194,10 @@ def _positions(sheet: LabelSheet, taken: set[int | None]) -> set[int]:
     columns |= {
         at for at, title in enumerate(sheet.header.cells) if re.fullmatch(r"(?i)[xy][\W_].*|.*[\W_][xy]", title)
     }
-    sample = _sample(sheet)
-    columns = {
+    sample, pair = _sample(sheet), {*columns_named(sheet.header, ["x", "y"])} - taken
+    if len(pair) < 2 or not all(_LOOSE_NUMBER.fullmatch(row.cell(at)) for row in sample for at in pair):
+        pair = set()
+    columns = pair | {
         at
         for at in columns - taken
         if 2 * sum(bool(_NUMBER.fullmatch(row.cell(at))) for row in sample) > sum(bool(row.cell(at)) for row in sample)

@@ -11,13 +11,12 @@ from typing import Self
 from oxteam.errors import UserError, count, some
 from oxteam.tables import Row
 from oxteam.vision.data.folders import ImageFinder, is_image_name
-from oxteam.vision.data.label_table import LabelSheet, is_marked, read_label_sheet
+from oxteam.vision.data.label_table import NAMES_AGREE, LabelSheet, column_notes, is_marked, read_label_sheet
 from oxteam.vision.data.multi_label import HINT, JOINER, LabelSplitter, join, looks_joined, parts_of
 from oxteam.vision.data.problems import ImageProblem, ProblemKind
 
 _NO_LABEL = re.compile(r"|n/?a|nan|null|-?inf|\?|-+|#(n/a|.*[!?])", re.IGNORECASE)  # from R, pandas and spreadsheets
 _SUMMARY = re.compile(r"(grand |sub)?totals?\b.*|(sum|count)\b.*", re.IGNORECASE)
-_NAMES_AGREE = 0.9
 _WHOLE_NUMBER = re.compile(r"([+-]?\d{1,18})([.,]0+)?")
 
 
@@ -74,7 +73,7 @@ def from_table(
     strays = _stray_words(Counter(label for entry in entries for label in entry.labels))
     found.names = _names(pair for entry in entries for pair in entry.named() if pair[0] not in strays)
     named = {name.casefold(): label for label, name in found.names.items()}
-    found.notes += _column_notes(table, sheet, found.names)
+    found.notes += column_notes(table, sheet, bool(found.names))
     disputed = set()
     for entry in entries:
         row, matches, label = entry.row, entry.matches, join(entry.labels)
@@ -106,7 +105,9 @@ def from_table(
         file = row.cell(sheet.files) or "no name"
         found.faults.append(ImageProblem(kind, file, f"{detail} ({table}, line {row.line})"))
     found = found.only(found.labels.keys() - disputed)
-    return found if multi_label else _with_unsplit(found, _overflowing(sheet, entries))
+    return (
+        found if multi_label else _with_unsplit(found, _overflowing(sheet, entries) | _on_several_lines(sheet, entries))
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -177,6 +178,13 @@ def _overflowing(sheet: LabelSheet, entries: Sequence[_Entry]) -> set[str]:
     }
 
 
+def _on_several_lines(sheet: LabelSheet, entries: Sequence[_Entry]) -> set[str]:
+    """Cells with a label on each line. A long name that was wrapped is one label."""
+    labels = {entry.labels[0].casefold() for entry in entries}
+    cells = (entry.row.cell(sheet.labels[0]).splitlines() for entry in entries)
+    return {JOINER.join(lines) for lines in cells if len(lines) > 1 and labels >= {*map(meaning_of, lines)}}
+
+
 def _with_unsplit(found: LabelledImages, more: Iterable[str] = ()) -> LabelledImages:
     sure, doubtful = looks_joined(found.labels.values())
     found.unsplit = [*sure, *sorted(more)]
@@ -190,17 +198,6 @@ def _separator_notes(source: Path, splitter: LabelSplitter) -> list[str]:
         return [f"In {source}, {splitter.separator!r} is taken to separate an image's labels."]
     if whole := sorted(piece for piece in splitter.pieces if re.search("[,+/&]", piece)):
         return [f"In {source}, each of these is one label: {_quoted(whole)}. To separate labels, use semicolons."]
-    return []
-
-
-def _column_notes(table: Path, sheet: LabelSheet, names: Collection[str]) -> list[str]:
-    """Where another reading of the table was possible."""
-    titles = [sheet.title(at) for at in sheet.labels]
-    if sheet.column_a_class:
-        return [f"In {table}, these columns are the classes: {some(titles, 30)}."]
-    if sheet.names is not None and not names:
-        other = sheet.title(sheet.names)
-        return [f"In {table}, the labels are the column {titles[0]}, not {other}. To use {other}, remove {titles[0]}."]
     return []
 
 
@@ -223,7 +220,7 @@ def _names(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
             seen.setdefault(label, Counter())[spellings.setdefault(name.casefold(), name)] += 1
     names = {label: each.most_common(1)[0][0] for label, each in seen.items()}
     agreeing = sum(seen[label][name] for label, name in names.items())
-    if agreeing < _NAMES_AGREE * sum(each.total() for each in seen.values()) or len({*names.values()}) < len(names):
+    if agreeing < NAMES_AGREE * sum(each.total() for each in seen.values()) or len({*names.values()}) < len(names):
         return {}
     return names
 

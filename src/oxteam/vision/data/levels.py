@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from oxteam.vision.data.rasters import Raster
 
 _NO_DATA = (-999, -9999, -32767, -32768, -99999, -999999, -(2**31))  # in wide use, and often not declared
+_FILLS = (9999, 32767, 65535, 99999, 2**31 - 1, 2**32 - 1)  # these may be real values too
 _HUGE = 1e30  # as the ends of float32's range, and NetCDF's fill value
 _OUTLIERS_ONE_IN = 1000
 _FILL_GAP = 4  # a value that stands this many times the others' range away from them marks missing data
@@ -61,7 +62,10 @@ def in_eight_bits(raster: Raster, scale: Sequence[float] | None) -> NDArray[np.u
         for at in range(0, len(values), rows):
             block = values[at : at + rows]
             missing = precision(0 if scale is None else low)
-            block = np.where(has_data(block, raster.no_data), block, missing).astype(precision)
+            valid = has_data(block, raster.no_data)
+            if raster.inverted and scale is not None:
+                block = low + high - block.astype(precision)
+            block = np.where(valid, block, missing).astype(precision)
             pixels[at : at + rows] = np.rint((block - low) * (255 / (high - low))).clip(0, 255)
     if raster.alpha is not None:
         pixels = np.dstack([pixels, _opacity(raster.alpha, scale)])
@@ -73,7 +77,12 @@ def _own_scale(raster: Raster, values: NDArray[Any]) -> tuple[float, float]:
     valid = has_data(values, raster.no_data)
     low, high = (float(np.float32(end(values, where=valid, initial=0))) for end in (np.min, np.max))
     usual = (1, 255, 65535) if values.dtype.kind == "f" else (65535,)
-    if high > usual[0] and (levels := levels_of(raster)):
+    if (low < 0 or high > usual[0]) and (levels := levels_of(raster)):
+        span = levels.high - levels.low
+        if span and low < min(0, levels.low) - span / 2:  # a no-data value that the file does not declare
+            low = min(0, levels.low)
+        if span and (high == 9999 or high > usual[-1]) and high - levels.high > _FILL_GAP * span:
+            high = levels.high
         for top in usual[:-1]:
             if top / 4 < levels.high <= 1.25 * top:  # the next range would leave it black
                 return low, top
@@ -112,5 +121,5 @@ def _without_fill(ordered: NDArray[np.float64]) -> NDArray[np.float64]:
     gap = _FILL_GAP * (high - low)
     # A picture may well have a bright spot on a dim ground. A fill is also a round number, such as 9,999 or 65,535.
     top = ordered[-1]
-    is_fill = top - high > gap and (top in (9999, 32767, 65535, 99999, 2**31 - 1, 2**32 - 1) or top >= 1e6)
+    is_fill = top - high > gap and (top in _FILLS or top >= 1e6)
     return ordered[(ordered >= low - gap) & ((ordered < top) | (not is_fill))]

@@ -29,6 +29,7 @@ class Raster:
     alpha: NDArray[Any] | None = None
     no_data: float | None = None  # the value that the file declares
     paged: bool = False  # whether each band was a page of its own
+    inverted: bool = False  # whether the file says that zero is white
 
 
 def require_within_limit(width: int, height: int) -> None:
@@ -56,6 +57,9 @@ def read_tiff(file: BinaryIO) -> Raster | None:
         raise ValueError("complex numbers and volumes are not supported")
     if any(map(lambda start, size: start + size > tiff.filehandle.size, page.dataoffsets, page.databytecounts)):
         raise ValueError("image file is truncated")
+    pages = (tiff.imagej_metadata or {}).get("images", 1)
+    if page.is_contiguous and pages * page.nbytes > tiff.filehandle.size:  # only the first band would be read
+        raise ValueError("image file is truncated")
 
     stack = tiff.series[0] if page.samplesperpixel == 1 and (tiff.is_shaped or tiff.is_imagej) else None
     if stack is not None and stack.axes in ("CYX", "QYX", "YXS", "YXC") and 3 in (stack.shape[0], stack.shape[-1]):
@@ -73,7 +77,7 @@ def read_tiff(file: BinaryIO) -> Raster | None:
     no_data = None
     with suppress(TypeError, ValueError):
         no_data = float(page.tags.valueof(_GDAL_NODATA))
-    return Raster(colours[..., :3], values[..., -1] if has_alpha else None, no_data, paged)
+    return Raster(colours[..., :3], values[..., -1] if has_alpha else None, no_data, paged, page.photometric == 0)
 
 
 def is_deep_colour_png(file: BinaryIO) -> bool:

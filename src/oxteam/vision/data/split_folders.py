@@ -16,13 +16,13 @@ class Part(StrEnum):
     test = "test"
 
 
-_USUAL_NAMES = {
+USUAL_NAMES = {
     **dict.fromkeys(("train", "training"), Part.train),
     **dict.fromkeys(("val", "valid", "validation", "dev"), Part.val),
     **dict.fromkeys(("test", "testing"), Part.test),
 }
 _WORDS = {
-    **_USUAL_NAMES,
+    **USUAL_NAMES,
     **dict.fromkeys(("trainval", "trn"), Part.train),
     **dict.fromkeys(("validate", "validating"), Part.val),
     **dict.fromkeys(("tests", "tst", "eval", "evaluation", "holdout"), Part.test),
@@ -67,25 +67,24 @@ class Division:
     notes: list[str] = field(default_factory=list)
 
 
-def divide(root: Folder) -> Division:
+def divide(root: Folder, nested: bool = False) -> Division:
     """By names alone. Those of one set differ only in the word for their part, as seg_train and seg_test do."""
     children = root.children()
     if len(children) == 1 and root.subfolders() and not _reading(*children):
-        return inner if len((inner := divide(*children.values())).folders) > 1 else Division()
+        return inner if len((inner := divide(*children.values(), nested=True)).folders) > 1 else Division()
     readings = {name: reading for name in root.subfolders() if (reading := _reading(name))}
     stems = Counter(stem for _, stem in readings.values())
     stem = max(stems, key=lambda stem: (stems[stem], not stem, stem), default="")
     folders: dict[Part, Folder] = {}
     for part in Part:
         names = sorted(name for name, reading in readings.items() if reading == (part, stem))
-        if len(usual := [name for name in names if name.casefold() in _USUAL_NAMES]) > 1:
+        if len(usual := [name for name in names if name.casefold() in USUAL_NAMES]) > 1:
             raise UserError(f"{root.path} holds both {usual[0]} and {usual[1]}. Merge them, or move one away.")
         if len(usual or names) == 1:
             folders[part] = children.pop((usual or names)[0]).unwrapped()
     notes = []
-    if any(
-        folder.path.parent != root.path or folder.path.name.casefold() not in _USUAL_NAMES
-        for folder in folders.values()
+    if nested or any(
+        folder.path.parent != root.path or folder.path.name.casefold() not in USUAL_NAMES for folder in folders.values()
     ):
         roles = [f"{folder.path.relative_to(root.path)} holds the {part} images" for part, folder in folders.items()]
         notes.append(f"{root.path} is already divided: {', '.join(roles)}.")

@@ -78,6 +78,7 @@ def photographs(team, run):
 
     stored = predictions()
     _resume_photographs(team, run)
+    Path(run, "calibration.safetensors").unlink(missing_ok=True)  # to compare the network's own probabilities
     result = _result(run, "classes", "steps", "best_epoch", "history", "val")
     return {"stored": stored, "resumed": predictions(), "losses": _losses(run), "result": result}
 

@@ -68,7 +68,8 @@ def test_the_saved_model_gives_the_same_answers_in_plain_timm(train, photos, uns
     network = timm.create_model(f"local-dir:{tmp_path / 'run'}", pretrained=True).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
     with torch.no_grad():
-        confidences, answers = network(torch.stack([transform(Image.open(path)) for path in paths])).softmax(1).max(1)
+        logits = network(torch.stack([transform(Image.open(path)) for path in paths]))
+    confidences, answers = (logits / summary["calibration"]["temperature"]).softmax(1).max(1)
     for team in (None, team_of(2)):
         names, ours = zip(*prediction.predict(tmp_path / "run", paths, team, "cpu"), strict=True)
         assert list(names) == [network.pretrained_cfg["label_names"][answer] for answer in answers]

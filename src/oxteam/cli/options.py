@@ -99,7 +99,9 @@ def local_team(processes: int | None, device: str | None) -> "Team":
     team = Team.local(processes, device=device)
     cluster = handle_of(team).local
     assert cluster is not None
-    cluster.preload([*TRAINER_IMPORTS, "oxteam.vision.linear_probe", "oxteam.vision.data.dataset"])
+    cluster.preload(
+        [*TRAINER_IMPORTS, "oxteam.vision.linear_probe", "oxteam.vision.timed.frozen", "oxteam.vision.data.dataset"]
+    )
     return team
 
 

@@ -11,7 +11,7 @@ from typer import Argument, Option
 from oxteam.cli import options
 from oxteam.cli.options import choice, local_team
 from oxteam.report.progress import say
-from oxteam.vision.recipe import CACHE_MB, Augment, ClassifierRecipe, ClassWeights, Mask, Precision, Tune
+from oxteam.vision.recipe import CACHE_MB, Augment, ClassifierRecipe, ClassWeights, Mask, Precision
 
 app = typer.Typer()
 
@@ -37,12 +37,18 @@ def train(
     multi_label: Annotated[
         bool | None, Option("--multi-label", help="A photograph may have several labels, as in A;B, or none.")
     ] = None,
-    model: Annotated[str | None, choice("NAME", "Any timm model.", _DEFAULT.model)] = None,
+    time: Annotated[
+        str | None, Option(metavar="LIMIT", help="Make the best model that this time allows, such as 30m or 8h.")
+    ] = None,
+    repeat: Annotated[Path | None, Option(metavar="RUN", help="Take the same steps as that timed run did.")] = None,
+    model: Annotated[
+        str | None, choice("NAME|HUB_ID|RUN", "A timm or Hugging Face model, or an earlier run.", "chosen; or resnet18")
+    ] = None,
     pretrained: Annotated[
         bool | None, Option("--pretrained/--no-pretrained", help="Start from published weights.", show_default="yes")
     ] = None,
     weights: Annotated[str | None, Option(metavar="FILE", help="Start from a .safetensors or .pth file.")] = None,
-    tune: Annotated[Tune | None, Option(help="Which layers learn.", show_default="all")] = None,
+    tune: Annotated[str | None, choice("all|head|last:N", "Which layers learn.", "chosen; or all")] = None,
     mask: Annotated[Mask | None, Option(help="Black out all but vegetation.", show_default="none")] = None,
     image_size: Annotated[int | None, choice("N", "Pixels a side.", "the model's own", min=1)] = None,
     augment: Annotated[
@@ -76,14 +82,17 @@ def train(
     processes: options.Processes = None,
     device: options.Device = None,
 ) -> None:
-    """Train a classifier on a folder of photographs."""
+    """Train a classifier on a folder of photographs.
+
+    With --time, or with no choice of model or training, oxteam measures the team and chooses what is not given.
+    """
     choices = options.given_choices(context, ClassifierRecipe)
 
     from oxteam.vision.data.sources import Sources
     from oxteam.vision.run_setup import ClassifierOptions, prepare
 
     sync_config = options.parse_sync_config(sync_every, compress, transport)
-    run_options = ClassifierOptions(out, resume, overwrite, max_steps, cache_mb, sync_config)
+    run_options = ClassifierOptions(out, resume, overwrite, max_steps, cache_mb, sync_config, repeat)
     setup = prepare(Sources(images, labels, val, test, encoding), choices, run_options)
     with options.open_team(team, processes, device) as chosen:
         from oxteam.vision import training
@@ -137,8 +146,11 @@ def _print_outcome(summary: Mapping[str, Any], out: Path) -> None:
         accuracy, f1 = (f"{summary[key]['mean']:.4f} +/- {summary[key]['std']:.4f}" for key in ("accuracy", "macro_f1"))
         print(f"mean:   accuracy {accuracy}, macro-F1 {f1}")
     else:
-        print(f"kept:   epoch {summary['best_epoch']} of {summary['epochs']}")
+        kept = summary["best_epoch"]
+        print(f"kept:   epoch {kept} of {summary['epochs']}" if kept else "kept:   the head on frozen features")
         print(f"val:    {headline(summary['val'])}")
     if summary.get("test"):
         print(f"test:   {headline(summary['test'])}")
+    if summary.get("paused"):
+        print("paused: --resume goes on")
     print(f"report: {out / 'report.html'}")

@@ -16,10 +16,15 @@ class Run:
     """What a callback sees."""
 
     def __init__(
-        self, spec: TrainSpec, result: Result, epoch_of: Callable[[int], int], update: Callable[[], None]
+        self,
+        spec: TrainSpec,
+        result: Result,
+        epoch_of: Callable[[int], int],
+        update: Callable[[], None],
+        end_at: Callable[[int], None],
     ) -> None:
         self.result = result
-        self._spec, self._epoch_of, self._update = spec, epoch_of, update
+        self._spec, self._epoch_of, self._update, self._end_at = spec, epoch_of, update, end_at
 
     @property
     def step(self) -> int:
@@ -54,6 +59,10 @@ class Run:
     def stop(self) -> None:
         """Take no further step."""
         self.result.stopped_early = True
+
+    def end_at(self, step: int) -> None:
+        """Make `step` the last, whether sooner or later than was planned. A resume does not remember it."""
+        self._end_at(step)
 
 
 class Callback:

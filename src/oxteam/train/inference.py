@@ -1,8 +1,12 @@
 """A model's outputs for a whole dataset, computed across a team or in this process."""
 
-from collections.abc import Iterator
+import math
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from time import monotonic
+from typing import Any, Self
 
 from torch import nn
 
@@ -10,7 +14,8 @@ from oxteam.report.progress import Progress
 from oxteam.team.team import Team
 from oxteam.train import protocol as m
 from oxteam.train.core import data
-from oxteam.train.core.batches import cut, generators_kept
+from oxteam.train.core.batches import MicroBatch, cut, generators_kept
+from oxteam.train.core.precision import FULL
 from oxteam.train.core.spec import TrainSpec
 from oxteam.train.driver.evaluation import QUEUED, joined_outputs, spread
 from oxteam.train.driver.replica_group import ReplicaGroup
@@ -20,15 +25,71 @@ from oxteam.train.worker import devices
 from oxteam.train.worker.replica import Replica
 
 _INPUT = "input"
+_ROUND_SECONDS = 30
+
+
+class Inference:
+    """Keeps `model` on a team's workers, to compute its outputs for some rows of `dataset` after others."""
+
+    def __init__(
+        self, model: nn.Module, dataset: Any, slice_size: int, team: Team, progress: Progress, precision: str = FULL
+    ) -> None:
+        self._spec, self._team = TrainSpec(model, {_INPUT: dataset}, precision=precision), team
+        self._rows, self._slice_size, self._progress = len(dataset), slice_size, progress
+        self._recent: deque[tuple[int, float]] = deque(maxlen=2)  # rows and seconds, by round
+
+    def __enter__(self) -> Self:
+        with ExitStack() as held:
+            self._replicas = held.enter_context(ReplicaGroup(self._team, self._spec, self._progress.note))
+            trial = cut(range(min(self._rows, self._slice_size)), self._slice_size)[0]
+            run_size = RunSize(self._rows, self._slice_size, steps=1, gradient_bytes=0)
+            self._scaling = start_scaling(self._replicas, _INPUT, trial, run_size)
+            self._held = held.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._held.close()
+
+    @property
+    def precision(self) -> str:
+        return self._spec.precision
+
+    @property
+    def machines(self) -> list[str]:
+        """That of each worker."""
+        return [member.executor.worker.machine for member in self._replicas.active.values()]
+
+    @property
+    def rows_per_second(self) -> float:
+        """Of late; 0 before any."""
+        return sum(rows for rows, _ in self._recent) / (sum(seconds for _, seconds in self._recent) or 1)
+
+    def outputs(self, rows: Sequence[int], title: str, seconds: float = math.inf, at_least: int = 1) -> Any:
+        """For `rows`; or for as many of the first as take `seconds`, but `at_least` that many."""
+        micro_batches = cut(rows, self._slice_size)
+        results = self._in_rounds(micro_batches, monotonic() + seconds, math.ceil(at_least / self._slice_size))
+        return joined_outputs(list(self._progress.track(title, results, len(micro_batches))))[0]
+
+    def _in_rounds(self, micro_batches: list[MicroBatch], until: float, fewest: int) -> Iterator[m.MicroBatchResult]:
+        """Between rounds, new workers join and the clock is read."""
+        done = 0
+        while done < len(micro_batches):
+            self._scaling.review()
+            started, workers = monotonic(), len(self._replicas.active)
+            a_second = self.rows_per_second / self._slice_size
+            if done >= max(1, fewest) and (until - started) * a_second < workers:
+                return
+            affordable = int(a_second * min(_ROUND_SECONDS, 0.7 * (until - started)))
+            taken = micro_batches[done : done + max(workers, affordable, fewest - done)]
+            yield from (result for _, result in spread(self._replicas, _INPUT, taken, keep_outputs=True))
+            self._recent.append((sum(len(each.rows) for each in taken), monotonic() - started))
+            done += len(taken)
 
 
 def infer(model: nn.Module, dataset: Any, slice_size: int, team: Team, progress: Progress, title: str) -> Any:
     """`model`'s output for every row of `dataset`, computed across `team`."""
-    micro_batches = cut(range(len(dataset)), slice_size)
-    with ReplicaGroup(team, TrainSpec(model, {_INPUT: dataset}), progress.note) as replicas:
-        start_scaling(replicas, _INPUT, micro_batches[0], RunSize(len(dataset), slice_size, steps=1, gradient_bytes=0))
-        results = (result for _, result in spread(replicas, _INPUT, micro_batches, keep_outputs=True))
-        return joined_outputs(list(progress.track(title, results, len(micro_batches))))[0]
+    with Inference(model, dataset, slice_size, team, progress) as inference:
+        return inference.outputs(range(len(dataset)), title)
 
 
 def infer_here(

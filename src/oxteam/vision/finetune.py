@@ -1,8 +1,8 @@
-"""The two ways in which a classifier learns from the data splits: all of its layers, or its head alone."""
+"""Training a classifier on the data splits: all of its layers, its last blocks, or its head alone."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,47 +13,39 @@ from torch.utils.data import TensorDataset
 from oxteam.report.progress import Progress
 from oxteam.team.team import Team
 from oxteam.train.callbacks import EarlyStopping, Run
-from oxteam.train.core.batches import generators_kept
+from oxteam.train.checkpoint import run_folder
+from oxteam.train.core.precision import FULL
 from oxteam.train.fit import fit
 from oxteam.train.inference import infer
 from oxteam.train.result import Result
-from oxteam.vision import linear_probe, metrics, optimization
+from oxteam.vision import backbones, linear_probe, metrics, optimization
 from oxteam.vision.classifier import Classifier
 from oxteam.vision.data.cache import ImageCache
 from oxteam.vision.data.dataset import PhotoDataset
 from oxteam.vision.data.splits import DataSplits
+from oxteam.vision.feature_cache import FeatureCache
 from oxteam.vision.outcome import Outcome
 from oxteam.vision.recipe import ClassifierRecipe, Tune
-from oxteam.vision.run_setup import ClassifierOptions
+from oxteam.vision.run_setup import CALIBRATION, ClassifierOptions
 from oxteam.vision.scores import Scorer, Scores
 
-_DEFAULT_EPOCHS = {Tune.all: 20, Tune.head: 30}
+_EPOCHS, _EPOCHS_OF_HEAD = 20, 30
 
 
 class KeepBest(EarlyStopping):
-    """Keeps the best epoch's validation logits too, so that the report need not score those images again."""
-
     def __init__(self, patience: int | None, on_best: Callable[[], None]) -> None:
         super().__init__("val_accuracy", patience=patience)
         self._on_best = on_best
-        self._latest = self.logits = torch.empty(0)
-
-    def accuracy(self, logits: torch.Tensor, targets: torch.Tensor) -> float:
-        self._latest = logits
-        return metrics.accuracy(logits, targets)
 
     def on_epoch(self, run: Run) -> None:
         super().on_epoch(run)
         if self.best_epoch == run.epoch:
-            self.logits = self._latest
             self._on_best()
 
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"logits": self.logits}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        self.logits = state["logits"]
+def save_model(classifier: Classifier, out: Path) -> None:
+    run_folder.discard(out, [CALIBRATION])  # which was an earlier model's
+    classifier.save(out)
 
 
 @dataclass
@@ -65,90 +57,133 @@ class FineTuner:
     team: Team
     _shown: bool = True
 
-    def fit_with_validation(self) -> Outcome:
-        """Validates each epoch, checkpoints, and leaves the best epoch's weights in the classifier."""
-        out, whole = self.options.out, self.recipe.tune == Tune.all
-        best = KeepBest(self._patience(), on_best=lambda: self.classifier.save(out) if whole else None)
-        tune, resume = self._tune_all if whole else self._tune_head, self.options.resume
-        result, test_logits = tune(metrics={"accuracy": best.accuracy}, callbacks=[best], out=out, resume=resume)
-        val = Scores(*self._infer(Scorer(self.classifier), self.splits.val.paths, "scoring"))
-        test = None if test_logits is None else Scores(test_logits, test_logits)
-        return Outcome(result, best.best_epoch, val, test)
+    def fit_with_validation(self, start: Classifier | None) -> Outcome:
+        """Validates each epoch, checkpoints, and leaves the best epoch's weights in the classifier.
+
+        Labels are audited by the features of `start`, the network before it was tuned; failing that, by the tuned one's.
+        """
+        splits, out, head_alone = self.splits, self.options.out, self.recipe.tune == Tune.head
+        best = KeepBest(self._patience(), on_best=lambda: None if head_alone else save_model(self.classifier, out))
+        result = self._tune(
+            metrics={"accuracy": metrics.accuracy}, callbacks=[best], out=out, resume=self.options.resume
+        )
+        paused = not result.stopped_early and len(result.losses) < self._epochs() * self._steps_per_epoch()
+        both = self._scores([*splits.val.paths, *splits.test.paths], "scoring")
+        val, test = (
+            Scores(*(each[at] for each in both)) for at in (slice(len(splits.val)), slice(len(splits.val), None))
+        )
+        outcome = Outcome(result, best.best_epoch, val, test if splits.test else None, paused)
+        if not head_alone and (self.options.max_steps or not self.recipe.has_weights):
+            return outcome
+        judge = self if head_alone or start is None else replace(self, classifier=start)
+        return replace(
+            outcome, frozen_features=judge.features(splits.train.paths), frozen_rows=[*range(len(splits.train))]
+        )
 
     def fit_without_validation(self, on_step: Callable[[Run], None]) -> torch.Tensor:
         """The test images' logits after the last epoch. Choosing the best epoch by them would bias a fold's score."""
         self._shown = False
-        tune = self._tune_all if self.recipe.tune == Tune.all else self._tune_head
-        logits = tune(callbacks=[on_step])[1]
-        assert logits is not None
-        return logits
+        self._tune(callbacks=[on_step])
+        return self._scores(self.splits.test.paths, "testing").logits
 
-    def _tune_all(self, **fit_options: Any) -> tuple[Result, torch.Tensor | None]:
-        train, val, test = self.splits.train, self.splits.val, self.splits.test
-        store = ImageCache([*train.paths, *val.paths], self.classifier.config.image_size, self.options.cache_mb * 10**6)
+    def freeze(self) -> None:
+        """For `--tune last:N`. Frozen BatchNorm layers keep their statistics too."""
+        if blocks := self.recipe.last_blocks:
+            backbones.freeze_all_but_last(self.classifier.train().network, blocks)
+            for module in self.classifier.network.modules():
+                own = [*module.parameters(recurse=False)]
+                if own and not any(parameter.requires_grad for parameter in module.parameters()):
+                    module.eval()
+
+    def datasets(self) -> tuple[PhotoDataset, PhotoDataset]:
+        """For training and for validation."""
+        train, val = self.splits.train, self.splits.val
+        store = self._store([*train.paths, *val.paths], self.options.cache_mb * 10**6)
         training = PhotoDataset(store, range(len(train)), train.targets, self.recipe.augment)
-        validation = PhotoDataset(store, range(len(train), len(train) + len(val)), val.targets)
-        new_head = optimization.head_parameters(self.classifier.network) if self.recipe.has_weights else []
-        new_head = [] if self.classifier.inherited else new_head  # which would be set to zero
-        result = self._fit(self.classifier, new_head, training, validation, **fit_options)
-        return result, self._infer(self.classifier, test.paths, "testing") if test else None
+        return training, PhotoDataset(store, range(len(train), len(train) + len(val)), val.targets)
 
-    def _tune_head(self, **fit_options: Any) -> tuple[Result, torch.Tensor | None]:
-        train, val, test = self.splits.train, self.splits.val, self.splits.test
-        features = self.features([*train.paths, *val.paths, *test.paths])
-        of_train, of_val, of_test = features.split([len(train), len(val), len(test)])
-        training = TensorDataset(of_train, torch.tensor(train.targets))
-        with generators_kept():
-            model = linear_probe.LinearProbe(of_train, len(self.splits.classes.labels))
-        result = self._fit(model, [], training, TensorDataset(of_val, torch.tensor(val.targets)), **fit_options)
-        model.fold_into(self.classifier)
-        return result, model.eval()(of_test).detach() if test else None
-
-    def _fit(
-        self, model: nn.Module, new_head: list[nn.Parameter], training: Any, validation: Any, **fit_options: Any
-    ) -> Result:
-        recipe, splits, options = self.recipe, self.splits, self.options
-        assert recipe.lr is not None
-        steps_per_epoch = -(-len(splits.train) // recipe.batch_size)
-        epochs = recipe.epochs or max(_DEFAULT_EPOCHS[recipe.tune], -(-(options.max_steps or 0) // steps_per_epoch))
-        optimizer, scheduler = optimization.make_optimizer(model, new_head, recipe.lr, epochs * steps_per_epoch)
+    def fit(self, model: nn.Module, training: Any, validation: Any, **fit_options: Any) -> Result:
+        recipe, splits, sync_config = self.recipe, self.splits, self.options.sync_config
         return fit(
             model,
             training,
             loss=optimization.make_loss(recipe, splits.train.targets, len(splits.classes.labels)),
-            optimizer=optimizer,
-            scheduler=scheduler,
-            epochs=epochs,
-            max_steps=options.max_steps,
             batch_size=recipe.batch_size,
             slice_size=recipe.slice_size,
             precision=str(recipe.precision),
             seed=recipe.seed,
             validation=validation if len(validation) else None,
             team=self.team,
-            sync_every=options.sync_config.every,
-            compress=options.sync_config.compress,
-            transport=options.sync_config.transport,
+            sync_every=sync_config.every,
+            compress=sync_config.compress,
+            transport=sync_config.transport,
             progress=self._shown,
             **fit_options,
         )
+
+    def features(self, paths: list[Path]) -> torch.Tensor:
+        cache = FeatureCache(self.classifier, FULL, Progress(self._shown))
+        if missing := [paths[at] for at in cache.missing(paths)]:
+            cache.add(missing, self._infer(missing, "computing features").features)
+            cache.save()
+        return cache.leading(paths)
+
+    def _tune(self, **fit_options: Any) -> Result:
+        if self.recipe.tune == Tune.head:
+            return self._tune_head(**fit_options)
+        self.freeze()
+        is_new = self.recipe.has_weights and not self.classifier.inherited
+        new_head = optimization.head_parameters(self.classifier.network) if is_new else []
+        return self._fit_epochs(self.classifier, new_head, *self.datasets(), **fit_options)
+
+    def _tune_head(self, **fit_options: Any) -> Result:
+        train, val, test = self.splits.train, self.splits.val, self.splits.test
+        linear_probe.require_last_layer(self.classifier)
+        self._features = self.features([*train.paths, *val.paths, *test.paths])
+        of_train, of_val, _ = self._features.split([len(train), len(val), len(test)])
+        model = linear_probe.probe_for(self.classifier, of_train)
+        training, validation = (
+            TensorDataset(of_train, torch.tensor(train.targets)),
+            TensorDataset(of_val, torch.tensor(val.targets)),
+        )
+        result = self._fit_epochs(model, [], training, validation, **fit_options)
+        model.fold_into(self.classifier)
+        return result
+
+    def _fit_epochs(self, model: nn.Module, new_head: list[nn.Parameter], *datasets: Any, **fit_options: Any) -> Result:
+        assert self.recipe.lr is not None
+        steps = self._epochs() * self._steps_per_epoch()
+        optimizer, scheduler = optimization.make_optimizer(model, new_head, self.recipe.lr, steps)
+        length = {"epochs": self._epochs(), "max_steps": self.options.max_steps}
+        return self.fit(model, *datasets, optimizer=optimizer, scheduler=scheduler, **length, **fit_options)
+
+    def _steps_per_epoch(self) -> int:
+        return math.ceil(len(self.splits.train) / self.recipe.batch_size)
+
+    def _default_epochs(self) -> int:
+        return _EPOCHS_OF_HEAD if self.recipe.tune == Tune.head else _EPOCHS
+
+    def _epochs(self) -> int:
+        asked = math.ceil((self.options.max_steps or 0) / self._steps_per_epoch())
+        return self.recipe.epochs or max(self._default_epochs(), asked)
 
     def _patience(self) -> int | None:
         """No early stopping by default if the user set the length: as the rate decays, the best epoch comes last."""
         if self.recipe.patience or self.recipe.epochs or self.options.max_steps:
             return self.recipe.patience
-        return _DEFAULT_EPOCHS[self.recipe.tune] // 2
+        return self._default_epochs() // 2
 
-    def features(self, paths: list[Path]) -> torch.Tensor:
-        """Kept by sorted path, so that any division of the same images finds them in the cache."""
-        model, ordered = linear_probe.FeatureExtractor(self.classifier), sorted(set(paths))
-        compute = partial(self._infer, model, ordered, "computing features")
-        features = linear_probe.cached_features(self.classifier, ordered, compute, Progress(self._shown))
-        rows = {path: row for row, path in enumerate(ordered)}
-        return features[[rows[path] for path in paths]]
+    def _scores(self, paths: list[Path], title: str) -> Scores:
+        """Of the last images that `_tune` was given."""
+        if self.recipe.tune != Tune.head:
+            return self._infer(paths, title)
+        features = self._features[-len(paths) :]
+        return Scores(linear_probe.logits(self.classifier, features), features)
 
-    def _infer(self, model: nn.Module, paths: list[Path], title: str) -> torch.Tensor:
-        images = PhotoDataset(ImageCache(paths, self.classifier.config.image_size, 0), range(len(paths)))
+    def _store(self, paths: list[Path], cache_bytes: int) -> ImageCache:
+        return ImageCache(paths, self.classifier.config.image_size, cache_bytes, self.classifier.config.scale)
+
+    def _infer(self, paths: list[Path], title: str) -> Scores:
+        images = PhotoDataset(self._store(paths, 0), range(len(paths)))
         with Progress(self._shown) as progress:
-            outputs: torch.Tensor = infer(model, images, self.recipe.slice_size, self.team, progress, title)
-        return outputs
+            return Scores(*infer(Scorer(self.classifier), images, self.recipe.slice_size, self.team, progress, title))

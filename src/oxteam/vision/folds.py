@@ -1,7 +1,7 @@
 """Cross-validation. A whole fold goes to one worker, so no gradient crosses the network."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import asdict, replace
@@ -22,7 +22,7 @@ from oxteam.train.checkpoint.run_folder import REPORT, RESULT, RESULT_VERSION
 from oxteam.vision import metrics, mistakes, report
 from oxteam.vision.calibration import Calibration
 from oxteam.vision.classifier import Classifier
-from oxteam.vision.data.splits import Split
+from oxteam.vision.data.splits import DataSplits, Split
 from oxteam.vision.finetune import FineTuner
 from oxteam.vision.run_setup import MISTAKES, PREDICTIONS, ClassifierSetup, fold_file
 
@@ -59,9 +59,9 @@ class _FoldCancelled(Exception):
 class CrossValidation:
     """Once every fold has started, an idle worker repeats one that is still running, and the first to finish counts."""
 
-    def __init__(self, setup: ClassifierSetup, start: Classifier, team: Team) -> None:
+    def __init__(self, setup: ClassifierSetup, team: Team) -> None:
         assert setup.recipe.folds is not None
-        self._setup, self._start, self._team = setup, start, team
+        self.setup, self._team = setup, team
         splits, out = setup.splits, setup.options.out
         self._rows = held_out_rows(splits.train.targets, splits.groups, setup.recipe.folds, setup.recipe.seed)
         self._workers_on: list[set[str]] = [set() for _ in self._rows]
@@ -72,7 +72,15 @@ class CrossValidation:
                 self._done[fold] = tensors["logits"], header["worker"]
         self._lock, self._ending = threading.Lock(), threading.Event()
 
-    def run(self) -> dict[str, Any]:
+    def run_in_turn(self, train: Callable[[DataSplits, int], torch.Tensor]) -> dict[str, Any]:
+        """Each fold on the whole team. `train` takes a fold's splits and the folds left, and gives its test logits."""
+        waiting = [fold for fold in range(len(self._rows)) if fold not in self._done]
+        for at, fold in enumerate(waiting):
+            self._finish(fold, "the team", train(self._splits(fold), len(waiting) - at))
+        return self._write()
+
+    def run(self, start: Classifier) -> dict[str, Any]:
+        self._start = start
         team = handle_of(self._team)
         if team.local and not team.local.fixed_size:
             team.local.grow_to(1 if resources.may_have_gpu() else min(len(self._rows), max(1, resources.cores() // 4)))
@@ -120,27 +128,30 @@ class CrossValidation:
             if fold in self._done or self._ending.is_set():
                 raise _FoldCancelled
 
-        setup, all_images = self._setup, self._setup.splits.train
+        setup, splits = self.setup, self._splits(fold)
         say(f"fold {fold + 1} starts on {worker}")
-        splits = replace(setup.splits, train=self._rest(fold), test=all_images.select(self._rows[fold]), groups=None)
         with one_worker_of(self._team, worker) as alone:
             tuner = FineTuner(deepcopy(self._start), splits, setup.recipe, setup.options, alone)
             return tuner.fit_without_validation(check)
 
+    def _splits(self, fold: int) -> DataSplits:
+        splits = self.setup.splits
+        return replace(splits, train=self._rest(fold), test=splits.train.select(self._rows[fold]), groups=None)
+
     def _rest(self, fold: int) -> Split:
-        all_images, held_out = self._setup.splits.train, set(self._rows[fold])
+        all_images, held_out = self.setup.splits.train, set(self._rows[fold])
         return all_images.select([row for row in range(len(all_images)) if row not in held_out])
 
     def _finish(self, fold: int, worker: str, logits: torch.Tensor) -> None:
         with self._lock:
             if fold not in self._done:
                 header = {"version": FOLD_VERSION, "worker": worker}
-                storage.write_tensors(fold_file(self._setup.options.out, fold), {"logits": logits}, header)
+                storage.write_tensors(fold_file(self.setup.options.out, fold), {"logits": logits}, header)
                 self._done[fold] = logits, worker
                 say(f"fold {fold + 1} is done, on {worker}")
 
     def _write(self) -> dict[str, Any]:
-        all_images, names, out = self._setup.splits.train, self._setup.splits.classes.names, self._setup.options.out
+        all_images, names, out = self.setup.splits.train, self.setup.splits.classes.names, self.setup.options.out
         logits = torch.empty(len(all_images), len(names))
         fold_of: dict[int, int] = {}
         figures: list[dict[str, Any]] = []
@@ -156,15 +167,15 @@ class CrossValidation:
         by_fold = {key: [fold[key] for fold in figures] for key in ("accuracy", "macro_f1")}
         summary = {
             "version": RESULT_VERSION,
-            "recipe": asdict(self._setup.recipe),
+            "recipe": asdict(self.setup.recipe),
             "classes": names,
-            "skipped": len(self._setup.splits.skipped),
+            "skipped": len(self.setup.splits.skipped),
             "folds": figures,
             **{key: {"mean": fmean(values), "std": stdev(values)} for key, values in by_fold.items()},
             "out_of_fold": metrics.summarise(logits, all_images.targets, names),
             "baseline": {"out_of_fold": baseline},
         }
-        uncalibrated = Calibration(self._setup.splits.classes.multi_label)  # a fold has no validation images
+        uncalibrated = Calibration(self.setup.splits.classes.multi_label)  # a fold has no validation images
         answers = mistakes.answers(logits, all_images, names, uncalibrated)
         lines = (
             (str(each.path), each.predicted, f"{each.confidence:.4f}", each.label, str(fold_of[at]))
@@ -174,5 +185,5 @@ class CrossValidation:
         wrong = {"held-out": mistakes.among(answers)}
         mistakes.write(out / MISTAKES, wrong)
         storage.write_json(out / RESULT, summary)
-        report.write_folds(out / REPORT, summary, wrong, self._setup.splits.scale)
+        report.write_folds(out / REPORT, summary, wrong, self.setup.splits.scale)
         return summary

@@ -24,6 +24,13 @@ def accuracy(logits: torch.Tensor, targets: torch.Tensor) -> float:
     return int(right_answers(logits, targets).sum()) / len(targets)
 
 
+def log_losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """One for each image."""
+    if targets.ndim == 1:
+        return F.cross_entropy(logits, targets, reduction="none")
+    return F.binary_cross_entropy_with_logits(logits, targets.to(logits.dtype), reduction="none").mean(1)
+
+
 def ece(logits: torch.Tensor, targets: torch.Tensor) -> float:
     """Expected calibration error: the gap between confidence and accuracy, averaged over 15 bins of equal width.
 
@@ -58,11 +65,9 @@ def summarise(logits: torch.Tensor, targets: Sequence[Any] | torch.Tensor, names
         confusion = np.zeros((len(names), len(names)), dtype=np.int64)  # (true, predicted)
         np.add.at(confusion, (truth.numpy(), logits.argmax(1).numpy()), 1)
         right, present, predicted = confusion.diagonal(), confusion.sum(1), confusion.sum(0)
-        loss = F.cross_entropy(logits, truth)
     else:
         labelled, answered = truth.bool().numpy(), (logits > 0).numpy()
         right, present, predicted = (labelled & answered).sum(0), labelled.sum(0), answered.sum(0)
-        loss = F.binary_cross_entropy_with_logits(logits, truth.to(logits.dtype))
     precision, recall = right / np.maximum(predicted, 1), right / np.maximum(present, 1)
     f1 = 2 * right / np.maximum(present + predicted, 1)
     by_class = zip(names, present.tolist(), precision.tolist(), recall.tolist(), f1.tolist(), strict=True)
@@ -71,7 +76,7 @@ def summarise(logits: torch.Tensor, targets: Sequence[Any] | torch.Tensor, names
         "images": len(truth),
         "accuracy": accuracy(logits, truth),
         "macro_f1": float(f1.sum() / max(1, np.count_nonzero(present + predicted))),
-        "log_loss": float(loss),
+        "log_loss": float(log_losses(logits, truth).mean()),
         "classes": classes,
     }
     if truth.ndim == 1:

@@ -1,11 +1,13 @@
 """The choices that decide what a run learns. They are kept with the run, so that a resume makes the same ones."""
 
+import re
 from dataclasses import asdict, dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import Self
 
 from oxteam import storage
+from oxteam.errors import UserError
 
 RECIPE = "oxteam.json"
 RECIPE_VERSION = 1
@@ -13,6 +15,8 @@ CACHE_MB = 256
 
 
 class Tune(StrEnum):
+    """Beside these, `last:N`."""
+
     all = "all"
     head = "head"
 
@@ -47,7 +51,7 @@ class ClassifierRecipe:
     model: str = "resnet18"
     pretrained: bool = True
     weights: str | None = None
-    tune: Tune = Tune.all
+    tune: str = Tune.all
     image_size: int | None = None
     mask: Mask | None = None
     augment: Augment = Augment.overhead
@@ -63,6 +67,16 @@ class ClassifierRecipe:
     group_column: str | None = None
     skip_bad: bool = False
     multi_label: bool = False
+    time: str | None = None
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"all|head|last:[1-9][0-9]{0,3}", self.tune):
+            raise UserError(f"--tune must be all, head, or last:N with N blocks, such as last:4; not {self.tune!r}.")
+
+    @property
+    def last_blocks(self) -> int | None:
+        """The N of `--tune last:N`."""
+        return int(self.tune.removeprefix("last:")) if self.tune.startswith("last:") else None
 
     @property
     def has_weights(self) -> bool:
@@ -78,13 +92,16 @@ class SavedRun:
     fingerprint: str  # of its data
     encoding: str | None  # of its label tables, if the user named one
     scale: list[float] | None  # of its scientific images
+    undecided: tuple[str, ...] = ()  # the fields of the recipe that a timed run has yet to choose
 
     def write(self, run: Path) -> None:
         content = {"version": RECIPE_VERSION, "recipe": asdict(self.recipe), "data": self.fingerprint}
         content |= {"scale": self.scale} if self.scale else {}
+        content |= {"undecided": self.undecided} if self.undecided else {}
         storage.write_json(run / RECIPE, content | ({"encoding": self.encoding} if self.encoding else {}))
 
     @classmethod
     def read(cls, run: Path) -> Self:
         saved = storage.read_json(run / RECIPE, RECIPE_VERSION)
-        return cls(ClassifierRecipe(**saved["recipe"]), saved["data"], saved.get("encoding"), saved.get("scale"))
+        recipe, undecided = ClassifierRecipe(**saved["recipe"]), tuple(saved.get("undecided", ()))
+        return cls(recipe, saved["data"], saved.get("encoding"), saved.get("scale"), undecided)

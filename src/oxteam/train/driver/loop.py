@@ -37,7 +37,7 @@ class Driver:
         self._state, self._replicas, self._checkpointer, self._progress = state, replicas, checkpointer, progress
         self._batches, self._result = state.batches, state.result
         self._stepper = Stepper(replicas)
-        self._run = Run(state.spec, state.result, state.batches.epoch_of, self._stepper.fetch_state)
+        self._run = Run(state.spec, state.result, state.batches.epoch_of, self._stepper.fetch_state, state.end_at)
         self._began = monotonic() - state.result.elapsed
         self._saved = self._position()
         self._interrupted = Event()

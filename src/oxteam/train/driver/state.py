@@ -30,6 +30,9 @@ class TrainState:
     def step(self) -> int:
         return len(self.result.losses)
 
+    def end_at(self, step: int) -> None:
+        self.last_step = max(step, self.step)
+
     def advance_scheduler(self, after: str) -> None:
         """Called after each "step" and each "epoch"."""
         if self.scheduler is None:

@@ -26,7 +26,11 @@ class PhotoDataset(torch.utils.data.Dataset[Any]):
     """The store's images `numbers`, each with its target if there are `targets`."""
 
     def __init__(
-        self, store: ImageCache, numbers: range, targets: Sequence[int] | None = None, augment: Augment = Augment.none
+        self,
+        store: ImageCache,
+        numbers: Sequence[int],
+        targets: Sequence[Any] | None = None,
+        augment: Augment = Augment.none,
     ) -> None:
         self._store, self._numbers, self._targets, self._augment = store, numbers, targets, augment
 
@@ -35,7 +39,10 @@ class PhotoDataset(torch.utils.data.Dataset[Any]):
 
     def __getitem__(self, row: int) -> Any:
         image = torch.from_numpy(augmented(self._store[self._numbers[row]], self._augment).copy())
-        return image if self._targets is None else (image, self._targets[row])
+        if self._targets is None:
+            return image
+        target = self._targets[row]
+        return image, torch.tensor(target) if isinstance(target, tuple) else target
 
     def prefetch_rows(self, rows: Sequence[int]) -> None:
         self._store.prefetch(self._numbers[row] for row in rows)

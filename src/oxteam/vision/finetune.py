@@ -60,7 +60,7 @@ class FineTuner:
     def fit_with_validation(self, start: Classifier | None) -> Outcome:
         """Validates each epoch, checkpoints, and leaves the best epoch's weights in the classifier.
 
-        Labels are audited by the features of `start`, the network before it was tuned; failing that, by the tuned one's.
+        Labels are audited by the features of `start`, the untuned network; failing that, by the tuned one's.
         """
         splits, out, head_alone = self.splits, self.options.out, self.recipe.tune == Tune.head
         best = KeepBest(self._patience(), on_best=lambda: None if head_alone else save_model(self.classifier, out))

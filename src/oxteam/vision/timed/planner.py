@@ -93,8 +93,7 @@ def batch_and_slice(images: float, per_second: float, machines: Sequence[str], b
     least = 32 if batch_norm else 8  # BatchNorm needs that many for its statistics
     several = len(set(machines)) > 1
     wanted = max(64 if batch_norm else 32, images / _MOST_STEPS, several * per_second * _STEP_SECONDS_ON_A_NETWORK)
-    batch = max(min(wanted, images / _ENOUGH_STEPS, 256), least * len(machines), 16, least)
-    batch = 2 ** math.ceil(math.log2(batch) - 0.5)
+    batch = max(2 ** round(math.log2(max(16, min(wanted, images / _ENOUGH_STEPS, 256)))), least * len(machines))
     # Machines of unequal speeds need several slices each to share a step well.
     slices = 3 * len(machines) if several else max(2, len(machines))
     return batch, least if batch_norm else min(64, max(least, 2 ** int(math.log2(max(1, batch / slices)))))

@@ -4,7 +4,6 @@ import math
 import random
 from contextlib import ExitStack
 from dataclasses import asdict, replace
-from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -40,11 +39,6 @@ FEATURES_VERSION = 1
 _MEASURING_SECONDS = 3
 _START_SECONDS = 8  # of the workers, for tuning
 _PHOTOS_MEASURED = 9
-
-
-def _shorter_side(path: Path) -> int:
-    with images.opened(path, None, None) as image:
-        return int(min(image.size))
 
 
 class TimedTrainer:
@@ -126,7 +120,10 @@ class TimedTrainer:
     def _better_network(self, measured: Classifier, speed: float) -> Classifier | None:
         """Another model or image size, if one suits the time better and can be had."""
         splits, recipe, own_size = self.splits, self.recipe, measured.config.image_size
-        sides = [_shorter_side(splits.train.paths[row]) for row in self._train_rows[:_PHOTOS_MEASURED]]
+        sides = [
+            min(images.load_within(splits.train.paths[row], 1000).shape[:2])
+            for row in self._train_rows[:_PHOTOS_MEASURED]
+        ]
         work = planner.Workload(len(splits.train), self._scored, len(splits.classes.labels), int(median(sides)))
         is_open = "model" in self._undecided and recipe.model == planner.SMALL
         passes = speed * (self._deadline.left - scoring_seconds(0, speed))

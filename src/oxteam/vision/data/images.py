@@ -102,22 +102,21 @@ def decoded(
 
 @contextmanager
 def opened(path: str | Path, content: bytes | None, least_side: int | None) -> Iterator[Image.Image | Raster]:
-    with reading(path):
-        # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles it if it has an orientation.
-        with Path(path).open("rb") if content is None else io.BytesIO(content) as file:
-            if raster := rasters.read_tiff(file):
-                yield raster
+    # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles it if it has an orientation.
+    with reading(path), Path(path).open("rb") if content is None else io.BytesIO(content) as file:
+        if raster := rasters.read_tiff(file):
+            yield raster
+            return
+        is_deep_png = rasters.is_deep_colour_png(file)
+        with Image.open(file, formats=FORMATS) as image:
+            rasters.require_within_limit(*image.size)
+            if is_deep_png:
+                yield rasters.read_png(file, image.getexif().get(ExifTags.Base.Orientation))
                 return
-            is_deep_png = rasters.is_deep_colour_png(file)
-            with Image.open(file, formats=FORMATS) as image:
-                rasters.require_within_limit(*image.size)
-                if is_deep_png:
-                    yield rasters.read_png(file, image.getexif().get(ExifTags.Base.Orientation))
-                    return
-                if least_side:
-                    image.draft("RGB", (least_side, least_side))  # large JPEGs then decode ten times as fast
-                ImageOps.exif_transpose(image, in_place=True)
-                yield _raster_if_deep(image)
+            if least_side:
+                image.draft("RGB", (least_side, least_side))  # large JPEGs then decode ten times as fast
+            ImageOps.exif_transpose(image, in_place=True)
+            yield _raster_if_deep(image)
 
 
 @contextmanager

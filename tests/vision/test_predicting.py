@@ -7,6 +7,7 @@ import sys
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import timm
 import torch
@@ -78,6 +79,19 @@ def test_flags_are_counted_and_have_a_column_only_with_top(trained, photos, tmp_
     assert f"{sum(row['flag'] == 'unsure' for row in rows)} unsure" in notes
 
 
+def test_a_folder_of_unread_pictures_is_reported(trained, photos, tmp_path, capsys):
+    shutil.copy(photos / "soil" / "soil00.jpg", tmp_path)
+    (tmp_path / "camera").mkdir()
+    (tmp_path / "camera" / "a.cr2").touch()
+    oxteam.vision.load(trained).predict(tmp_path)
+    for notes in (capsys.readouterr().err, predict(trained, tmp_path)[1], predict(trained, tmp_path, "--tile", 40)[1]):
+        assert "camera (1 file with .cr2)" in notes
+    assert "is not a folder" in refusal(
+        "predict", tmp_path / "no run", tmp_path, "--map", tmp_path / "maps", in_process=True
+    )
+    assert not (tmp_path / "maps").exists()
+
+
 def test_a_model_of_several_labels(trained, photos, tmp_path):
     classifier, paths = Classifier.load(trained), sorted(photos.rglob("*00.jpg"))
     classifier.config = replace(classifier.config, multi_label=True)
@@ -114,10 +128,12 @@ def field(photos, tmp_path):
     return tmp_path / "in" / "field.png", layout
 
 
-def test_a_map_has_a_table_an_overlay_and_each_labels_share(trained, field, monkeypatch):
+def test_a_map_has_a_table_an_overlay_and_each_labels_share(trained, field, monkeypatch, capsys):
     (path, layout), folder = field, field[0].parent
     monkeypatch.setattr("oxteam.vision.prediction._IMAGES_AT_ONCE", 4)
-    assert "add --tile 44 --map" in predict(trained, path)[1]  # the photographs have 48 x 40 pixels
+    assert "--tile 44 --map" in predict(trained, path)[1]  # the photographs have 48 x 40 pixels
+    oxteam.vision.load(trained).predict(path)
+    assert "--tile 44 --map" in capsys.readouterr().err
 
     shares, notes = predict(trained, path, "--map", folder)
     assert "tiles of 44 pixels" in notes and "left out 1 of 10 tiles" in notes
@@ -162,6 +178,10 @@ def test_a_loaded_model_takes_paths_folders_images_and_arrays(trained, photos):
     for answer in answers[:7]:
         expected = {row["label"]: float(row["confidence"]), row["label_2"]: float(row["confidence_2"])}
         assert dict(answer.top) == pytest.approx(expected, abs=1e-4)
+    assert pd.DataFrame(answers)["label"].tolist() == ["soil"] * 7 + ["water"] * 20
+    assert sum(dict(model.predict(path, top=None)[0].top).values()) == pytest.approx(1)
+    with pytest.raises(oxteam.UserError, match="team must be"):
+        model.predict(path, team="lab")
     assert model.predict([]) == [] and model.predict(STRIPES)[0].unfamiliar
     for wrong, top in ((3, 1), (b"a", 1), ("", 1), ("absent.jpg", 1), (np.zeros((9, 9, 9)), 1), (path, 0)):
         with pytest.raises(oxteam.UserError):

@@ -79,11 +79,13 @@ def predict(
     processes: Processes = None,
     device: Device = None,
 ) -> None:
-    """Label photographs. Gives CSV: file,label,confidence."""
+    """Label photographs. Gives CSV: file,label,confidence. With --tile or --map, label the parts of large pictures."""
     from oxteam.tables import csv_text
     from oxteam.vision.data import problems, sources
+    from oxteam.vision.saved_classes import saved_classes
 
     _refuse_a_folder(out, "predictions.csv")
+    saved_classes(run)  # a wrong run is refused before thousands of images are read
     if tile is not None or map_folder is not None:
         from oxteam.vision.maps.files import for_mapping
 

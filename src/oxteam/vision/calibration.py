@@ -18,6 +18,7 @@ from oxteam.train.checkpoint.run_folder import MODEL
 from oxteam.vision.data.images import UnreadableImage
 from oxteam.vision.familiarity import Familiarity
 from oxteam.vision.maps.pictures import open_picture
+from oxteam.vision.metrics import right_answers
 from oxteam.vision.run_setup import CALIBRATION
 from oxteam.vision.saved_classes import saved_classes
 from oxteam.vision.scores import Scores
@@ -48,7 +49,7 @@ class Calibration:
             return cls(multi_label)
         temperature = _temperature(logits, targets)
         confidence = cls(multi_label, temperature).confidence(logits)
-        wrong = ((logits >= 0) != (targets > 0.5)).any(1) if multi_label else logits.argmax(1) != targets
+        wrong = ~right_answers(logits, targets)
         familiarity = Familiarity.fit(val.features, targets)
         return cls(
             multi_label, temperature, _unsure_below(confidence, wrong), len(logits), familiarity, _photo_side(paths)

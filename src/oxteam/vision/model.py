@@ -15,6 +15,7 @@ from oxteam.team.team import Team
 from oxteam.vision.data import images, scale
 from oxteam.vision.data.folders import expand
 from oxteam.vision.prediction import Prediction, Predictor
+from oxteam.vision.prediction_table import tiling_hint
 
 
 class Model:
@@ -27,12 +28,15 @@ class Model:
     def classes(self) -> list[str]:
         return list(self._predictor.config.names)
 
-    def predict(self, paths_or_images: Any, top: int = 3, *, team: Team | None = None) -> list[Prediction]:
-        """An answer for each image, in order, with its `top` likeliest classes.
+    def predict(self, paths_or_images: Any, top: int | None = 3, *, team: Team | None = None) -> list[Prediction]:
+        """An answer for each image, in order, with its `top` likeliest classes, or with None all of them.
 
         Give a path, a folder, a PIL image or an array of (height, width, 3) in RGB; or several, in any mixture.
         """
-        require_positive(top=0 if top is None else top)
+        require_positive(top=top)
+        if team is not None and not isinstance(team, Team):
+            raise UserError(f"team must be an oxteam.Team, as oxteam.connect() gives, not {team!r}.")
+        top = top or len(self.classes)
         given, config = list(_each_image(paths_or_images)), self._predictor.config
         paths = [each for each in given if isinstance(each, Path)]
         others = [each for each in given if not isinstance(each, Path)]
@@ -41,6 +45,8 @@ class Model:
         resized = (images.from_memory(each, config.image_size, config.scale) for each in others)
         of_others = iter(list(self._predictor.of_pixels(resized, top, team)))
         of_paths = iter(self._predictor.of_files(paths, top, team) if paths else [])
+        for note in tiling_hint(paths, self._predictor):
+            say(note)
         return [next(of_paths if isinstance(each, Path) else of_others) for each in given]
 
     def __repr__(self) -> str:

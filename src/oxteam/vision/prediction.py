@@ -29,7 +29,7 @@ _BYTES_AT_ONCE, _IMAGES_AT_ONCE = 80_000_000, 4096  # of images that are in memo
 
 @dataclass(frozen=True)
 class Prediction:
-    """A model's answer for one image. It unpacks as `label, confidence`."""
+    """A model's answer for one image."""
 
     file: str | None
     label: str  # of a multi-label model: its labels, joined by semicolons
@@ -38,9 +38,6 @@ class Prediction:
     top: list[tuple[str, float]]  # the likeliest classes, with their probabilities
     unsure: bool
     unfamiliar: bool | None  # None if the run has nothing to compare it with
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.label, self.confidence))
 
 
 class Predictor:
@@ -85,7 +82,7 @@ class Predictor:
         order = logits.argsort(dim=1, descending=True, stable=True)[:, :top]
         ranks, chances = order.tolist(), calibration.probabilities(logits).gather(1, order).tolist()
         for row, (file, confidence) in enumerate(zip(files, calibration.confidence(logits).tolist(), strict=True)):
-            chosen = (logits[row] >= 0).nonzero()[:, 0].tolist() if self.config.multi_label else ranks[row][:1]
+            chosen = (logits[row] > 0).nonzero()[:, 0].tolist() if self.config.multi_label else ranks[row][:1]
             labels = [names[at] for at in chosen]
             likeliest = [(names[at], chance) for at, chance in zip(ranks[row], chances[row], strict=True)]
             unsure = not confidence >= calibration.unsure_below
@@ -107,8 +104,9 @@ class _WithFamiliarity(nn.Module):
         return logits, self._familiarity.unfamiliar(features)
 
 
-def predict(run: Path, paths: Sequence[Path], team: Team | None, device: str | None) -> list[Prediction]:
-    return Predictor(run, device).of_files(paths, 1, team)
+def predict(run: Path, paths: Sequence[Path], team: Team | None, device: str | None) -> list[tuple[str, float]]:
+    """Each image's label and its confidence."""
+    return [(each.label, each.confidence) for each in Predictor(run, device).of_files(paths, 1, team)]
 
 
 def evaluate(run: Path, found: LabelledImages, team: Team | None, device: str | None) -> dict[str, Any]:

@@ -64,5 +64,6 @@ def tiling_hint(files: Iterable[Path], predictor: Predictor) -> list[str]:
     others = f" ({count(len(large) - 1, 'other picture')} too)" if large[1:] else ""
     return [
         f"{large[0]}, many times the training size of {usual:,}{others}, and got one answer for the whole. "
-        f"If it shows a wider area than a training photograph, add --tile {usual} --map DIR to label each part."
+        "If it shows a wider area than a training photograph, "
+        f"`oxteam predict --tile {usual} --map DIR` labels each part."
     ]

@@ -90,7 +90,8 @@ class Classifier(nn.Module):
         """Without `load_weights`, what `save_start` left in the run's folder `out` stands in for `recipe.model`."""
         if out and sources.is_folder(recipe.model) and out.is_dir() and out.samefile(recipe.model):
             raise UserError(f"--model and --out are both {out}, which would lose the earlier run. Give another --out.")
-        earlier, inherited = None, []
+        earlier = None
+        inherited: list[int] = []
         if out and not load_weights and not sources.timm_name(recipe.model) and (out / START).exists():
             backbone, mask, inherited = _read_start(out)
         elif _is_run(recipe.model):

@@ -64,7 +64,7 @@ def in_eight_bits(raster: Raster, scale: Sequence[float] | None) -> NDArray[np.u
             missing = precision(0 if scale is None else low)
             valid = has_data(block, raster.no_data)
             if raster.inverted and scale is not None:
-                block = low + high - block.astype(precision)
+                block = np.subtract(low + high, block, dtype=precision)
             block = np.where(valid, block, missing).astype(precision)
             pixels[at : at + rows] = np.rint((block - low) * (255 / (high - low))).clip(0, 255)
     if raster.alpha is not None:
@@ -122,4 +122,5 @@ def _without_fill(ordered: NDArray[np.float64]) -> NDArray[np.float64]:
     # A picture may well have a bright spot on a dim ground. A fill is also a round number, such as 9,999 or 65,535.
     top = ordered[-1]
     is_fill = top - high > gap and (top in _FILLS or top >= 1e6)
-    return ordered[(ordered >= low - gap) & ((ordered < top) | (not is_fill))]
+    kept: NDArray[np.bool_] = (ordered >= low - gap) & ((ordered < top) | (not is_fill))
+    return ordered[kept]

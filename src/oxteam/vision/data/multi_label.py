@@ -63,7 +63,8 @@ def looks_joined(labels: Iterable[str]) -> tuple[list[str], list[str]]:
     folded = {_fold(label) for label in labels}
     uses = Counter(_fold(piece) for label in labels for piece in _pieces(label))
     is_taxonomy = _is_taxonomy([_pieces(_fold(label)) for label in labels])
-    sure, doubtful = [], []
+    sure: list[str] = []
+    doubtful: list[str] = []
     for label in labels:
         if len(pieces := _pieces(label)) > 1:
             is_list = "|" not in label or any(uses[_fold(piece)] > 1 for piece in pieces)

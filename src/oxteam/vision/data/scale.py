@@ -57,12 +57,12 @@ def misfits(levels: Mapping[Any, Levels | None], scale: Sequence[float] | None) 
     found: dict[str, list[str]] = {}
     for image, each in levels.items():
         if each is None:
-            problem = scale and "8 bits, unlike the model's scientific images, and no scale is applied to them"
+            problem = "8 bits, unlike the model's scientific images, and no scale is applied to them" if scale else ""
         elif math.isnan(each.low):
             problem = "no-data pixels only"
         elif scale is None and not each.integer:
             is_dark = any(1.25 * top < each.high < _DARK * above for top, above in ((0, 1), (1, 255), (255, 65535)))
-            problem = is_dark and "values that come out almost black, because the model has no scale for them"
+            problem = "values that come out almost black, because the model has no scale for them" if is_dark else ""
         elif each.high < low + _DARK * span or each.low < low - span:
             problem = f"values so low on the scale of {_number(low)} to {_number(high)} that they come out dark"
         elif each.high > high + span or each.low > high:

@@ -71,7 +71,7 @@ def divide(root: Folder, nested: bool = False) -> Division:
     """By names alone. Those of one set differ only in the word for their part, as seg_train and seg_test do."""
     children = root.children()
     if len(children) == 1 and root.subfolders() and not _reading(*children):
-        return inner if len((inner := divide(*children.values(), nested=True)).folders) > 1 else Division()
+        return inner if len((inner := divide(next(iter(children.values())), nested=True)).folders) > 1 else Division()
     readings = {name: reading for name in root.subfolders() if (reading := _reading(name))}
     stems = Counter(stem for _, stem in readings.values())
     stem = max(stems, key=lambda stem: (stems[stem], not stem, stem), default="")

@@ -211,3 +211,19 @@ def test_a_pretrained_transformer_learns_the_weeds(weeds, tmp_path):
     model = oxteam.vision.train(weeds / "images", labels=tmp_path / "few.csv", out=tmp_path / "run", **flags)
     assert len(model.classes) == 9
     assert json.loads((tmp_path / "run" / "result.json").read_text())["val"]["accuracy"] > 0.6
+
+
+def test_plain_attention_gives_the_fused_gradient_and_is_used_only_where_it_is_faster():
+    torch.manual_seed(0)
+    network, images = timm.create_model("test_vit", img_size=48), torch.randn(4, 3, 48, 48)
+    attention = network.blocks[0].attn
+
+    def gradient(in_16_bits):
+        with torch.autocast("cpu", torch.bfloat16, enabled=in_16_bits):
+            return torch.autograd.grad(network(images).float().square().sum(), attention.qkv.weight)[0]
+
+    with backbones.fastest_attention(network):
+        exact = gradient(False)
+        assert attention.fused_attn
+        assert (gradient(True) - exact).norm() < 0.03 * exact.norm() and not attention.fused_attn
+    assert attention.fused_attn and not attention._forward_pre_hooks

@@ -104,22 +104,23 @@ class FineTuner:
 
     def fit(self, model: nn.Module, training: Any, validation: Any, **fit_options: Any) -> Result:
         recipe, splits, sync_config = self.recipe, self.splits, self.options.sync_config
-        return fit(
-            model,
-            training,
-            loss=optimization.make_loss(recipe, splits.train.targets, len(splits.classes.labels)),
-            batch_size=recipe.batch_size,
-            slice_size=recipe.slice_size,
-            precision=str(recipe.precision),
-            seed=recipe.seed,
-            validation=validation if len(validation) else None,
-            team=self.team,
-            sync_every=sync_config.every,
-            compress=sync_config.compress,
-            transport=sync_config.transport,
-            progress=self._shown,
-            **fit_options,
-        )
+        with backbones.fastest_attention(model):
+            return fit(
+                model,
+                training,
+                loss=optimization.make_loss(recipe, splits.train.targets, len(splits.classes.labels)),
+                batch_size=recipe.batch_size,
+                slice_size=recipe.slice_size,
+                precision=str(recipe.precision),
+                seed=recipe.seed,
+                validation=validation if len(validation) else None,
+                team=self.team,
+                sync_every=sync_config.every,
+                compress=sync_config.compress,
+                transport=sync_config.transport,
+                progress=self._shown,
+                **fit_options,
+            )
 
     def features(self, paths: list[Path]) -> torch.Tensor:
         cache = FeatureCache(self.classifier, FULL, Progress(self._shown))

@@ -181,7 +181,7 @@ def test_a_loaded_model_takes_paths_folders_images_and_arrays(trained, photos):
     assert pd.DataFrame(answers)["label"].tolist() == ["soil"] * 7 + ["water"] * 20
     assert sum(dict(model.predict(path, top=None)[0].top).values()) == pytest.approx(1)
     with pytest.raises(oxteam.UserError, match="team must be"):
-        model.predict(path, team="lab")
+        model.predict(path, team=3)
     assert model.predict([]) == [] and model.predict(STRIPES)[0].unfamiliar
     for wrong, top in ((3, 1), (b"a", 1), ("", 1), ("absent.jpg", 1), (np.zeros((9, 9, 9)), 1), (path, 0)):
         with pytest.raises(oxteam.UserError):

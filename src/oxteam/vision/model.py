@@ -28,14 +28,17 @@ class Model:
     def classes(self) -> list[str]:
         return list(self._predictor.config.names)
 
-    def predict(self, paths_or_images: Any, top: int | None = 3, *, team: Team | None = None) -> list[Prediction]:
+    def predict(self, paths_or_images: Any, top: int | None = 3, *, team: Team | str | None = None) -> list[Prediction]:
         """An answer for each image, in order, with its `top` likeliest classes, or with None all of them.
 
         Give a path, a folder, a PIL image or an array of (height, width, 3) in RGB; or several, in any mixture.
         """
         require_positive(top=top)
+        if isinstance(team, str):
+            with Team.connect(team) as named:
+                return self.predict(paths_or_images, top, team=named)
         if team is not None and not isinstance(team, Team):
-            raise UserError(f"team must be an oxteam.Team, as oxteam.connect() gives, not {team!r}.")
+            raise UserError(f"team must be a Team or a team's name, not {team!r}.")
         top = top or len(self.classes)
         given, config = list(_each_image(paths_or_images)), self._predictor.config
         paths = [each for each in given if isinstance(each, Path)]

@@ -70,7 +70,7 @@ class ImageCache:
             self._filled[slot] = True
         return pixels
 
-    def share(self, numbers: range) -> tuple[Any, ...]:
+    def share(self, numbers: Iterable[int]) -> tuple[Any, ...]:
         """Move the cache into shared memory. Returns what a child process must be started with, to `adopt` it."""
         if self._shared is None:
             for number in numbers:  # every slot is given out now, so that the processes need no lock

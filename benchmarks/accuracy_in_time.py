@@ -122,12 +122,10 @@ def show(out):
 
     figure = Figure(figsize=(6.4, 3.6), layout="constrained")
     axes = figure.subplots()
-    print("| | validation accuracy | test accuracy | whole command, min:s |\n|---|---|---|---|")
+    print("| | validation accuracy | test accuracy | whole command, minutes |\n|---|---|---|---|")
     for name in (name for name in CONTENDERS if (out / f"{name}.json").exists()):
         each = json.loads((out / f"{name}.json").read_text())
-        print(
-            f"| {TITLES[name]} | {each['val']:.3f} | {each['test']:.3f} | {time.strftime('%M:%S', time.gmtime(each['seconds']))} |"
-        )
+        print(f"| {TITLES[name]} | {each['val']:.3f} | {each['test']:.3f} | {each['seconds'] / 60:.1f} |")
         seconds, accuracies = zip(*each["curve"], strict=True)
         (line,) = axes.plot([each / 60 for each in seconds], accuracies, ".-", label=TITLES[name])
         axes.plot(each["seconds"] / 60, each["test"], "*", color=line.get_color(), markersize=11)

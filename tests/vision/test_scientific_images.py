@@ -184,3 +184,8 @@ def test_a_picture_in_memory_gives_the_pixels_of_its_file(tmp_path):
             np.testing.assert_array_equal(images.from_memory(same, 20, [0, 4095]), expected)
     with pytest.raises(UserError, match=r"shape \(2, 32, 32, 3\) is not an image"):
         images.from_memory(np.stack([eight, eight]), 20)
+
+
+def test_signed_bytes_do_not_wrap_around(tmp_path):
+    tifffile.imwrite(path := tmp_path / "signed.tif", np.rint(200 * RAMP - 100).astype(np.int8))
+    assert_shows(images.load(path, 32, scale=[-100, 100]), np.rint(200 * RAMP) / 200)

@@ -102,7 +102,7 @@ class FineTuner:
         training = PhotoDataset(store, range(len(train)), train.targets, self.recipe.augment)
         return training, PhotoDataset(store, range(len(train), len(train) + len(val)), val.targets)
 
-    def fit(self, model: nn.Module, training: Any, validation: Any, **fit_options: Any) -> Result:
+    def fit(self, model: nn.Module, training: Any, validation: Any, /, **fit_options: Any) -> Result:
         recipe, splits, sync_config = self.recipe, self.splits, self.options.sync_config
         with backbones.fastest_attention(model):
             return fit(

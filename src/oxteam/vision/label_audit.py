@@ -62,7 +62,7 @@ def leave_one_out(
     def errors(penalty: float, at: slice) -> torch.Tensor:
         shrunk = rows[at] / (variances.clamp(min=0) + penalty).float()
         leverage = (shrunk * rows[at]).sum(1, keepdim=True) + 1 / len(rows)  # the intercept is not penalised
-        return (residuals[at] - shrunk @ moments) / (1 - leverage).clamp(min=1e-6)
+        return torch.div(residuals[at] - shrunk @ moments, (1 - leverage).clamp(min=1e-6))
 
     some = slice(None, None, 1 + len(rows) // _ROWS_TO_CHOOSE_PENALTY)
     best = min(penalties, key=lambda penalty: float(errors(penalty, some).square().mean()))

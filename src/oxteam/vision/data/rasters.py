@@ -19,6 +19,7 @@ _PNG = b"\x89PNG\r\n\x1a\n"
 _ORIENTATION, _GDAL_NODATA = 274, 42113
 _GREY, _RGB = (0, 1), 2  # TIFF's photometric interpretations
 _ALPHA = (1, 2)  # and its kinds of extra sample
+_SIGNED = 2  # and a sample format, which Pillow reads as unsigned
 
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # of damaged metadata, which does not stop a picture
 
@@ -50,7 +51,8 @@ def read_tiff(file: BinaryIO) -> Raster | None:
     except Exception:
         return None  # Pillow says what is wrong
     is_grey = page.photometric in _GREY
-    if not (is_grey or page.photometric == _RGB) or (page.bitspersample <= 8 and not _has_grey_bands(page)):
+    is_ordinary = page.bitspersample <= 8 and page.sampleformat != _SIGNED and not _has_grey_bands(page)
+    if not (is_grey or page.photometric == _RGB) or is_ordinary:
         return None
     require_within_limit(page.imagewidth, page.imagelength)
     if page.dtype is None or page.dtype.kind not in "uif" or page.imagedepth > 1:

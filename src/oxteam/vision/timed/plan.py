@@ -33,7 +33,7 @@ class Plan:
     def read(cls, run: Path) -> Self:
         saved = storage.read_json(run / PLAN, PLAN_VERSION)
         try:
-            ends = [(int(step), int(end)) for step, end in saved["ends"]]
-            return cls(**{key: value for key, value in saved.items() if key != "version"} | {"ends": ends})
+            saved["ends"] = [(int(step), int(end)) for step, end in saved["ends"]]
+            return cls(**{key: value for key, value in saved.items() if key != "version"})
         except (KeyError, TypeError, ValueError) as error:
             raise storage.damaged(run / PLAN, error) from error

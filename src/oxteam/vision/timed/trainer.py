@@ -25,7 +25,7 @@ from oxteam.vision.data.dataset import PhotoDataset
 from oxteam.vision.data.splits import Split
 from oxteam.vision.finetune import FineTuner, save_model
 from oxteam.vision.outcome import Outcome
-from oxteam.vision.recipe import ClassifierRecipe, Tune
+from oxteam.vision.recipe import ClassifierRecipe, Precision, Tune
 from oxteam.vision.run_setup import FEATURES, ClassifierSetup
 from oxteam.vision.scores import Scorer, Scores, last_layer
 from oxteam.vision.timed import backbone, planner
@@ -91,7 +91,7 @@ class TimedTrainer:
         repeated = self._setup.repeated
         with ExitStack() as workers:
             stage = workers.enter_context(self._frozen_stage(start or self._build(self.recipe)))
-            self.recipe = replace(self.recipe, precision=stage.inference.precision)
+            self.recipe = replace(self.recipe, precision=Precision(stage.inference.precision))
             speed = stage.measure(_MEASURING_SECONDS)
             if not repeated and (better := self._better_network(stage.classifier, speed)):
                 workers.close()

@@ -28,7 +28,7 @@ for path in sys.argv[2:]:
         pixels = np.asarray(upright.resize((size, size), Image.Resampling.BILINEAR, reducing_gap=3))
     probabilities = model.run(None, {"images": pixels[None]})[0][0]
     if described.get("multi_label"):
-        label = ";".join(described["classes"][at] for at in np.flatnonzero(probabilities >= 0.5))
+        label = ";".join(described["classes"][at] for at in np.flatnonzero(probabilities > 0.5))
         confidence = np.maximum(probabilities, 1 - probabilities).prod()  # that no label is wrong or missing
     else:
         label, confidence = described["classes"][probabilities.argmax()], probabilities.max()

@@ -9,7 +9,6 @@ from torch import nn
 
 from oxteam.errors import UserError
 from oxteam.train.core.batches import generators_kept
-from oxteam.vision import metrics
 from oxteam.vision.classifier import Classifier
 from oxteam.vision.scores import last_layer
 
@@ -84,10 +83,10 @@ def fit_last_layer(
     for each in _PENALTIES:  # each starts from the last, so a repeat takes the same path
         _minimise(probe, train, loss, each)
         with torch.no_grad():
-            fits.append((metrics.accuracy(probe(val[0]), val[1]), each, deepcopy(probe)))
+            fits.append((float(loss(probe(val[0]), val[1])), each, deepcopy(probe)))
         if each == penalty:
             break
-    _, penalty, probe = max(fits, key=lambda fit: fit[:2]) if penalty is None else fits[-1]
+    _, penalty, probe = min(fits, key=lambda fit: fit[0]) if penalty is None else fits[-1]
     probe.fold_into(classifier)
     return penalty
 

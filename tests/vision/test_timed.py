@@ -98,6 +98,7 @@ def test_with_no_time_at_all_there_is_still_a_model_and_every_shortcut_is_told(t
     assert "test figures are of 16 images" in told and "took longer than --time" in told
     assert "drawn at random" in (tmp_path / "run" / "report.html").read_text()
     assert oxteam.vision.load(tmp_path / "run").classes == sorted(COLOURS)
+    assert train(resume=True)["val"] == result["val"]
 
 
 def test_a_command_that_names_no_recipe_is_timed_and_any_other_is_not(photos, tmp_path):

@@ -13,7 +13,6 @@ from torch.utils.data import TensorDataset
 from oxteam.report.progress import Progress
 from oxteam.team.team import Team
 from oxteam.train.callbacks import EarlyStopping, Run
-from oxteam.train.checkpoint import run_folder
 from oxteam.train.core.precision import FULL
 from oxteam.train.fit import fit
 from oxteam.train.inference import infer
@@ -26,7 +25,7 @@ from oxteam.vision.data.splits import DataSplits
 from oxteam.vision.feature_cache import FeatureCache
 from oxteam.vision.outcome import Outcome
 from oxteam.vision.recipe import ClassifierRecipe, Tune
-from oxteam.vision.run_setup import CALIBRATION, ClassifierOptions
+from oxteam.vision.run_setup import ClassifierOptions
 from oxteam.vision.scores import Scorer, Scores
 
 _EPOCHS, _EPOCHS_OF_HEAD = 20, 30
@@ -41,11 +40,6 @@ class KeepBest(EarlyStopping):
         super().on_epoch(run)
         if self.best_epoch == run.epoch:
             self._on_best()
-
-
-def save_model(classifier: Classifier, out: Path) -> None:
-    run_folder.discard(out, [CALIBRATION])  # which was an earlier model's
-    classifier.save(out)
 
 
 @dataclass
@@ -63,7 +57,7 @@ class FineTuner:
         Labels are audited by the features of `start`, the untuned network; failing that, by the tuned one's.
         """
         splits, out, head_alone = self.splits, self.options.out, self.recipe.tune == Tune.head
-        best = KeepBest(self._patience(), on_best=lambda: None if head_alone else save_model(self.classifier, out))
+        best = KeepBest(self._patience(), on_best=lambda: None if head_alone else self.classifier.save(out))
         result = self._tune(
             metrics={"accuracy": metrics.accuracy}, callbacks=[best], out=out, resume=self.options.resume
         )

@@ -166,4 +166,6 @@ def _splits_for(recipe: ClassifierRecipe, sources: Sources, resumed: SavedRun | 
 
 def _check_folder(options: ClassifierOptions) -> None:
     out = options.out
-    run_folder.check_usable(out, _run_files(out), options.resume, options.overwrite, _has_checkpoint(out))
+    took_no_step = (out / PLAN).exists() and not (out / STEPS).exists()  # so a resume only fits the same head again
+    can_resume = _has_checkpoint(out) or took_no_step
+    run_folder.check_usable(out, _run_files(out), options.resume, options.overwrite, can_resume)

@@ -47,13 +47,15 @@ def _train_for_a_time(setup: ClassifierSetup, team: Team) -> dict[str, Any]:
         if setup.recipe.folds:
             from oxteam.vision.timed.folds import cross_validate  # scikit-learn takes a second to import
 
-            return cross_validate(setup, team, deadline)
-        trainer = TimedTrainer(setup, team, deadline)
-        outcome = trainer.run(start)
-        outcome.record["seconds"] = deadline.used
-        if deadline.used > deadline.seconds:
-            say(f"This took longer than --time {setup.recipe.time}, which is too short for these images on this team.")
-        return write_results(out, trainer.classifier, trainer.recipe, trainer.splits, outcome)
+            summary = cross_validate(setup, team, deadline)
+        else:
+            trainer = TimedTrainer(setup, team, deadline)
+            outcome = trainer.run(start)
+            outcome.record["seconds"] = deadline.used
+            summary = write_results(out, trainer.classifier, trainer.recipe, trainer.splits, outcome)
+    if deadline.used > deadline.seconds:
+        say(f"This took longer than --time {setup.recipe.time}, which is too short for these images on this team.")
+    return summary
 
 
 def _train_for_epochs(setup: ClassifierSetup, team: Team) -> dict[str, Any]:

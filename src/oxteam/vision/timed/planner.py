@@ -24,7 +24,7 @@ _LEAST_PASSES_TO_TUNE = 2
 _FEWEST_STEPS, _ENOUGH_STEPS, _MOST_STEPS = 20, 300, 4000
 _STEP_SECONDS_ON_A_NETWORK = 3  # so that exchanging gradients takes a small part of a step
 # The share of the blocks to tune, the share of the patches to keep, and the epochs that make them worth their cost.
-_TUNINGS = ((1, 0.7, 6), (2 / 3, 0.7, 3), (1 / 2, 0.5, 2), (1 / 3, 0.5, 0))
+_TUNINGS = ((1, 0.7, 15), (1, 0.5, 6), (1, 0.35, 3), (2 / 3, 0.35, 1.5), (1 / 3, 0.35, 0))
 
 
 @dataclass(frozen=True)

@@ -81,7 +81,7 @@ class DeadlineSchedule(Callback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._plan.ends = [(start, end) for start, end in state["ends"]]
         self._first_pace = state["pace"]
-        self._deadline.started -= state["used"]
+        self._deadline.started += self._deadline.used - state["used"]
 
     def _move_end(self, step: int) -> None:
         recent = [*self._recent] or [1.0]

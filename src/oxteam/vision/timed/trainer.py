@@ -23,7 +23,7 @@ from oxteam.vision.data import images
 from oxteam.vision.data.cache import ImageCache
 from oxteam.vision.data.dataset import PhotoDataset
 from oxteam.vision.data.splits import Split
-from oxteam.vision.finetune import FineTuner, save_model
+from oxteam.vision.finetune import FineTuner
 from oxteam.vision.outcome import Outcome
 from oxteam.vision.recipe import ClassifierRecipe, Precision, Tune
 from oxteam.vision.run_setup import FEATURES, ClassifierSetup
@@ -57,7 +57,7 @@ class TimedTrainer:
         self._scored = len(val) + len(self.splits.test)
         self._features: torch.Tensor | None = None
         self._kept = KeepLatest(
-            lambda: save_model(self.classifier, self._out), len(self._monitored), self.recipe.patience, deadline
+            lambda: self.classifier.save(self._out), len(self._monitored), self.recipe.patience, deadline
         )
 
     def run(self, start: Classifier | None = None) -> Outcome:

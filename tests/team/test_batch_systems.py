@@ -3,6 +3,7 @@
 import shutil
 import signal
 import subprocess
+import sys
 from contextlib import ExitStack
 
 import namespaces
@@ -103,3 +104,9 @@ def test_the_pbs_script_has_qsubs_documented_directives():
     assert "#PBS -l nodes=1:ppn=4,mem=8gb\n" in batch_systems.batch_job(for_torque, "oxteam1abc").job_script()
     with pytest.raises(UserError, match="line break"):
         batch_systems.batch_job(batch_systems.BatchRequest("pbs", 1, 2**30, 60, queue="a\nrm x"), "oxteam1abc")
+
+
+def test_writing_a_job_leaves_ctrl_c_as_it_was():
+    code = "import signal; from oxteam.team.node.batch_systems import BatchRequest, batch_job\n"
+    code += "batch_job(BatchRequest('pbs', 1, 2**30, 60), 'oxteam1abc'); signal.raise_signal(signal.SIGINT)"
+    assert "KeyboardInterrupt" in run([sys.executable, "-c", code]).stderr

@@ -5,6 +5,7 @@ import math
 import os
 import shlex
 import shutil
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -30,11 +31,14 @@ class BatchRequest:
 
 
 def batch_job(request: BatchRequest, token: str) -> Any:
+    on_interrupt = signal.getsignal(signal.SIGINT)
     try:
         from dask_jobqueue.pbs import PBSJob
         from dask_jobqueue.slurm import SLURMJob
     except ImportError as error:
         raise UserError(f"Hiring {missing_extra('batch')}") from error
+    if signal.getsignal(signal.SIGINT) is not on_interrupt:  # importing it makes Ctrl-C exit with status 0
+        signal.signal(signal.SIGINT, on_interrupt)
     for text in filter(None, (request.queue, request.account, request.resources, *request.directives)):
         if not text.isprintable():
             raise UserError(f"{text!r} would not stay on one line of the batch script. Remove its line break.")

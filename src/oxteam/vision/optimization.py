@@ -20,6 +20,7 @@ _NEW_HEAD_SPEED_UP = 5
 _LR_OF_HEAD_ALONE = 5e-3
 _LR_PER_WEIGHT_SIZE = 0.008
 _LR_AFTER_HEAD = 0.5  # of the usual rate, for a transformer at batches of 32
+_SHORT_RUN_STEPS = 500
 _LAYER_DECAY = 0.85
 
 
@@ -33,12 +34,14 @@ def default_lr(recipe: ClassifierRecipe, network: nn.Module) -> float:
     return float(f"{min(max(_LR_PER_WEIGHT_SIZE * float(typical), 2e-5), 4e-3):.1g}")
 
 
-def lr_after_head(recipe: ClassifierRecipe, network: nn.Module) -> float:
+def lr_after_head(recipe: ClassifierRecipe, network: nn.Module, steps: int) -> float:
     """The last block's peak rate, when the head has been fitted already."""
     usual = default_lr(recipe, network)
     if has_batch_norm(network) or not recipe.has_weights:
         return usual
-    return float(f"{_LR_AFTER_HEAD * usual * math.sqrt(recipe.batch_size / 32):.2g}")
+    # A long run moves the weights far enough at a lower rate, and so forgets less of what they knew.
+    for_length = min(1, _SHORT_RUN_STEPS / steps) ** (1 / 3)
+    return float(f"{_LR_AFTER_HEAD * usual * math.sqrt(recipe.batch_size / 32) * for_length:.2g}")
 
 
 def make_loss(recipe: ClassifierRecipe, targets: list[Any], classes: int) -> nn.Module:

@@ -21,7 +21,7 @@ _PASSES_FOR_A_LARGER_NETWORK = 40  # over the training images
 _LEAST_IMAGES_A_CLASS = 30
 _HEAD_SHARE = 0.3
 _LEAST_PASSES_TO_TUNE = 2
-_FEWEST_STEPS, _ENOUGH_STEPS, _MOST_STEPS = 20, 300, 4000
+_FEWEST_STEPS, _ENOUGH_STEPS, _MOST_STEPS = 20, 300, 2000
 _STEP_SECONDS_ON_A_NETWORK = 3  # so that exchanging gradients takes a small part of a step
 # The share of the blocks to tune, the share of the patches to keep, and the epochs that make them worth their cost.
 _TUNINGS = ((1, 0.7, 15), (1, 0.5, 6), (1, 0.35, 3), (2 / 3, 0.35, 1.5), (1 / 3, 0.35, 0))

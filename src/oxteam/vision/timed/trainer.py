@@ -185,9 +185,9 @@ class TimedTrainer:
                 recipe = replace(recipe, tune=Tune.all if tuning.blocks == blocks else f"last:{tuning.blocks}")
             if "augment" in self._undecided and has_head:
                 recipe = replace(recipe, augment=stage.augmentation())
-            recipe = replace(recipe, lr=recipe.lr or optimization.lr_after_head(recipe, network))
             plan.patches = tuning.patches
             plan.ends = [(0, max(1, round(epochs * math.ceil(train / recipe.batch_size))))]
+            recipe = replace(recipe, lr=recipe.lr or optimization.lr_after_head(recipe, network, plan.last_step))
         self.recipe = recipe
         plan.text = self._describe(epochs, blocks)
 

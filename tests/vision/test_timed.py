@@ -12,17 +12,19 @@ from photos import COLOURS, make_photos
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from sklearn.linear_model import LogisticRegression
+from workloads import arm, inject_fault
 
 import oxteam
 from oxteam import UserError
 from oxteam.report import plots
+from oxteam.train.inference import Inference
 from oxteam.vision import backbones, linear_probe
 from oxteam.vision.classifier import Classifier
 from oxteam.vision.data.sources import Sources
 from oxteam.vision.data.splits import Classes
 from oxteam.vision.recipe import ClassifierRecipe
 from oxteam.vision.run_setup import ClassifierOptions, prepare
-from oxteam.vision.timed import planner
+from oxteam.vision.timed import backbone, planner, schedule
 
 TINY_VIT = {"architecture": "test_vit", "pretrained_cfg": {"input_size": [3, 48, 48]}, "model_args": {"img_size": 48}}
 
@@ -76,6 +78,30 @@ def test_a_head_comes_first_and_a_pause_or_another_team_ends_with_the_same_model
         train("other", repeat=tmp_path / "whole", seed=1)
     with pytest.raises(UserError, match="were not these"):
         train("other", make_photos(tmp_path / "others", each=7), repeat=tmp_path / "whole")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("owner, method", [(Inference, "outputs"), (schedule.DeadlineSchedule, "on_step")])
+def test_a_worker_that_dies_in_either_stage_changes_nothing(train, tmp_path, monkeypatch, capsys, owner, method):
+    train("alone", tune="all")
+    build, original, calls = backbone.build, getattr(owner, method), []
+
+    def with_a_fault(*arguments):
+        classifier = build(*arguments)
+        classifier.register_forward_pre_hook(lambda *_: inject_fault(tmp_path, "forward"))
+        return classifier
+
+    def arming_once(*arguments):
+        if not calls:
+            arm(tmp_path, "forward", "os.kill(os.getpid(), signal.SIGKILL)")
+        calls.append(1)
+        return original(*arguments)
+
+    monkeypatch.setattr(backbone, "build", with_a_fault)
+    monkeypatch.setattr(owner, method, arming_once)
+    train(tune="all", workers=2)
+    assert "The others take over its work" in capsys.readouterr().err
+    assert_same_model(tmp_path / "alone", tmp_path / "run")
 
 
 @pytest.mark.parametrize("route", [{}, {"time": None}], ids=["timed", "by epochs"])

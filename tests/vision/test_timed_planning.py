@@ -41,11 +41,11 @@ def test_more_time_never_tunes_less_and_every_tuning_fits_its_time():
 
 
 @pytest.mark.parametrize("batch_norm", [False, True])
-@pytest.mark.parametrize("machines", ["a", "aa", "ab", "abc", "abcdefgh"])
+@pytest.mark.parametrize("workers, networked", [(1, False), (2, False), (1, True), (3, True), (8, True)])
 @pytest.mark.parametrize("images", [100, 20_000, 10**7])
-def test_every_worker_has_a_slice_of_each_batch(images, machines, batch_norm):
-    batch, slice_size = planner.batch_and_slice(images, 30, list(machines), batch_norm)
-    assert batch // slice_size >= len(machines)
+def test_every_worker_has_a_slice_of_each_batch(images, workers, networked, batch_norm):
+    batch, slice_size = planner.batch_and_slice(images, 30, workers, networked, batch_norm)
+    assert batch // slice_size >= workers
     assert slice_size >= (32 if batch_norm else 8)
 
 

@@ -55,9 +55,8 @@ class Inference:
         return self._spec.precision
 
     @property
-    def machines(self) -> list[str]:
-        """That of each worker."""
-        return [member.executor.worker.machine for member in self._replicas.active.values()]
+    def workers(self) -> int:
+        return len(self._replicas.active)
 
     @property
     def rows_per_second(self) -> float:
@@ -75,7 +74,7 @@ class Inference:
         done = 0
         while done < len(micro_batches):
             self._scaling.review()
-            started, workers = monotonic(), len(self._replicas.active)
+            started, workers = monotonic(), self.workers
             a_second = self.rows_per_second / self._slice_size
             if done >= max(1, fewest) and (until - started) * a_second < workers:
                 return

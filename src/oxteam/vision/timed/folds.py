@@ -25,7 +25,7 @@ def cross_validate(setup: ClassifierSetup, team: Team, deadline: Deadline) -> di
         with TemporaryDirectory(dir=setup.options.out) as folder:
             options = replace(setup.options, out=Path(folder), resume=False, max_steps=None)
             own = replace(folds.setup, options=options, splits=replace(splits, train=train, val=val))
-            trainer = TimedTrainer(own, team, share, whole_test=True)
+            trainer = TimedTrainer(own, team, share)
             test = trainer.run().test
         deadline.started += share.started - started  # downloads
         # What the first fold chose holds for the rest, or their scores would be of different recipes.

@@ -21,8 +21,8 @@ from oxteam.vision.data.splits import Split
 from oxteam.vision.feature_cache import FeatureCache
 from oxteam.vision.recipe import Augment
 from oxteam.vision.scores import Scorer
+from oxteam.vision.timed.planner import SCORING_SLICE
 
-SLICE_SIZE = 16
 _MOST_TURNED = 128
 _FIRST_OF_EACH_CLASS = 2
 
@@ -60,7 +60,7 @@ class FrozenStage:
         dataset = _WithTurnedCopies(store, len(self._paths), self._turned)
         self._held = ExitStack()
         self._progress = Progress()
-        self.inference = Inference(Scorer(classifier), dataset, SLICE_SIZE, team, self._progress, precision)
+        self.inference = Inference(Scorer(classifier), dataset, SCORING_SLICE, team, self._progress, precision)
 
     def __enter__(self) -> Self:
         with ExitStack() as held:

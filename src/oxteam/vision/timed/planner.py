@@ -4,7 +4,6 @@ Work is counted in forward passes of one image, as that is what the team is meas
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ SMALL, BASE = "facebook/dinov2-small", "facebook/dinov2-base"
 USUAL_SIZE = 224
 # Offline, the first of these that is cached stands in for SMALL.
 STAND_INS = ("microsoft/resnet-50", "resnet50", "resnet18", BASE, "google/vit-base-patch16-224")
+SCORING_SLICE = 16
 FEWEST_SCORED = 160  # validation or test images, however short the time
 MOST_EPOCHS = {True: 30, False: 200}  # by whether the network starts from trained weights
 
@@ -88,12 +88,13 @@ def is_worth_tuning(images: float, batch_size: int) -> bool:
     return images >= _FEWEST_STEPS * batch_size
 
 
-def batch_and_slice(images: float, per_second: float, machines: Sequence[str], batch_norm: bool) -> tuple[int, int]:
-    """For a run that sees `images`, `per_second`, on workers that are on these `machines`."""
+def batch_and_slice(
+    images: float, per_second: float, workers: int, networked: bool, batch_norm: bool
+) -> tuple[int, int]:
+    """For a run that sees `images`, `per_second`, on `workers` of one machine or of a `networked` team."""
     least = 32 if batch_norm else 8  # BatchNorm needs that many for its statistics
-    several = len(set(machines)) > 1
-    wanted = max(64 if batch_norm else 32, images / _MOST_STEPS, several * per_second * _STEP_SECONDS_ON_A_NETWORK)
-    batch = max(2 ** round(math.log2(max(16, min(wanted, images / _ENOUGH_STEPS, 256)))), least * len(machines))
-    # Machines of unequal speeds need several slices each to share a step well.
-    slices = 3 * len(machines) if several else max(2, len(machines))
+    wanted = max(64 if batch_norm else 32, images / _MOST_STEPS, networked * per_second * _STEP_SECONDS_ON_A_NETWORK)
+    batch = max(2 ** round(math.log2(max(16, min(wanted, images / _ENOUGH_STEPS, 256)))), least * workers)
+    # Machines of unequal speeds need several slices each to share a step well, and more machines may come.
+    slices = max(2, workers) * (3 if networked else 1)
     return batch, least if batch_norm else min(64, max(least, 2 ** int(math.log2(max(1, batch / slices)))))

@@ -1,7 +1,6 @@
 """A timed run from start to end: measure, choose, fit a head, tune, and score."""
 
 import math
-import random
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from statistics import median
@@ -11,26 +10,22 @@ import torch
 
 from oxteam import storage
 from oxteam.errors import UserError, count
-from oxteam.report.progress import Progress, clock, say
-from oxteam.team.team import Team
+from oxteam.report.progress import clock, say
+from oxteam.team.team import Team, handle_of
 from oxteam.train.checkpoint.run_folder import CHECKPOINT
 from oxteam.train.core.batchnorm_sync import has_batch_norm
-from oxteam.train.inference import Inference
 from oxteam.train.result import Result
 from oxteam.vision import backbones, metrics, optimization
 from oxteam.vision.classifier import Classifier
 from oxteam.vision.data import images
-from oxteam.vision.data.cache import ImageCache
-from oxteam.vision.data.dataset import PhotoDataset
-from oxteam.vision.data.splits import Split
 from oxteam.vision.finetune import FineTuner
 from oxteam.vision.outcome import Outcome
 from oxteam.vision.recipe import ClassifierRecipe, Precision, Tune
 from oxteam.vision.run_setup import FEATURES, ClassifierSetup
-from oxteam.vision.scores import Scorer, Scores, last_layer
-from oxteam.vision.timed import backbone, planner
+from oxteam.vision.scores import last_layer
+from oxteam.vision.timed import backbone, planner, scoring
 from oxteam.vision.timed.deadline import Deadline
-from oxteam.vision.timed.frozen import SLICE_SIZE, FrozenStage, shuffled_rows
+from oxteam.vision.timed.frozen import FrozenStage, shuffled_rows
 from oxteam.vision.timed.keep_latest import KeepLatest
 from oxteam.vision.timed.plan import Plan
 from oxteam.vision.timed.schedule import DeadlineSchedule, scoring_seconds, set_rates
@@ -47,13 +42,14 @@ class TimedTrainer:
     classifier: Classifier
     _plan: Plan
 
-    def __init__(self, setup: ClassifierSetup, team: Team, deadline: Deadline, whole_test: bool = False) -> None:
+    def __init__(self, setup: ClassifierSetup, team: Team, deadline: Deadline) -> None:
         self.recipe, self.splits = setup.recipe, setup.splits
-        self._setup, self._team, self._deadline, self._whole_test = setup, team, deadline, whole_test
+        self._setup, self._team, self._deadline = setup, team, deadline
         self._out, self._undecided = setup.options.out, setup.undecided
         train, val = self.splits.train, self.splits.val
         self._train_rows = shuffled_rows(train, self.recipe.seed)
-        self._monitored = val.select(sorted(self._in_turn(val)[: planner.monitored(len(train), len(val))]))
+        monitored = scoring.random_order(val, self.recipe.seed)[: planner.monitored(len(train), len(val))]
+        self._monitored = val.select(sorted(monitored))
         self._scored = len(val) + len(self.splits.test)
         self._features: torch.Tensor | None = None
         self._kept = KeepLatest(
@@ -72,7 +68,9 @@ class TimedTrainer:
         self._plan.write(self._out)
         if result.history and self._kept.epoch != len(result.history):
             self.classifier = Classifier.load(self._out)
-        val, test, unscored = self._score()
+        self.splits, val, test, unscored = scoring.score(
+            self.classifier, self.splits, self.recipe, self._team, self._deadline
+        )
         record = {
             "plan": asdict(self._plan) | {"repeat": ["--repeat", str(self._out)]},
             "timeline": self._kept.timeline,
@@ -172,7 +170,8 @@ class TimedTrainer:
         sizes = planner.batch_and_slice(
             epochs * train,
             tuning.epochs * train * speed / max(1, passes),
-            stage.inference.machines,
+            stage.inference.workers,
+            not handle_of(self._team).local,
             has_batch_norm(network),
         )
         choices: dict[str, Any] = dict(zip(("batch_size", "slice_size"), sizes, strict=True))
@@ -231,36 +230,3 @@ class TimedTrainer:
                 out=self._out,
                 resume=options.resume,
             )
-
-    def _in_turn(self, split: Split) -> list[int]:
-        return random.Random(self.recipe.seed).sample(range(len(split)), len(split))
-
-    def _score(self) -> tuple[Scores, Scores | None, dict[str, int]]:
-        """If time runs out, a random part of the validation and test images stands for them all."""
-        config, splits, deadline = self.classifier.config, self.splits, self._deadline
-        store = ImageCache([*splits.test.paths, *splits.val.paths], config.image_size, 0, config.scale)
-        dataset = PhotoDataset(store, range(self._scored))
-        scores, kept, unscored = {}, {}, {}
-        with (
-            Progress() as progress,
-            Inference(
-                Scorer(self.classifier), dataset, SLICE_SIZE, self._team, progress, str(self.recipe.precision)
-            ) as inference,
-        ):
-            for name, split, first in (("test", splits.test, 0), ("val", splits.val, len(splits.test))):
-                if not split:
-                    continue
-                rows = self._in_turn(split)
-                seconds = deadline.left * (0.8 if name == "test" else 1)
-                fewest = len(rows) if name == "test" and self._whole_test else planner.FEWEST_SCORED
-                logits, features = inference.outputs([first + row for row in rows], f"scoring {name}", seconds, fewest)
-                done, order = torch.tensor(rows[: len(logits)]).sort()
-                scores[name], kept[name] = Scores(logits[order], features[order]), split.select(done.tolist())
-                if len(done) < len(split):
-                    unscored[name] = len(split) - len(done)
-                    progress.note(
-                        f"Time ran out, so the {name} figures are of {len(done):,} images, drawn at random from "
-                        f"{len(split):,}. `oxteam evaluate` scores them all."
-                    )
-        self.splits = replace(splits, val=kept["val"], test=kept.get("test", splits.test))
-        return scores["val"], scores.get("test"), unscored

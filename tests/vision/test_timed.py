@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import shutil
 
 import numpy as np
@@ -78,6 +79,32 @@ def test_a_head_comes_first_and_a_pause_or_another_team_ends_with_the_same_model
         train("other", repeat=tmp_path / "whole", seed=1)
     with pytest.raises(UserError, match="were not these"):
         train("other", make_photos(tmp_path / "others", each=7), repeat=tmp_path / "whole")
+
+
+def test_tuning_ends_on_whole_images_wherever_it_was_paused(train, tmp_path, monkeypatch):
+    build, log = backbone.build, tmp_path / "tokens"
+
+    def note_tokens(block, inputs):
+        if block.training:
+            with log.open("a") as file:
+                print(inputs[0].shape[1], file=file)
+
+    def watched(*arguments):
+        classifier = build(*arguments)
+        classifier.network.blocks[0].register_forward_pre_hook(note_tokens)
+        return classifier
+
+    monkeypatch.setattr(backbone, "build", watched)
+    flags = {"tune": "all", "epochs": 5, "batch_size": 16, "slice_size": 16, "lr": 0.001}
+    whole = train("whole", **flags)
+    steps, tokens = whole["steps"], [int(line) for line in log.read_text().split()]
+    on_part = math.ceil(0.8 * steps) + 1
+    assert on_part < steps
+    assert tokens[-steps:] == [1 + int(9 * whole["plan"]["patches"])] * on_part + [1 + 9] * (steps - on_part)
+    for pause in (on_part - 1, on_part):
+        train(f"paused{pause}", max_steps=pause, **flags)
+        train(f"paused{pause}", resume=True)
+        assert_same_model(tmp_path / "whole", tmp_path / f"paused{pause}")
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from oxteam.vision.data.splits import Split
+from oxteam.vision.optimization import PatchAdamW
 from oxteam.vision.timed import deadline, planner, schedule
 from oxteam.vision.timed.frozen import shuffled_rows
 from oxteam.vision.timed.keep_latest import KeepLatest
@@ -57,19 +58,22 @@ def test_any_beginning_of_the_order_has_every_class():
 
 
 def simulate(monkeypatch, plan, seconds, pace_at):
-    """Returns each step's rate, and the time when the last one ends."""
+    """Returns each step's rate, and when each ended with its share of the patches."""
+    seen = []
     clock = SimpleNamespace(now=0.0)
     monkeypatch.setattr(deadline, "monotonic", lambda: clock.now)
     callback = schedule.DeadlineSchedule(plan, deadline.Deadline(seconds, 0), 10**6, None, 1000, 0)
-    optimizer, rates, stopped = torch.optim.SGD([torch.zeros(1)], lr=1.0), [], []
+    optimizer, rates, stopped = PatchAdamW([{"params": [torch.zeros(1)], "patches": plan.patches}], 1.0), [], []
     run = SimpleNamespace(step=0, optimizer=optimizer, end_at=lambda step: None, stop=lambda: stopped.append(1))
     schedule.set_rates(optimizer, plan.ends, 0)
     while not stopped:
         rates.append(optimizer.param_groups[0]["lr"])
-        clock.now += pace_at(clock.now)
+        clock.now += pace_at(clock.now) * optimizer.patches() / plan.patches
+        seen.append((clock.now, optimizer.patches()))
+        optimizer.step()
         run.step += 1
         callback.on_step(run)
-    return rates, clock.now
+    return rates, seen
 
 
 PACES = {
@@ -84,7 +88,8 @@ PACES = {
 @pytest.mark.parametrize("pace_at", PACES.values(), ids=PACES)
 def test_the_rate_reaches_zero_with_time_left_to_score_and_a_repeat_takes_the_same_rates(monkeypatch, pace_at):
     plan = Plan(100, 0.1, 0.5, images_per_second=20, ends=[(0, 2900)])
-    rates, ended = simulate(monkeypatch, plan, 3000, pace_at)
+    rates, seen = simulate(monkeypatch, plan, 3000, pace_at)
+    ended = seen[-1][0]
     scoring = 1000 / 20 * max(1, pace_at(ended) / pace_at(0))
     assert 0.97 * 3000 < ended + scoring < 3000
     peak = rates.index(max(rates))
@@ -92,6 +97,14 @@ def test_the_rate_reaches_zero_with_time_left_to_score_and_a_repeat_takes_the_sa
     assert rates[0] < 0.01 and max(rates) > 0.99 and rates[-1] < 0.01
     plan.is_repeat = True
     assert simulate(monkeypatch, plan, float("inf"), lambda now: 7.0)[0] == rates
+
+
+@pytest.mark.parametrize("patches", [0.35, 0.7])
+def test_the_last_fifth_of_the_time_is_spent_on_whole_images(monkeypatch, patches):
+    _, seen = simulate(monkeypatch, Plan(100, 0.1, patches, 20, ends=[(0, 2900)]), 3000, PACES["as forecast"])
+    shares = [share for _, share in seen]
+    assert shares == sorted(shares) and {*shares} == {patches, 1}
+    assert seen[shares.index(1)][0] / seen[-1][0] == pytest.approx(0.8, abs=0.02)
 
 
 def test_downloads_do_not_count(monkeypatch):

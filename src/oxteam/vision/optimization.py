@@ -71,7 +71,24 @@ def make_optimizer(model: nn.Module, new_head: list[nn.Parameter], lr: float, st
     return optimizer, one_cycle(optimizer, steps)
 
 
-def layerwise_optimizer(network: nn.Module, recipe: ClassifierRecipe) -> torch.optim.Optimizer:
+class PatchAdamW(torch.optim.AdamW):
+    """AdamW that also tells each worker what share of the patches to keep.
+
+    A group's "next_patches" arrives with its rate, after the step's passes, so it holds from the following step. The
+    share in force is kept in the state, where a checkpoint or a worker that joins finds it.
+    """
+
+    def step(self, closure: Any = None) -> Any:
+        state: dict[Any, Any] = self.state
+        state["patches"] = {"kept": self.param_groups[0]["next_patches"]}
+        return super().step(closure)  # type: ignore[no-untyped-call]
+
+    def patches(self) -> float:
+        state: dict[Any, Any] = self.state
+        return float(state["patches"]["kept"] if "patches" in state else self.param_groups[0]["patches"])
+
+
+def layerwise_optimizer(network: nn.Module, recipe: ClassifierRecipe, patches: float) -> PatchAdamW:
     """In a pretrained transformer each block learns more slowly than the next, as early ones suit any photographs."""
     assert recipe.lr is not None
     decay = _LAYER_DECAY if recipe.has_weights and not has_batch_norm(network) else 1
@@ -79,8 +96,10 @@ def layerwise_optimizer(network: nn.Module, recipe: ClassifierRecipe) -> torch.o
     for name, parameter in network.named_parameters():
         if parameter.requires_grad:
             groups[recipe.lr * decay ** depths[name], _WEIGHT_DECAY if parameter.ndim > 1 else 0.0].append(parameter)
-    settings = [{"params": members, "lr": lr, "weight_decay": wd} for (lr, wd), members in groups.items()]
-    return torch.optim.AdamW(settings, betas=(0.9, 0.99), fused=True)
+    settings = [
+        {"params": members, "lr": lr, "weight_decay": wd, "patches": patches} for (lr, wd), members in groups.items()
+    ]
+    return PatchAdamW(settings, betas=(0.9, 0.99), fused=True)
 
 
 def head_parameters(network: Any) -> list[nn.Parameter]:

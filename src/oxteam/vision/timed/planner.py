@@ -13,6 +13,8 @@ USUAL_SIZE = 224
 STAND_INS = ("microsoft/resnet-50", "resnet50", "resnet18", BASE, "google/vit-base-patch16-224")
 SCORING_SLICE = 16
 FEWEST_SCORED = 160  # validation or test images, however short the time
+# For this last share of its time, tuning sees every patch, as predictions will.
+WHOLE_IMAGES_SHARE = 0.2
 MOST_EPOCHS = {True: 30, False: 200}  # by whether the network starts from trained weights
 
 _BASE_COST = 3.7  # in passes of SMALL
@@ -82,6 +84,11 @@ def tuning(passes: float, train: int, monitored: int, blocks: int, drops_patches
         if (epochs := passes / (train * kept * (1 + backward) + monitored)) >= enough:
             break
     return Tuning(tuned, kept, epochs)
+
+
+def epochs_seen(tuning: Tuning) -> float:
+    """Fewer than it affords on its share of the patches, since it ends on whole images."""
+    return tuning.epochs * (1 - WHOLE_IMAGES_SHARE * (1 - tuning.patches))
 
 
 def is_worth_tuning(images: float, batch_size: int) -> bool:

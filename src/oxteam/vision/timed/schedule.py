@@ -12,10 +12,12 @@ from torch.optim import Optimizer
 from oxteam.train.callbacks import Callback, Run
 from oxteam.vision.timed.deadline import Deadline
 from oxteam.vision.timed.plan import Plan
+from oxteam.vision.timed.planner import WHOLE_IMAGES_SHARE
 
 _WARM_UP_SHARE = 0.1
 _RECENT_STEPS = 30
 _FIRST_STEPS = 3  # too few to judge the pace by
+_SUDDEN_SLOWDOWN = 1.5  # as when a machine leaves: earlier steps then say nothing about the pace
 _WORTH_A_CHANGE = 0.03  # of the steps that remain
 
 
@@ -33,12 +35,18 @@ def rate_share(done: float) -> float:
     return max(0.0, min(done / _WARM_UP_SHARE, (1 - done) / (1 - _WARM_UP_SHARE)))
 
 
+def has_turned_to_whole_images(ends: Sequence[tuple[int, int]], step: int) -> bool:
+    """Workers hear of it at the end of the next step."""
+    return progress([each for each in ends if each[0] < step], step) >= 1 - WHOLE_IMAGES_SHARE
+
+
 def set_rates(optimizer: Optimizer, ends: Sequence[tuple[int, int]], step: int) -> None:
     """For the step after `step`."""
     known = [each for each in ends if each[0] <= step]
     share = rate_share((progress(known, step) + progress(known, step + 1)) / 2)
     for group in optimizer.param_groups:
         group["lr"] = share * group.setdefault("peak_lr", group["lr"])
+        group["next_patches"] = 1.0 if has_turned_to_whole_images(ends, step) else group["patches"]
 
 
 class DeadlineSchedule(Callback):
@@ -62,7 +70,7 @@ class DeadlineSchedule(Callback):
     def on_step(self, run: Run) -> None:
         plan, now = self._plan, self._deadline.used
         if self._last_seen is not None:
-            self._recent.append(now - self._last_seen)
+            self._recent.append((now - self._last_seen) / self._cost_after(run.step - 2))
         self._last_seen = now
         if not plan.is_repeat and (len(self._recent) >= _FIRST_STEPS or self._deadline.left <= 0):
             self._move_end(run.step)
@@ -83,20 +91,27 @@ class DeadlineSchedule(Callback):
         self._first_pace = state["pace"]
         self._deadline.started += self._deadline.used - state["used"]
 
+    def _cost_after(self, step: int) -> float:
+        """Of the steps that follow, in steps on the plan's share of the patches, in which the pace is kept."""
+        return 1 / self._plan.patches if has_turned_to_whole_images(self._plan.ends, step) else 1
+
     def _move_end(self, step: int) -> None:
         recent = [*self._recent] or [1.0]
-        pace = max(fmean(recent), median(recent[-_FIRST_STEPS:]) / 1.5)  # a sudden loss of speed counts at once
+        if median(latest := recent[-_FIRST_STEPS:]) > _SUDDEN_SLOWDOWN * fmean(recent):
+            recent, self._recent = latest, deque(latest, maxlen=_RECENT_STEPS)
+        pace = fmean(recent)
         if not self._first_pace and len(recent) >= _RECENT_STEPS // 2:
             self._first_pace = pace
         slowdown = max(1.0, pace / (self._first_pace or pace))
         an_image = slowdown / self._plan.images_per_second
         left = self._deadline.left - scoring_seconds(self._scored, 1 / an_image)
-        end = min(self._most_steps, step + max(0, int(left / (pace + self._monitored_a_step * an_image))))
+        a_step = pace * self._cost_after(step) + self._monitored_a_step * an_image
+        end = min(self._most_steps, step + max(0, int(left / a_step)))
         planned = self._plan.last_step
         if step < planned and abs(end - planned) > _WORTH_A_CHANGE * (planned - step):
             self._plan.ends.append((step, end))
 
 
 def scoring_seconds(images: int, per_second: float) -> float:
-    """With a tenth to spare, and the time to start the workers."""
-    return 1.1 * images / per_second + 5
+    """With a tenth to spare, and the time to save the model and start the workers."""
+    return 1.1 * images / per_second + 12

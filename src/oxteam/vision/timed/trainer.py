@@ -188,7 +188,7 @@ class TimedTrainer:
             plan.ends = [(0, max(1, round(epochs * math.ceil(train / recipe.batch_size))))]
             recipe = replace(recipe, lr=recipe.lr or optimization.lr_after_head(recipe, network, plan.last_step))
         self.recipe = recipe
-        plan.text = self._describe(epochs, blocks)
+        plan.text = self._describe(min(planner.epochs_seen(tuning), self._most_epochs()), blocks)
 
     def _most_epochs(self) -> int:
         return self.recipe.epochs or planner.MOST_EPOCHS[self.recipe.has_weights]
@@ -204,7 +204,9 @@ class TimedTrainer:
         if plan.last_step:
             layers = f"the last {recipe.last_blocks} of its {blocks} blocks" if recipe.last_blocks else "all its layers"
             text += f"; about {epochs:.1f} epochs of {layers}, with {recipe.augment} augmentation"
-        return text + (f" and {plan.patches:.0%} of each image's patches." if plan.patches < 1 else ".")
+        if plan.patches < 1:
+            text += f" and {plan.patches:.0%} of each image's patches, then all of them to finish"
+        return text + "."
 
     def _tune(self) -> Result:
         recipe, plan, options, network = self.recipe, self._plan, self._setup.options, self.classifier.network
@@ -216,9 +218,9 @@ class TimedTrainer:
         )
         tuner = FineTuner(self.classifier, replace(self.splits, val=self._monitored), recipe, options, self._team)
         tuner.freeze()
-        optimizer = optimization.layerwise_optimizer(network, recipe)
+        optimizer = optimization.layerwise_optimizer(network, recipe, plan.patches)
         set_rates(optimizer, plan.ends, 0)
-        with backbones.dropping_patches(network, plan.patches):
+        with backbones.dropping_patches(network, optimizer.patches):
             return tuner.fit(
                 self.classifier,
                 *tuner.datasets(),

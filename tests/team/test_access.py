@@ -74,6 +74,7 @@ def train_while(lab, midway):
     return result
 
 
+@pytest.mark.slow
 def test_no_port_gives_a_stranger_anything_while_training_goes_on(lab, monkeypatch):
     strangers = [trusting(None), trusting(tls.Authority.create().new_identity())]
     member, garbage = trusting(identity_of(lab, "ann", monkeypatch)), random.Random(0).randbytes(50_000) + b"\n"

@@ -60,6 +60,7 @@ def test_one_failing_rank_stops_all_and_is_named(wired):
     assert shown["reason"] == f"rank 1 exited with 7 on {shown['machines'][1]}: out of cheese"
 
 
+@pytest.mark.slow
 def test_the_doctor_measures_links_and_finds_one_that_is_blocked(wired):
     lab, machines = wired
     machines["a"].limit("100mbit")

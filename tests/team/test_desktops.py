@@ -45,6 +45,7 @@ def test_the_service_file_joins_again_with_its_caps_and_at_low_priority(empty_la
         jobs.cancel(job)
 
 
+@pytest.mark.slow
 def test_a_machine_steps_aside_for_its_owner_in_the_middle_of_a_training(lab, team, tmp_path, capsys):
     """The owner's use is read from a file: the other tests' load would pass for an owner's."""
     (tmp_path / "sitecustomize.py").write_text(

@@ -50,6 +50,7 @@ def test_a_training_keeps_off_the_cores_of_jobs_and_of_other_trainings(lab, jobs
     assert order == ["first", "first", "second", "second"]
 
 
+@pytest.mark.slow
 def test_a_submitted_training_works_only_on_the_machine_that_it_was_given(lab, jobs, photos):
     tiny = ["--model", "test_resnet", "--no-pretrained", "--image-size", 32, "--batch-size", 16, "--slice-size", 8]
     train = ["oxteam", "train", photos, *tiny, "--epochs", 1, "--out", "run"]

@@ -29,6 +29,7 @@ def address(lab):
     return wait_until(lambda: re.findall(r"Status page: (\S+)", lab.log("boss")))[-1]
 
 
+@pytest.mark.slow
 def test_the_page_follows_machines_jobs_and_a_training(browser, lab, team, jobs, tmp_path, monkeypatch):
     with browser.new_page(viewport={"width": 1100, "height": 900}) as page:
         asked, errors = [], []

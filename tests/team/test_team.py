@@ -75,7 +75,7 @@ def test_shares_follow_a_change_of_speed_within_five_steps(lab, team, tmp_path):
     slowness = lab.folder / "ann" / "slowness"
     try:
         hooks = [lambda run: run.step == 3 and slowness.write_text("2")]
-        fit(team, mlp(), Heavy(96 * 8), epochs=1, batch_size=96, callbacks=hooks, out=tmp_path)
+        fit(team, mlp(), Heavy(96 * 8, seconds=0.012), epochs=1, batch_size=96, callbacks=hooks, out=tmp_path)
     finally:
         slowness.unlink()
     shares = [json.loads(line)["samples"]["ann"] for line in (tmp_path / "steps.jsonl").read_text().splitlines()]

@@ -81,6 +81,7 @@ def test_a_head_comes_first_and_a_pause_or_another_team_ends_with_the_same_model
         train("other", make_photos(tmp_path / "others", each=7), repeat=tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_tuning_ends_on_whole_images_wherever_it_was_paused(train, tmp_path, monkeypatch):
     build, log = backbone.build, tmp_path / "tokens"
 

@@ -44,9 +44,10 @@ def set_rates(optimizer: Optimizer, ends: Sequence[tuple[int, int]], step: int) 
     """For the step after `step`."""
     known = [each for each in ends if each[0] <= step]
     share = rate_share((progress(known, step) + progress(known, step + 1)) / 2)
+    is_whole = has_turned_to_whole_images(ends, step)
     for group in optimizer.param_groups:
         group["lr"] = share * group.setdefault("peak_lr", group["lr"])
-        group["next_patches"] = 1.0 if has_turned_to_whole_images(ends, step) else group["patches"]
+        group["next_patches"] = 1.0 if is_whole else group["patches"]
 
 
 class DeadlineSchedule(Callback):

@@ -12,8 +12,8 @@ from kernel_tools import EXAMPLES, endless, example, needs_webgpu
 from PIL import Image
 from scipy import ndimage
 
-from oxteam import UserError, kernel
-from oxteam.kernels.cpu import jit
+from oxteam import UserError, jit, kernel
+from oxteam.kernels.cpu.compiled import compiled
 from oxteam.kernels.distributed import devices
 from oxteam.kernels.gpu import native
 
@@ -104,7 +104,7 @@ def test_machine_code_is_kept_on_disk_and_a_damaged_copy_is_not_run(tmp_path, mo
     launch = kernel(lambda at, n: at[0] * n + 12345).over(64)
     for n, expected in (1, 1), (2, 1), (3, 2):
         assert launch(n)[1] == 12345 + n and len(compilations) == expected
-        jit.compiled.cache_clear()
+        compiled.cache_clear()
         (file,) = tmp_path.glob("cache/kernels-1/*")
         if n == 2:
             file.write_bytes(file.read_bytes()[:-9] + b"damaged!!")

@@ -12,9 +12,11 @@ from weakref import WeakSet
 import numpy as np
 from numpy.typing import NDArray
 
+from oxteam import jit
 from oxteam.kernels import faults
 from oxteam.kernels.call import Call, StopFlag
-from oxteam.kernels.cpu import jit, plan
+from oxteam.kernels.cpu import plan
+from oxteam.kernels.cpu.compiled import compiled
 from oxteam.kernels.cpu.function import Header
 from oxteam.kernels.cpu.plan import BlockLayout
 from oxteam.kernels.faults import CellFault
@@ -69,7 +71,7 @@ class _CpuTile:
 
     def run(self, layout: BlockLayout, boxes: NDArray[np.int64], threads: int) -> float:
         program = self._call.program
-        function, started = jit.compiled(program, layout), perf_counter()
+        function, started = compiled(program, layout), perf_counter()
         shared = np.array([0, len(boxes), _address(boxes), *self._words], np.int64)
         reports = np.zeros((min(threads, len(boxes)), 2 + len(program.cell)), np.int64)
         found: list[CellFault] = []

@@ -1,5 +1,6 @@
-"""Fused operators, for images and for graphs."""
+"""Fused operators, for images, convolutional networks and graphs."""
 
+from oxteam.ops.cnn.api import accelerate, conv2d
 from oxteam.ops.functions import normalize, to_normalized, to_tensor
 from oxteam.ops.modules import Normalize, ToNormalized, ToTensor
 from oxteam.ops.segments import segment_sum
@@ -9,6 +10,8 @@ __all__ = [
     "Normalize",
     "ToNormalized",
     "ToTensor",
+    "accelerate",
+    "conv2d",
     "normalize",
     "segment_sum",
     "to_normalized",

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 from oxteam.ops import affine, arguments
 from oxteam.ops.arguments import Images, Numbers, PerChannel
+from oxteam.ops.eligibility import is_being_transformed, owns_its_memory
 
 _is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
 
@@ -38,7 +38,7 @@ def _standardise(x: torch.Tensor, mean: PerChannel, std: PerChannel, out: torch.
         in_plain_torch = _is_exporting() or isinstance(mean, torch.Tensor) or isinstance(std, torch.Tensor)
     else:
         learnt = getattr(mean, "requires_grad", False) or getattr(std, "requires_grad", False)
-        if not (in_plain_torch := learnt or _is_being_transformed()) and _owns_its_memory(x):
+        if not (in_plain_torch := learnt or is_being_transformed()) and owns_its_memory(x):
             # The dispatcher is skipped: it costs as much as the kernel does on one image.
             mean, std = arguments.hashable("mean", mean), arguments.hashable("std", std)
             if x.requires_grad and torch.is_grad_enabled():
@@ -49,16 +49,6 @@ def _standardise(x: torch.Tensor, mean: PerChannel, std: PerChannel, out: torch.
     else:
         result = _operator(x, *arguments.statistics(mean, std, x.shape[-3]))
     return result if out is None else out.copy_(result)
-
-
-def _is_being_transformed() -> bool:
-    """By vmap, forward-mode differentiation or tracing, none of which can follow a kernel."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or torch._C._is_tracing()
-
-
-def _owns_its_memory(x: torch.Tensor) -> bool:
-    ordinary = type(x) is torch.Tensor or type(x).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    return ordinary and torch._C._has_storage(x) and not torch._C._len_torch_dispatch_stack()
 
 
 def _in_plain_torch(x: torch.Tensor, mean: PerChannel, std: PerChannel) -> torch.Tensor:
@@ -100,7 +90,7 @@ class _Normalize(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        if torch.is_grad_enabled() or not _owns_its_memory(gradient) or gradient.stride() != ctx.strides:
+        if torch.is_grad_enabled() or not owns_its_memory(gradient) or gradient.stride() != ctx.strides:
             return _backward(ctx, gradient)
         ctx.fill(gradient.resolve_neg(), result := torch.empty_like(gradient))
         return result, None, None

@@ -1,0 +1,1 @@
+"""Writing vector kernels in Python, as LLVM IR, and running them."""

@@ -19,17 +19,26 @@ NETWORKS = ["resnet18:224", "vgg16:112", "resnet50:224", "inception_v3:299", "ef
 CONTENDERS = ["oxteam", "plain", "compile"]
 
 
-def serve(contender, network, batch_size):
+def build(name):
+    if "/" in name:
+        import transformers
+
+        return transformers.AutoModelForImageClassification.from_pretrained(name, num_labels=9)
+    import torchvision
+
+    options = {"aux_logits": False, "init_weights": False} if name in ("inception_v3", "googlenet") else {}
+    return torchvision.models.get_model(name, num_classes=9, **options)
+
+
+def serve(contender, network, batch_size, frozen):
     """For each number of threads that is read, takes a step and prints its seconds and its peak memory."""
     import torch
-    import torchvision
 
     from oxteam import ops
 
     name, side = network.split(":")
     torch.manual_seed(0)
-    options = {"aux_logits": False, "init_weights": False} if name in ("inception_v3", "googlenet") else {}
-    model = torchvision.models.get_model(name, num_classes=9, **options).to(memory_format=torch.channels_last)
+    model = build(name).to(memory_format=torch.channels_last).train(not frozen).requires_grad_(not frozen)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
     images = torch.randn(batch_size, 3, int(side), int(side)).contiguous(memory_format=torch.channels_last)
     labels = torch.randint(9, (batch_size,))
@@ -42,8 +51,10 @@ def serve(contender, network, batch_size):
         Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
         started = time.perf_counter()
         optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(model(images), labels).backward()
-        optimizer.step()
+        output = model(images)
+        if not frozen:
+            torch.nn.functional.cross_entropy(getattr(output, "logits", output), labels).backward()
+            optimizer.step()
         seconds = time.perf_counter() - started
         print(seconds, int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024, flush=True)
 
@@ -61,7 +72,8 @@ def compare(network, args):
             "text": True,
             "env": os.environ | malloc.ENVIRONMENT,
         }
-        command = [sys.executable, __file__, network, "--batch-size", str(args.batch_size), "--serve"]
+        command = [sys.executable, __file__, network, "--batch-size", str(args.batch_size)]
+        command += [*["--frozen"] * args.frozen, "--serve"]
         processes = [stack.enter_context(subprocess.Popen([*command, name], **pipes)) for name in args.contenders]
         for threads in args.threads:
             rounds = [[step(process, threads) for process in processes] for _ in range(1 + args.rounds)][1:]
@@ -79,17 +91,16 @@ def compare(network, args):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "networks", nargs="*", default=NETWORKS, help="torchvision's name, a colon, and the images' side"
-    )
+    parser.add_argument("networks", nargs="*", default=NETWORKS, help="a torchvision or Hugging Face name:pixels")
     parser.add_argument("--contenders", nargs="+", default=CONTENDERS, choices=CONTENDERS)
     parser.add_argument("--threads", nargs="+", type=int, default=[2, 1])
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--frozen", action="store_true", help="forward passes only")
     parser.add_argument("--serve", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.serve:
-        return serve(args.serve, args.networks[0], args.batch_size)
+        return serve(args.serve, args.networks[0], args.batch_size, args.frozen)
     print(f"| images/s | threads | {' | '.join(args.contenders)} | to the faster peer | memory, GB |")
     print("|---" * (4 + len(args.contenders)) + "|")
     for network in args.networks:

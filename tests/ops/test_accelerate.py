@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from oxteam import ops
+from oxteam.ops.cnn import support
 from oxteam.ops.cnn.mode import CpuKernels
 
 pytestmark = [needs_kernels, pytest.mark.usefixtures("every_size")]
@@ -104,6 +105,14 @@ def test_max_pooling_is_torchs_with_ties_and_nan(shape, size, stride, padding, d
     torch.testing.assert_close(ours, torchs, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("shape", [(600, 70), (5, 131, 33)])
+def test_a_linear_layer_agrees_with_float64(shape, monkeypatch):
+    monkeypatch.setattr(support, "blas_is_slower", lambda: True)
+    torch.manual_seed(0)
+    layer, x = nn.Linear(shape[-1], 45), torch.randn(shape).transpose(0, -2)
+    assert type(check(layer, x).grad_fn.next_functions[0][0].next_functions[0][0]).__name__ == "_ConvolutionBackward"
+
+
 def viewed(net, x):
     return plain(net, x).view(len(x), -1)
 
@@ -116,6 +125,11 @@ def written_through_a_view(net, x):
     y = net.first(x)
     y.flatten(1)[:, :50] = 0
     return y
+
+
+def written_to_a_copy(net, x):
+    y = net.first(x)
+    return y.permute(0, 2, 3, 1).contiguous().mul_(2).sum() + y.permute(0, 2, 3, 1).flatten(1).mul_(3).sum() * y
 
 
 def used_before_its_activation(net, x):
@@ -147,6 +161,7 @@ def checkpointed(net, x, reentrant):
         viewed,
         viewed_in_part,
         written_through_a_view,
+        written_to_a_copy,
         used_before_its_activation,
         hooked_before_its_activation,
         residual,

@@ -114,8 +114,8 @@ def _torch_gradients(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, .
     with torch.enable_grad():
         # Views, so that a weight that an earlier layer shares gets only this layer's part.
         x, weight, bias = inputs = [each.view_as(each) for each in inputs]
-        running = (None, None) if ctx.training else (table[0], table[3] ** -2 - ctx.eps)
-        y = _IN_PLACE[ctx.activation](F.batch_norm(x, *running, weight, bias, ctx.training, 0.0, ctx.eps))
+        mean, variance = (None, None) if ctx.training else (table[0], table[3] ** -2 - ctx.eps)
+        y = _IN_PLACE[ctx.activation](F.batch_norm(x, mean, variance, weight, bias, ctx.training, 0.0, ctx.eps))
     wanted = [each for each, is_needed in zip(inputs, needed, strict=True) if is_needed]
     found = iter(torch.autograd.grad(y, wanted, dy, create_graph=differentiable))
     return tuple(next(found) if is_needed else None for is_needed in needed)

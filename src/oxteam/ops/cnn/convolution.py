@@ -16,6 +16,7 @@ from oxteam.ops.cnn.winograd import Tiling
 FEWEST_MULTIPLICATIONS = 4_000_000  # below this, calling a kernel from Python costs more than it saves
 _FEWEST_CHANNELS = 12  # along a vector; torch has kernels that suit fewer
 _FEWEST_PIXELS = 24  # or packing the filters costs more than using them
+_FEWEST_ROWS = 512  # of a linear layer's input, from which ours overtakes BLAS
 
 # What Winograd's transforms cost for one point of one channel, and of one filter, in multiplications.
 _TILE_TRANSFORM, _FILTER_TRANSFORM = 10, 16
@@ -53,6 +54,17 @@ def try_conv2d(
         return None
     # Converted out here, so that the backward pass need not do so again.
     return _Convolution.apply(channels_last(input), weight, bias, window)  # type: ignore[no-any-return]
+
+
+def try_linear(input: Any, weight: Any, bias: Any = None) -> torch.Tensor | None:
+    """`F.linear`, as a 1 x 1 convolution. None where torch's own should run."""
+    if not support.blas_is_slower() or not support.accepts(input, weight, bias) or weight.ndim != 2:
+        return None
+    if input.shape[-1:] != weight.shape[1:] or input.shape[:-1].numel() < _FEWEST_ROWS or not weight.numel():
+        return None
+    pixels = input.reshape(1, -1, 1, input.shape[-1]).permute(0, 3, 1, 2)
+    y = try_conv2d(pixels, weight[:, :, None, None], bias)
+    return None if y is None else y.permute(0, 2, 3, 1).view(*input.shape[:-1], len(weight))
 
 
 def asks_for_channels_last(x: torch.Tensor, weight: torch.Tensor) -> bool:

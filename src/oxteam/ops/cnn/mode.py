@@ -12,25 +12,36 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from oxteam.ops.cnn import support
 from oxteam.ops.cnn.batch_norm import Normalized, try_batch_norm
 from oxteam.ops.cnn.batch_norm_kernels import Activation
-from oxteam.ops.cnn.convolution import asks_for_channels_last, try_conv2d
+from oxteam.ops.cnn.convolution import asks_for_channels_last, try_conv2d, try_linear
 from oxteam.ops.cnn.pooling import try_max_pool2d
 
-_VIEWS = {torch.Tensor.view: torch.Tensor.reshape, torch.Tensor.view_as: torch.Tensor.reshape_as}
+_WIDEST_FILTER = 11  # a wider one is a transformer's patch embedding
+_LARGE_MATRIX = 2**15
+_VIEWS: dict[Any, Any] = {torch.Tensor.view: torch.Tensor.reshape, torch.Tensor.view_as: torch.Tensor.reshape_as}
+_COPIES = {*_VIEWS.values(), torch.reshape, torch.flatten, torch.Tensor.flatten, torch.Tensor.contiguous}  # if need be
 # What these share with their input, or which random number goes where, depends on its order in memory.
 _LAYOUT_DEPENDENT = {
     *_VIEWS,
-    *_VIEWS.values(),
-    *(torch.reshape, torch.flatten, torch.Tensor.flatten, torch.as_strided, torch.Tensor.as_strided),
-    *(torch.rand_like, torch.randn_like, F.dropout),
+    *_COPIES,
+    torch.as_strided,
+    torch.Tensor.as_strided,
+    torch.rand_like,
+    torch.randn_like,
+    F.dropout,
 }
 
 
-def has_convolutions(model: nn.Module) -> bool:
-    """Any but a transformer's patch embedding, for whose sake torch's fused attention would be switched off."""
-    weights = (each for each in model.parameters() if not nn.parameter.is_lazy(each))
-    return any(each.ndim == 4 and each.is_cpu and max(each.shape[2:]) <= 11 for each in weights)
+def may_gain(model: nn.Module) -> bool:
+    """Others are spared the mode, which slows every call a little, and switches off torch's own fused attention."""
+    weights = [each for each in model.parameters() if each.is_cpu and not nn.parameter.is_lazy(each)]
+    if any(each.ndim == 4 and max(each.shape[2:]) <= _WIDEST_FILTER for each in weights):
+        return True
+    has_attention = any(isinstance(module, nn.MultiheadAttention) for module in model.modules())
+    is_large = any(each.ndim == 2 and each.numel() >= _LARGE_MATRIX for each in weights)
+    return is_large and not has_attention and support.blas_is_slower()
 
 
 def _is_channels_last(x: Any) -> bool:
@@ -66,6 +77,9 @@ class CpuKernels(TorchFunctionMode):
             if (y := try_conv2d(*args, **kwargs)) is not None:
                 self._reordered |= not y.is_contiguous() and not asks_for_channels_last(*args[:2])
                 return y
+        elif func is F.linear:
+            if (y := try_linear(*args, **kwargs)) is not None:
+                return y
         elif func is F.batch_norm:
             if result := try_batch_norm(*args, **kwargs):
                 self._normalized = result if result.y.requires_grad else None
@@ -95,12 +109,17 @@ def _in_place_activation(func: Callable[..., Any], kwargs: dict[str, Any]) -> Ac
 
 
 def _in_default_order(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if func is not F.dropout or (kwargs.get("training") and kwargs.get("p")):
-        _restore_order(args[0])
+    x = args[0]
+    if func is F.dropout and not (kwargs.get("training") and kwargs.get("p")):
+        return func(*args, **kwargs)
+    if func in _COPIES and _is_channels_last(x._base) and x.is_contiguous():
+        return func(x.clone(), *args[1:], **kwargs)  # permuted, so that in the default order it would be copied
+    if "memory_format" not in kwargs:
+        _restore_order(x)
     try:
         return func(*args, **kwargs)
     except RuntimeError:
-        if func not in _VIEWS or args[0].is_contiguous():
+        if func not in _VIEWS or x.is_contiguous():
             raise
         return _VIEWS[func](*args, **kwargs)  # a part of a reordered tensor
 

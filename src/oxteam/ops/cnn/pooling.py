@@ -47,7 +47,7 @@ def try_max_pool2d(
 class _MaxPool(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, window: Window) -> torch.Tensor:
-        y = Images.of(empty_images(*x.shape[:2], *window.slid_over(*x.shape[2:])))
+        y = Images.of(empty_images(len(x), x.shape[1], *window.slid_over(*x.shape[2:])))
         winners = empty(*y[1:], dtype=torch.int8)
         _pool.run(torch.get_num_threads(), x=Images.of(x), window=window, y=y, winners=winners)
         ctx.save_for_backward(winners)

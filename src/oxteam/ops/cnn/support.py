@@ -42,6 +42,12 @@ def accepts_gradient(gradient: torch.Tensor) -> bool:
     return not torch.is_grad_enabled() and not is_being_transformed() and _is_plain(gradient)
 
 
+@cache
+def blas_is_slower() -> bool:
+    """Intel's MKL, which torch has on x86, runs well below the peak of AMD's processors with AVX-512."""
+    return jit.processor()[0].startswith("znver") and jit.vector_bytes() == 64 and torch.backends.mkl.is_available()
+
+
 def pair(size: Any) -> tuple[int, int] | None:
     """A size as torch takes it, for rows and for columns."""
     sizes = size if isinstance(size, tuple | list) else (size,)

@@ -20,7 +20,7 @@ from oxteam.ops.cnn.partition import Job, Partition, multiples, partition
 
 # Floats that a thread may hold of the transformed filters, and of a chunk's transformed tiles.
 _FILTER_BUDGET, _TILE_BUDGET = 2_400_000, 110_000
-_FEWEST_TILES = 48  # in a chunk, or fetching the filters takes longer than multiplying by them
+_FEWEST_TILES = 30  # in a chunk, or fetching the filters takes longer than multiplying by them
 _GRADIENT_TILES = 64
 _LONGEST_SUM = 2**16  # tiles, after which rounding errors would show
 

@@ -21,9 +21,10 @@ from oxteam.train.core.batchnorm_sync import has_batch_norm
 from oxteam.train.core.precision import parse_precision
 from oxteam.train.core.spec import TRAINING, TrainSpec
 from oxteam.train.core.sync_config import SyncConfig
+from oxteam.train.driver.in_process import in_process_team
 from oxteam.train.driver.loop import VALIDATION, Driver
 from oxteam.train.driver.replica_group import ReplicaGroup
-from oxteam.train.driver.scaling import team_or_this_machine
+from oxteam.train.driver.scaling import suits_this_process, team_or_this_machine
 from oxteam.train.driver.state import TrainState
 from oxteam.train.result import Result
 
@@ -114,6 +115,8 @@ def fit(
         if out is not None:
             stack.enter_context(run_folder.locked(Path(out)))
             checkpointer = _open_run(Path(out), state, resume, display)
+        if team is None and suits_this_process(spec, batches, state.last_step - state.step):
+            team, spec.loaders = stack.enter_context(in_process_team()), 0
         replicas = stack.enter_context(
             ReplicaGroup(stack.enter_context(team_or_this_machine(team)), spec, display.note)
         )

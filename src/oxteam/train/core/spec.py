@@ -1,5 +1,6 @@
 """What trainers are given at the start, and the state that they hand back."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from oxteam.ops.cnn import support
 from oxteam.train.core.precision import FULL
 from oxteam.train.core.sync_config import SyncConfig
 
@@ -30,8 +32,11 @@ class TorchSettings:
     cudnn_tf32: bool = field(default_factory=_convolutions_use_tf32)
     cudnn_benchmark: bool = field(default_factory=lambda: torch.backends.cudnn.benchmark)
     cudnn_deterministic: bool = field(default_factory=lambda: torch.backends.cudnn.deterministic)
+    cpu_kernels: bool = field(default_factory=support.are_switched_on)
 
     def apply(self) -> None:
+        if not self.cpu_kernels:
+            os.environ[support.SWITCH] = "0"
         torch.set_default_dtype(self.default_dtype)
         torch.set_float32_matmul_precision(self.matmul_precision)
         torch.backends.cudnn.allow_tf32 = self.cudnn_tf32

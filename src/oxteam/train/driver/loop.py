@@ -18,10 +18,9 @@ from oxteam.train.core.spec import TRAINING
 from oxteam.train.driver import evaluation
 from oxteam.train.driver.interrupts import deferred_interrupt
 from oxteam.train.driver.replica_group import ReplicaGroup
-from oxteam.train.driver.scaling import start_scaling
+from oxteam.train.driver.scaling import size_of_run, start_scaling
 from oxteam.train.driver.state import TrainState
 from oxteam.train.driver.step import Committed, Stepper
-from oxteam.train.planner.local_sizing import RunSize
 
 VALIDATION = "validation"
 
@@ -75,9 +74,7 @@ class Driver:
 
     def _scale(self) -> None:
         batches, replicas = self._batches, self._replicas
-        micro_batches, steps = batches.micro_batches(1), self._state.last_step - self._state.step
-        batch_size = sum(len(micro_batch.rows) for micro_batch in micro_batches)
-        run_size = RunSize(batch_size, batches.slice_size, steps, replicas.spec.gradient_bytes())
+        run_size = size_of_run(replicas.spec, batches, self._state.last_step - self._state.step)
         self._scaling = start_scaling(replicas, TRAINING, batches.trial_micro_batch(), run_size)
         self._result.precision = replicas.spec.precision
         if replicas.spec.precision != precision.FULL:

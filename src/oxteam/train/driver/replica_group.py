@@ -21,6 +21,7 @@ from oxteam.train.core import data, precision
 from oxteam.train.core.batches import MicroBatch, generators_kept
 from oxteam.train.core.serialization import Packed, TooLarge, cut_at_tensors, pack
 from oxteam.train.core.spec import TRAINING, TrainSpec
+from oxteam.train.driver.in_process import InProcessCluster, InProcessPool
 from oxteam.train.driver.watchdog import Watchdog
 from oxteam.train.planner.load_balance import Throughput
 
@@ -61,7 +62,8 @@ class ReplicaGroup:
         imports = [*TRAINER_IMPORTS, *(name for name in ("torchvision", "timm") if name in sys.modules)]
         self._held = ExitStack()
         self._held.enter_context(self.team.cluster.leasing(notify))
-        self.pool = ExecutorPool(self.team.cluster, _ENTRY, imports, notify)
+        in_process = isinstance(self.team.cluster, InProcessCluster)
+        self.pool = InProcessPool(notify) if in_process else ExecutorPool(self.team.cluster, _ENTRY, imports, notify)
         self.pool.services |= {"batch": self._load_for_worker, "training_data": self._training_data}
         self._manifests: tuple[Manifest, dict[str, Manifest]] | None = None
 

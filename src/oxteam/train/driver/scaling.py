@@ -1,7 +1,7 @@
 """Which workers take part in a run: decided before it starts, and again between its steps."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from time import monotonic
 
@@ -9,7 +9,9 @@ from oxteam.errors import NoWorkerLeft, UserError, count
 from oxteam.team.system import resources
 from oxteam.team.team import Team
 from oxteam.train import protocol as m
-from oxteam.train.core.batches import MicroBatch
+from oxteam.train.core.batches import Batches, MicroBatch
+from oxteam.train.core.spec import TRAINING, TrainSpec
+from oxteam.train.driver.in_process import in_process_team
 from oxteam.train.driver.profiling import Profiler
 from oxteam.train.driver.replica_group import ReplicaGroup
 from oxteam.train.planner import cost_model, local_sizing
@@ -21,6 +23,7 @@ _REVIEW_SECONDS = 0.5
 _WORTH_A_CHANGE = 1.05  # catching up costs time, and measurements wander
 _REVIEWS_TO_AGREE = 3
 _WORTH_SUGGESTING = 1.1
+_TRIALS, _LONGEST_TRIAL_SECONDS = 3, 2.0  # the first may be slow, as it loads the kernels
 
 
 @contextmanager
@@ -32,6 +35,29 @@ def team_or_this_machine(team: Team | None) -> Iterator[Team]:
         yield team
     else:
         raise UserError(f"team must be an oxteam.Team, such as Team.local(2), not {team!r}.")
+
+
+def suits_this_process(spec: TrainSpec, batches: Batches, steps: int) -> bool:
+    """Whether a run with no team is too small to repay starting workers, by a trial of one micro-batch."""
+    weights = sum(parameter.nbytes for parameter in spec.model.parameters())
+    if spec.loaders or spec.sync_config.transport != "tls" or weights > local_sizing.SMALL_MODEL_BYTES:
+        return False
+    trial, sample, run_size = replace(spec, loaders=0), batches.trial_micro_batch(), size_of_run(spec, batches, steps)
+    # A mistake in the model is left for the workers to report, as it may not be one on their device.
+    with suppress(UserError), in_process_team() as team, ReplicaGroup(team, trial, lambda _: None) as replicas:
+        start_scaling(replicas, TRAINING, sample, run_size)
+        for _ in range(_TRIALS):
+            seconds = replicas.ask(m.MeasureSpeed(TRAINING, sample), m.Timing).seconds
+            if local_sizing.needs_no_workers(seconds, run_size):
+                return True
+            if seconds > _LONGEST_TRIAL_SECONDS:
+                break
+    return False
+
+
+def size_of_run(spec: TrainSpec, batches: Batches, steps: int) -> local_sizing.RunSize:
+    batch_size = sum(len(micro_batch.rows) for micro_batch in batches.micro_batches(1))
+    return local_sizing.RunSize(batch_size, batches.slice_size, steps, spec.gradient_bytes())
 
 
 def start_scaling(

@@ -10,6 +10,10 @@ _EXCHANGE_SECONDS_PER_BYTE = 2.5e-9
 _STEP_SECONDS_PER_PROCESS = 2e-3
 _START_SECONDS_PER_PROCESS = 1.0
 
+SMALL_MODEL_BYTES = 8_000_000  # of weights; no larger model is tried in the driver's own process
+_SHORT_STEP_SECONDS = 0.01  # the messages of a step on two workers take half as long
+_SHORT_RUN_SECONDS = 5.0  # as long as a team takes to start
+
 
 @dataclass(frozen=True)
 class Footprint:
@@ -50,6 +54,11 @@ def fastest_count(seconds_per_slice: Mapping[int, float], run_size: RunSize) -> 
         return run_size.steps * step + processes * _START_SECONDS_PER_PROCESS
 
     return min(seconds_per_slice, key=seconds)
+
+
+def needs_no_workers(seconds_per_slice: float, run_size: RunSize) -> bool:
+    step = seconds_per_slice * run_size.slices_per_step
+    return step <= _SHORT_STEP_SECONDS or step * run_size.steps <= _SHORT_RUN_SECONDS
 
 
 def check_fit(footprint: Footprint, slice_size: int, workers: int, memory: int, device: str) -> None:

@@ -55,7 +55,7 @@ class Trainer:
         tell = self._tell_of_streaming if context.fetcher else None
         self._loader = Prefetcher(BatchLoader(spec, partial(context.ask, "batch"), tell), spec, context, device)
         self._replica = (Replica if spec.optimizer is None else LearningReplica)(spec, device, self._loader.batch)
-        if spec.optimizer is not None:
+        if spec.optimizer is not None and self._network:  # it has none in the driver's own process
             self._allreduce = self._make_allreduce(spec, device)
         context.intercept = self._intercept
         gpus = torch.cuda.device_count() if device.type == "cuda" else 0
@@ -151,18 +151,18 @@ class Trainer:
         return self._allreduce is not None and self._allreduce.receive(message)
 
     def _compute(self, order: m.Compute) -> None:
-        assert self._allreduce is not None
         self._order = order
         self._end_handover()
-        gradients, on_network = self._learner.gradients, self._network.loop.call
-        on_network(self._allreduce.begin, order.round)
+        gradients = self._learner.gradients
+        if self._allreduce:
+            self._network.loop.call(self._allreduce.begin, order.round)
         alone = len(order.round.members) == 1
         waiting = [micro_batch for micro_batch in order.micro_batches if micro_batch.index not in self._done]
         if order.local_steps:
             self._local_steps = self._local_steps or LocalSteps(self._learner)
             self._done |= self._local_steps.take(order.local_steps, waiting)
             waiting = []
-        send = partial(gradients.send_when_whole, partial(on_network, self._allreduce.contribute))
+        send = partial(gradients.send_when_whole, self._contribute)
         why_not_fused = self._learner.why_not_fused
         results = self._learner.compute(waiting, order.batch_size, (lambda: None) if alone else send)
         if not alone:
@@ -178,13 +178,18 @@ class Trainer:
         if alone:
             self._report(order.round.number, None)
 
+    def _contribute(self, bucket: int) -> None:
+        assert self._allreduce is not None
+        self._network.loop.call(self._allreduce.contribute, bucket)
+
     def _report(self, number: int, failure: str | None) -> None:
         if self._order is None or self._order.round.number != number:
             return
         gradients = self._learner.gradients
         if gradients.sent_too_soon and len(self._order.round.members) > 1:
             failure = "a gradient grew after it was sent"
-        sent, self._bytes_reported = self._network.bytes_sent - self._bytes_reported, self._network.bytes_sent
+        so_far = self._network.bytes_sent if self._network else 0
+        sent, self._bytes_reported = so_far - self._bytes_reported, so_far
         buffers = self._learner.buffers.current() if self._local_steps else None
         overhead = (
             self._local_steps.update_seconds / len(self._order.local_steps) if self._local_steps else self._overhead
@@ -203,9 +208,10 @@ class Trainer:
         )
 
     def _commit(self, commit: m.Commit) -> None:
-        assert self._order is not None and self._allreduce is not None
+        assert self._order is not None
         started = perf_counter()
         if exchanged := len(self._order.round.members) > 1:
+            assert self._allreduce is not None
             self._network.loop.call(self._allreduce.commit)
         (self._local_steps or self._learner).commit(commit, exchanged)
         self._loader.review()

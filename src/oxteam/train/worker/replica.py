@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
+from oxteam.ops.cnn import support
+from oxteam.ops.cnn.mode import CpuKernels, may_gain
 from oxteam.train.core import precision
 from oxteam.train.core.batches import MicroBatch, derive_seed, seed_generators
 from oxteam.train.core.host_copy import fence, upload
@@ -30,6 +32,7 @@ class Replica:
         for module in (spec.model, spec.loss, spec.step):
             if isinstance(module, nn.Module):
                 module.to(device)
+        self._uses_kernels = may_gain(spec.model) and support.are_usable()
 
     def infer(self, dataset: str, micro_batch: MicroBatch, keep_outputs: bool) -> MicroBatchResult:
         started = perf_counter()
@@ -70,6 +73,11 @@ class Replica:
 
     def forward(self, micro_batch: MicroBatch, batch: Any) -> loss.ForwardResult:
         self._seed(micro_batch)
+        if self._uses_kernels and self.spec.precision == precision.FULL:
+            with CpuKernels() as kernels:
+                outcome = loss.evaluate(self.spec, batch, len(micro_batch.rows))
+            kernels.restore_order(outcome.output)
+            return outcome
         with precision.autocast(self.device, self.spec.precision):
             return loss.evaluate(self.spec, batch, len(micro_batch.rows))
 

@@ -20,11 +20,12 @@ def measure(contender):
 
     model = torch.nn.Sequential(torch.nn.Linear(64, 128), torch.nn.ReLU(), torch.nn.Linear(128, 10))
     data = torch.utils.data.TensorDataset(torch.randn(STEPS * BATCH, 64), torch.randint(10, (STEPS * BATCH,)))
+    optimizer = torch.optim.AdamW(model.parameters())
     ends, started = [], time.perf_counter()
-    optimizer = torch.optim.AdamW(model.parameters())  # inside the time: torch's first optimizer imports much
-    if contender == "oxteam":
+    if contender.startswith("oxteam"):
+        options = {"batch_size": BATCH, **({"slice_size": BATCH} if "one slice" in contender else {})}
         note_time = [lambda _: ends.append(time.perf_counter())]
-        oxteam.fit(model, data, loss=F.cross_entropy, optimizer=optimizer, batch_size=BATCH, callbacks=note_time)
+        oxteam.fit(model, data, loss=F.cross_entropy, optimizer=optimizer, callbacks=note_time, **options)
     else:
         for inputs, labels in torch.utils.data.DataLoader(data, BATCH, shuffle=True):
             optimizer.zero_grad()
@@ -41,7 +42,7 @@ def main():
     args = parser.parse_args()
     if args.measure:
         return measure(args.measure)
-    figures = {"oxteam": [], "plain loop": []}
+    figures = {"oxteam": [], "oxteam, one slice a step": [], "plain loop": []}
     for _ in range(args.rounds):
         for name, found in figures.items():
             done = subprocess.run([sys.executable, __file__, "--measure", name], capture_output=True, check=True)

@@ -12,7 +12,7 @@ if [ ! -d "$folder/site" ]; then
     -c conda-forge python=3.11 libstdcxx
   pip=(.venv/bin/pip install -q --target "$folder/site" --only-binary=:all: --python-version 3.11)
   pip+=(--platform manylinux_2_28_aarch64 --platform manylinux_2_27_aarch64 --platform manylinux2014_aarch64)
-  "${pip[@]}" numba pillow platformdirs pytest pytest-timeout hypothesis filelock fsspec jinja2 networkx sympy typing-extensions
+  "${pip[@]}" numba pillow platformdirs safetensors pytest pytest-timeout hypothesis filelock fsspec jinja2 networkx sympy typing-extensions
   "${pip[@]}" --no-deps torch==2.10.0  # the oldest that the kernels run on, and one that needs no CUDA libraries on Arm
 fi
 

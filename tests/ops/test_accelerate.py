@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from oxteam import ops
-from oxteam.ops.cnn import support
+from oxteam.ops.cnn import convolution, support
 from oxteam.ops.cnn.mode import CpuKernels
 
 pytestmark = [needs_kernels, pytest.mark.usefixtures("every_size")]
@@ -105,12 +105,14 @@ def test_max_pooling_is_torchs_with_ties_and_nan(shape, size, stride, padding, d
     torch.testing.assert_close(ours, torchs, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("shape", [(600, 70), (5, 131, 33)])
+@pytest.mark.parametrize("shape", [(600, 70), (5, 131, 33), (3, 7, 50)])
 def test_a_linear_layer_agrees_with_float64(shape, monkeypatch):
     monkeypatch.setattr(support, "blas_is_slower", lambda: True)
+    monkeypatch.setattr(convolution, "_LARGE_WEIGHT", 1)
     torch.manual_seed(0)
     layer, x = nn.Linear(shape[-1], 45), torch.randn(shape).transpose(0, -2)
-    assert type(check(layer, x).grad_fn.next_functions[0][0].next_functions[0][0]).__name__ == "_ConvolutionBackward"
+    assert convolution.try_linear(x, layer.weight, layer.bias) is not None
+    assert check(layer, x).is_contiguous()
 
 
 def viewed(net, x):

@@ -16,7 +16,8 @@ from oxteam.ops.cnn.winograd import Tiling
 FEWEST_MULTIPLICATIONS = 4_000_000  # below this, calling a kernel from Python costs more than it saves
 _FEWEST_CHANNELS = 12  # along a vector; torch has kernels that suit fewer
 _FEWEST_PIXELS = 24  # or packing the filters costs more than using them
-_FEWEST_ROWS = 512  # of a linear layer's input, from which ours overtakes BLAS
+# A linear layer beats BLAS with many rows of input, or with few rows and weights that do not fit in the cache.
+_MANY_ROWS, _FEW_ROWS, _LARGE_WEIGHT = 512, 64, 2**23
 
 # What Winograd's transforms cost for one point of one channel, and of one filter, in multiplications.
 _TILE_TRANSFORM, _FILTER_TRANSFORM = 10, 16
@@ -60,11 +61,28 @@ def try_linear(input: Any, weight: Any, bias: Any = None) -> torch.Tensor | None
     """`F.linear`, as a 1 x 1 convolution. None where torch's own should run."""
     if not support.blas_is_slower() or not support.accepts(input, weight, bias) or weight.ndim != 2:
         return None
-    if input.shape[-1:] != weight.shape[1:] or input.shape[:-1].numel() < _FEWEST_ROWS or not weight.numel():
+    if (
+        input.shape[-1:] != weight.shape[1:]
+        or not weight.numel()
+        or (bias is not None and bias.shape != weight.shape[:1])
+    ):
         return None
-    pixels = input.reshape(1, -1, 1, input.shape[-1]).permute(0, 3, 1, 2)
-    y = try_conv2d(pixels, weight[:, :, None, None], bias)
-    return None if y is None else y.permute(0, 2, 3, 1).view(*input.shape[:-1], len(weight))
+    rows = input.shape[:-1].numel()
+    if rows >= _MANY_ROWS:
+        y = _try_product(input.reshape(rows, -1), weight, bias)
+    elif 0 < rows <= _FEW_ROWS and weight.numel() >= _LARGE_WEIGHT and weight.is_contiguous():
+        # The right factor is copied before use, so that had better be the small one.
+        if (y := _try_product(weight, input.reshape(rows, -1), None)) is not None:
+            y = (y.T if bias is None else y.T + bias).contiguous()
+    else:
+        return None
+    return None if y is None else y.view(*input.shape[:-1], len(weight))
+
+
+def _try_product(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor | None:
+    """`left @ right.T + bias`"""
+    y = try_conv2d(left[None, :, None].permute(0, 3, 1, 2), right[:, :, None, None], bias)
+    return None if y is None else y.permute(0, 2, 3, 1).view(len(left), len(right))
 
 
 def asks_for_channels_last(x: torch.Tensor, weight: torch.Tensor) -> bool:

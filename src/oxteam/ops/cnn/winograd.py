@@ -18,10 +18,9 @@ from oxteam.ops.cnn.matmul import Left, Product, Right, Rows, Span
 from oxteam.ops.cnn.operands import Buffer, Filters, Images, Window, ceil_div, empty, zeros
 from oxteam.ops.cnn.partition import Job, Partition, multiples, partition
 
-# Floats that a thread may hold of the transformed filters, and of a chunk's transformed tiles.
-_FILTER_BUDGET, _TILE_BUDGET = 2_400_000, 110_000
-_FEWEST_TILES = 30  # in a chunk, or fetching the filters takes longer than multiplying by them
-_GRADIENT_TILES = 64
+_FILTER_BUDGET = 2_400_000  # floats of transformed filters that a thread may hold
+# In a chunk. With fewer, fetching the filters or their gradients takes longer than multiplying.
+_TILES, _GRADIENT_TILES = 66, 128
 _LONGEST_SUM = 2**16  # tiles, after which rounding errors would show
 
 
@@ -53,8 +52,7 @@ class Tiling(NamedTuple):
 def convolve(tiling: Tiling, x: Images, filters: Filters, bias: Any, window: Window, y: Images) -> None:
     threads, panel, tiles = torch.get_num_threads(), matmul.panel_width(lanes()), tiling.tiles_in(y)
     widths = multiples(panel, _FILTER_BUDGET // (tiling.points * x.channels), y.channels)
-    most_tiles = max(_FEWEST_TILES, _TILE_BUDGET // (tiling.points * max(x.channels, widths[-1])))
-    parts = partition(y.channels, widths, tiles, multiples(matmul.ROWS, most_tiles, tiles), threads)
+    parts = partition(y.channels, widths, tiles, multiples(matmul.ROWS, _TILES, tiles), threads)
     _convolve.run(
         threads,
         tiling,

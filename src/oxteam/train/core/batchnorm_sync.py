@@ -84,6 +84,7 @@ class BufferTracker:
             _allow_single_samples(layer)
         statistics = {id(buffer) for layer in self._layers for buffer in layer.buffers(recurse=False)}
         self._other_names = [name for name, buffer in model.named_buffers() if id(buffer) not in statistics]
+        self.is_empty = not self._layers and not self._other_names
         self.rebase()
 
     def rebase(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
-from torch.utils.data import default_collate
+from torch.utils.data import TensorDataset, default_collate
 
 from oxteam.errors import UserError, is_out_of_memory, some
 from oxteam.train.core.batches import MicroBatch, seed_generators
@@ -23,6 +23,9 @@ def load_batch(source: Any, collate: Callable[..., Any] | None, dataset: str, mi
     seed_generators(micro_batch.seed)
     where = f"rows {some(micro_batch.rows)}"
     try:
+        if collate is None and type(source) is TensorDataset and all(map(_is_dense, source.tensors)):
+            rows = torch.tensor(micro_batch.rows, device="cpu")  # the same batch, without a call for each row
+            return [tensor[rows].contiguous() for tensor in source.tensors]
         if getattr(source, "__getitems__", None):
             samples = source.__getitems__(list(micro_batch.rows))
         else:
@@ -36,6 +39,10 @@ def load_batch(source: Any, collate: Callable[..., Any] | None, dataset: str, mi
         if isinstance(error, UserError) or is_out_of_memory(error):
             raise
         raise UserError(f"The {dataset} dataset failed on {where}: {type(error).__name__}: {error}") from error
+
+
+def _is_dense(tensor: Any) -> bool:
+    return type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_nested
 
 
 def prefetch(dataset: Any, rows: Sequence[int]) -> None:

@@ -49,6 +49,8 @@ def share_out(
 
     While micro-batches last, every worker gets one: that is also how its speed stays known.
     """
+    if len(throughputs) == 1 and not held:
+        return {name: sorted(micro_batches, key=lambda each: -each.cost) for name in throughputs}
     known = [each.seconds_per_sample for each in throughputs.values() if each.seconds_per_sample is not None]
     assumed = 0.99 * min(known, default=1.0)  # an unmeasured worker gets tried
     speed = {name: throughput.seconds_per_sample or assumed for name, throughput in throughputs.items()}

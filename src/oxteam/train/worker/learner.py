@@ -185,7 +185,7 @@ class LearningReplica(Replica):
             with self.gradients.counted_only_if(_has_gradient(outcomes[0])) as counted:
                 if counted:
                     self._scaler.scale(sum(terms[1:], terms[0])).backward()
-        if keep_buffers:
+        if keep_buffers or self.buffers.is_empty:
             return None
         snapshot = early
         if snapshot is None or self.buffers.version() != version:  # activation checkpointing runs layers again

@@ -18,7 +18,10 @@ from oxteam.train.core.host_copy import download
 from oxteam.train.core.spec import TrainSpec
 
 _TARGET_KEYS = ("target", "targets", "label", "labels", "y")
-_WEIGHTED_LOSSES = {loss: inspect.signature(loss) for loss in (F.cross_entropy, F.nll_loss)}
+_WEIGHTED_LOSSES = {
+    loss: {name: each.default for name, each in inspect.signature(loss).parameters.items()}
+    for loss in (F.cross_entropy, F.nll_loss)
+}
 _PLAIN_LOSSES = {
     F.mse_loss,
     F.l1_loss,
@@ -154,9 +157,8 @@ class _Denominators(TorchFunctionMode):
         if func not in _WEIGHTED_LOSSES:
             self.has_plain_term |= func in _PLAIN_LOSSES
             return func(*args, **(kwargs or {}))
-        bound = _WEIGHTED_LOSSES[func].bind(*args, **(kwargs or {}))
-        bound.apply_defaults()
-        given = bound.arguments
+        defaults = _WEIGHTED_LOSSES[func]
+        given = defaults | dict(zip(defaults, args, strict=False)) | (kwargs or {})
         if given["weight"] is not None:  # a closure's tensor stays on the CPU when the model moves
             given["weight"] = given["weight"].to(given["input"].device, non_blocking=given["input"].is_cuda)
         if given["reduction"] == "sum":

@@ -17,6 +17,7 @@ from oxteam.team.system import malloc
 
 NETWORKS = ["resnet18:224", "vgg16:112", "resnet50:224", "inception_v3:299", "efficientnet_b0:224", "convnext_tiny:224"]
 CONTENDERS = ["oxteam", "plain", "compile"]
+WARM_UP = 2  # steps: the second still touches new memory
 
 
 def build(name):
@@ -76,7 +77,7 @@ def compare(network, args):
         command += [*["--frozen"] * args.frozen, "--serve"]
         processes = [stack.enter_context(subprocess.Popen([*command, name], **pipes)) for name in args.contenders]
         for threads in args.threads:
-            rounds = [[step(process, threads) for process in processes] for _ in range(1 + args.rounds)][1:]
+            rounds = [[step(process, threads) for process in processes] for _ in range(WARM_UP + args.rounds)][WARM_UP:]
             by_contender = list(zip(*rounds, strict=True))
             speeds = [f"{args.batch_size / median(seconds for seconds, _ in each):.1f}" for each in by_contender]
             memory = " / ".join(f"{max(peak for _, peak in each) / 1e9:.2f}" for each in by_contender)

@@ -170,11 +170,11 @@ def _pack_filters(f: Builder, filters: Filters, window: Window, job: Job, inputs
     panel = matmul.panel_width(f.lanes)
     for first in f.range(0, job.channels, panel):
         for tap in f.range(0, window.height * window.width):
-            taps = [(tap // window.width, tap % window.width)]
-            for channel in f.range(0, inputs):
+            for channel in f.range(0, inputs, f.lanes):
                 for column in f.range(first, f.min(first + panel, job.channels), f.lanes):
-                    (vector,) = filters.load(f, job.channel + column, channel, taps, job.channels - column)
-                    f.store(weights.at(first // panel, tap * inputs + channel) + (column - first), vector)
+                    source = filters.at(job.channel + column, channel, tap // window.width, tap % window.width)
+                    target = weights.at(first // panel, tap * inputs + channel) + (column - first)
+                    source.pack(f, job.channels - column, inputs - channel, target, weights.row)
 
 
 def _copy_windows(f: Builder, x: Images, window: Window, lattice: Lattice, first: Any, count: Any, to: Buffer) -> None:

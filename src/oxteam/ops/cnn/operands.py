@@ -7,7 +7,6 @@ import torch
 
 from oxteam.ops.cnn.codegen.builder import Builder
 from oxteam.ops.cnn.codegen.kernel import Floats, Int
-from oxteam.ops.cnn.codegen.values import Variable
 
 LINE = 16  # floats in a cache line
 MOST_CHANNELS = 2**16
@@ -57,19 +56,26 @@ class Filters(NamedTuple):
         outputs, inputs, rows, columns = weight.stride()
         return cls(weight[:, :, -1, -1], inputs, outputs, -rows, -columns)
 
-    def load(self, f: Builder, output: Any, channel: Any, taps: list[tuple[Any, Any]], left: Any) -> list[Any]:
-        """For each tap, a vector of the weights from `output` on, of which there are `left`."""
+    def at(self, output: Any, channel: Any, row: Any, column: Any) -> Self:
         first = self.data + output * self.output_stride + channel * self.input_stride
-        places = [first + row * self.row_stride + column * self.column_stride for row, column in taps]
-        vectors = [Variable(f.full(0)) for _ in taps]
-        with f.either(self.output_stride.equals(1) & (left >= f.lanes)) as (adjacent, apart):
-            with adjacent:
-                for vector, place in zip(vectors, places, strict=True):
-                    vector.value = f.load(place)
-            with apart:
-                for vector, place in zip(vectors, places, strict=True):
-                    vector.value = f.gather(place, self.output_stride, left - 1)
-        return [vector.value for vector in vectors]
+        return self._replace(data=first + row * self.row_stride + column * self.column_stride)
+
+    def pack(self, f: Builder, outputs: Any, inputs: Any, target: Any, stride: Any) -> None:
+        """Copy the first tap's weights into a row for each input: up to a vector each of `outputs` and `inputs`."""
+        is_square = (outputs >= f.lanes) & (inputs >= f.lanes)
+        with f.either(is_square & self.input_stride.equals(1)) as (transposed, by_row):
+            with transposed:
+                rows = f.transpose([f.load(self.data + self.output_stride * at) for at in range(f.lanes)])
+                for at, row in enumerate(rows):
+                    f.store(target + stride * at, row)
+            with by_row:
+                for at in f.range(0, f.min(inputs, f.lanes)):
+                    source, row = self.data + at * self.input_stride, target + at * stride
+                    with f.either(self.output_stride.equals(1) & (outputs >= f.lanes)) as (adjacent, apart):
+                        with adjacent:
+                            f.store(row, f.load(source))
+                        with apart:
+                            f.store(row, f.gather(source, self.output_stride, outputs - 1))
 
 
 class Window(NamedTuple):

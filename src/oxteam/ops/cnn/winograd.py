@@ -18,9 +18,8 @@ from oxteam.ops.cnn.matmul import Left, Product, Right, Rows, Span
 from oxteam.ops.cnn.operands import Buffer, Filters, Images, Window, ceil_div, empty, zeros
 from oxteam.ops.cnn.partition import Job, Partition, multiples, partition
 
-_FILTER_BUDGET = 2_400_000  # floats of transformed filters that a thread may hold
-# In a chunk. With fewer, fetching the filters or their gradients takes longer than multiplying.
-_TILES, _GRADIENT_TILES = 66, 128
+_FILTER_BUDGET, _GRADIENT_BUDGET = 2_400_000, 4_800_000  # floats of transformed filters that a thread may hold
+_FEWEST_TILES, _MOST_TILES = 24, 66  # in a chunk
 _LONGEST_SUM = 2**16  # tiles, after which rounding errors would show
 
 
@@ -52,7 +51,7 @@ class Tiling(NamedTuple):
 def convolve(tiling: Tiling, x: Images, filters: Filters, bias: Any, window: Window, y: Images) -> None:
     threads, panel, tiles = torch.get_num_threads(), matmul.panel_width(lanes()), tiling.tiles_in(y)
     widths = multiples(panel, _FILTER_BUDGET // (tiling.points * x.channels), y.channels)
-    parts = partition(y.channels, widths, tiles, multiples(matmul.ROWS, _TILES, tiles), threads)
+    parts = partition(y.channels, widths, tiles, multiples(matmul.ROWS, _chunk(x), tiles), threads)
     _convolve.run(
         threads,
         tiling,
@@ -70,8 +69,8 @@ def convolve(tiling: Tiling, x: Images, filters: Filters, bias: Any, window: Win
 
 def filter_gradient(tiling: Tiling, x: Images, dy: Images, window: Window) -> torch.Tensor:
     threads, tiles = torch.get_num_threads(), tiling.tiles_in(dy)
-    widths = multiples(16, _FILTER_BUDGET // (tiling.points * x.channels), dy.channels)
-    parts = partition(dy.channels, widths, tiles, multiples(1, _GRADIENT_TILES, tiles), threads, _LONGEST_SUM)
+    widths = multiples(16, _GRADIENT_BUDGET // (tiling.points * x.channels), dy.channels)
+    parts = partition(dy.channels, widths, tiles, multiples(1, 2 * _chunk(x), tiles), threads, _LONGEST_SUM)
     partial_sums = empty(parts.groups, dy.channels, window.height, window.width, x.channels)
     _filter_gradient.run(
         threads,
@@ -87,6 +86,11 @@ def filter_gradient(tiling: Tiling, x: Images, dy: Images, window: Window) -> to
         zeros=zeros(),
     )
     return partial_sums
+
+
+def _chunk(x: Images) -> int:
+    """Small filters stay in the cache beside a small chunk. Large ones are fetched for each, so it is larger."""
+    return int(min(max(x.channels // 6, _FEWEST_TILES), _MOST_TILES))
 
 
 @Kernel
@@ -170,13 +174,21 @@ def _filter_gradient(
 
 
 def _transform_filters(f: Builder, tiling: Tiling, filters: Filters, job: Job, inputs: Any, weights: Buffer) -> None:
-    panel = matmul.panel_width(f.lanes)
+    """A few channels' taps at a time are packed into the first planes, and transformed from there."""
+    panel, taps, width = matmul.panel_width(f.lanes), len(tiling.grid("taps")), tiling.horizontal.taps
     for first in f.range(0, job.channels, panel):
-        for channel in f.range(0, inputs):
-            for column in f.range(first, f.min(first + panel, job.channels), f.lanes):
-                taps = filters.load(f, job.channel + column, channel, tiling.grid("taps"), job.channels - column)
-                for point, value in enumerate(tiling.transform(f, Axis.filter, taps)):
-                    f.store(weights.at(point, first // panel * inputs + channel) + (column - first), value)
+        columns = f.min(job.channels - first, panel)
+        for channel in f.range(0, inputs, f.lanes):
+            block = weights._replace(data=weights.at(0, first // panel * inputs + channel))
+            for tap in f.range(0, taps):
+                for column in f.range(0, columns, f.lanes):
+                    source = filters.at(job.channel + first + column, channel, tap // width, tap % width)
+                    source.pack(f, columns - column, inputs - channel, block.at(tap, 0) + column, block.row)
+            for row in f.range(0, f.min(inputs - channel, f.lanes)):
+                for column in f.range(0, columns, f.lanes):
+                    values = [f.load(block.at(tap, row) + column) for tap in range(taps)]
+                    for point, value in enumerate(tiling.transform(f, Axis.filter, values)):
+                        f.store(block.at(point, row) + column, value)
 
 
 def _transform_tile(

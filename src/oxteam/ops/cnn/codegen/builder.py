@@ -125,6 +125,15 @@ class Builder:
             vector = self.ir.insert_element(vector, element.raw, INT32(lane))
         return self._wrap(vector)
 
+    def transpose(self, vectors: list[Any]) -> list[Any]:
+        """Of a square. Interleaving the first half's rows with the second's, once for each bit of the size, does it."""
+        half, rows = self.lanes // 2, [vector.raw for vector in vectors]
+        order = [lane + side for lane in range(half) for side in (0, self.lanes)]
+        masks = [ir.Constant(ir.VectorType(INT32, self.lanes), [at + shift for at in order]) for shift in (0, half)]
+        for _ in range(half.bit_length()):
+            rows = [self.ir.shuffle_vector(rows[at], rows[at + half], mask) for at in range(half) for mask in masks]
+        return [self._wrap(row) for row in rows]
+
     def prefetch(self, pointer: Any) -> None:
         address = self.ir.bitcast(pointer.raw, BYTE.as_pointer())
         self._intrinsic("llvm.prefetch.p0", ir.VoidType(), address, INT32(0), INT32(2), INT32(1))  # read, L2, data

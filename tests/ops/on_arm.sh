@@ -19,4 +19,4 @@ fi
 PYTHONPATH=src:tests/ops:$folder/site OXTEAM_HOME=$folder/home \
   qemu-aarch64-static -cpu neoverse-n1 -L /usr/aarch64-linux-gnu -E LD_LIBRARY_PATH="$folder/python/lib" \
   "$folder/python/bin/python" -m pytest \
-  --noconftest --timeout 3000 --hypothesis-seed 0 tests/ops/test_conv2d.py tests/ops/test_accelerate.py "${@:--k=not real and not traced}"
+  --noconftest --timeout 3000 --hypothesis-profile ci tests/ops/test_conv2d.py tests/ops/test_accelerate.py "${@:--k=not real and not traced}"

@@ -176,7 +176,7 @@ def test_validation_is_spread_and_scores_each_row_once(fit, team_of, tmp_path):
     metrics = {"accuracy": lambda o, t: (o.argmax(1) == t).double().mean(), "targets": lambda o, t: t}
     result = fit(model, points(64), loss=loss, epochs=1, validation=validation, metrics=metrics, team=team_of(3))
 
-    processes, rows = zip(*validation.reads(), strict=True)
+    processes, rows = zip(*validation.reads()[8:], strict=True)  # the metrics are first tried on one slice
     assert sorted(rows) == list(range(75))
     assert len(set(processes)) == 3 and os.getpid() not in processes
     assert sorted(Counter(processes).values()) == sorted(result.validated.values())
@@ -190,7 +190,8 @@ def test_validation_is_spread_and_scores_each_row_once(fit, team_of, tmp_path):
 def test_the_counts_of_samples_are_what_separate_processes_really_read(fit, team_of, tmp_path):
     dataset = Logged(96, tmp_path / "reads")
     result = fit(mlp(), dataset, shuffle=True, team=team_of(3))
-    processes, rows = zip(*dataset.reads()[6:], strict=True)  # six rows are read to see whether a micro-batch fits
+    # Six rows are read to see whether a slice fits, and eight are read twice to check the job.
+    processes, rows = zip(*dataset.reads()[22:], strict=True)
     assert Counter(rows) == dict.fromkeys(range(96), 2)
     assert sorted(Counter(processes).values()) == sorted(result.samples.values())
     assert len(set(processes)) == 3

@@ -94,7 +94,8 @@ def test_a_file_size_limit_keeps_the_last_checkpoint(team_of, tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert (tmp_path / "checkpoint.safetensors").read_bytes() == saved[0]
-    assert {path.name for path in tmp_path.iterdir()} <= {".lock", "checkpoint.safetensors", "steps.jsonl"}
+    others = {path.name for path in tmp_path.iterdir()} - {path.name for path in tmp_path.glob("events.out.*")}
+    assert others <= {".lock", "checkpoint.safetensors", "steps.jsonl"}
 
 
 class LargeActivations(nn.Module):
@@ -120,7 +121,10 @@ def test_a_micro_batch_that_cannot_fit_is_refused_before_training(team_of, tmp_p
     "changes, message",
     [
         ({"dataset": []}, "dataset is empty"),
-        ({"dataset": DataLoader(points(8))}, "Pass its .dataset"),
+        ({"dataset": DataLoader(points(8))}, "give batch_size to it"),
+        ({"monitor": "accuracy"}, "monitor is 'accuracy', but this run has only loss"),
+        ({"scheduler": 0.1}, "scheduler must be an instance"),
+        ({"step": F.cross_entropy}, "either loss"),
         ({"dataset": iter([])}, "__len__ and __getitem__"),
         ({"loss": threading.Lock().acquire}, "cannot be sent to the workers"),
         ({"compress": "zip"}, "Choose from bf16, int4"),

@@ -25,6 +25,7 @@ class Codec:
 
 def _encode_bf16(values: Floats) -> Encoded:
     bits = values.astype(np.float32).view(np.uint32)
+    bits[np.isnan(values)] = 0x7FC00000  # rounding another NaN's bits could carry into its sign, or leave infinity
     bits += 0x7FFF + ((bits >> 16) & 1)  # round to nearest, and ties to even
     return (bits >> 16).astype(np.uint16).view(np.uint8)
 

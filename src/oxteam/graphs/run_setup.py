@@ -45,7 +45,7 @@ class TrackingSetup:
         """Call with the folder locked: another run may have used it since it was checked."""
         self.options.check_folder()
         if self.options.overwrite:
-            run_folder.discard(self.options.out, _RUN_FILES)
+            run_folder.discard(self.options.out, [*_RUN_FILES, *run_folder.event_files(self.options.out)])
         content = {"version": _RECIPE_VERSION, "recipe": asdict(self.recipe), "data": self.fingerprint()}
         storage.write_json(self.options.out / _RECIPE, content)
 

@@ -29,9 +29,9 @@ class WorkerView:
 @dataclass(frozen=True)
 class StepView:
     step: int
-    steps: int
+    steps: int | None  # None until a stream of data has ended
     epoch: int
-    epochs: int
+    epochs: int | None
     loss: float
     workers: Mapping[str, WorkerView]
 
@@ -114,11 +114,13 @@ class Progress:
         return self._live is None and monotonic() - self._last_line > _SECONDS_BETWEEN_LINES
 
     def _headline(self, view: StepView) -> str:
-        text = f"epoch {view.epoch}/{view.epochs}  step {view.step}/{view.steps}  loss {view.loss:.4f}"
+        text = f"epoch {view.epoch}/{view.epochs or '?'}  step {view.step}/{view.steps or '?'}  loss {view.loss:.4f}"
         (first, _), *later = list(self._step_times)
         if later and (seconds := later[-1][0] - first):
             speed = sum(samples for _, samples in later) / seconds
-            text += f"  {speed:,.1f} samples/s  {clock((view.steps - view.step) * seconds / len(later))} left"
+            text += f"  {speed:,.1f} samples/s"
+            if view.steps:
+                text += f"  {clock((view.steps - view.step) * seconds / len(later))} left"
         return text
 
     def _rows(self, view: StepView) -> Iterator[tuple[str, str, str, str]]:
@@ -145,7 +147,7 @@ class Progress:
         return Group(*parts) if parts else Text("starting workers...", style="dim")
 
 
-def _bar(done: int, total: int) -> "RenderableType":
+def _bar(done: int, total: int | None) -> "RenderableType":
     from rich.progress_bar import ProgressBar
     from rich.table import Table
 

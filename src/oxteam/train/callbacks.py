@@ -46,7 +46,7 @@ class Run:
 
     @property
     def model(self) -> nn.Module:
-        """The driver's model, with the current weights fetched from a worker. Changes to it do not reach workers."""
+        """The driver's model, with the current weights fetched from a worker. Changes to it reach the workers."""
         self._update()
         return self._spec.model
 

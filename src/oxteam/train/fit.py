@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset
 
 from oxteam.errors import UserError, require_positive
 from oxteam.report.progress import Progress
@@ -16,16 +15,17 @@ from oxteam.team.team import Team
 from oxteam.train.callbacks import Callback, EachStep, Run
 from oxteam.train.checkpoint import run_folder, state_dict
 from oxteam.train.checkpoint.checkpointer import Checkpointer
-from oxteam.train.core.batches import Batches, relative_costs
+from oxteam.train.core import calling, modes, optimizers, sources
 from oxteam.train.core.batchnorm_sync import has_batch_norm
 from oxteam.train.core.precision import parse_precision
-from oxteam.train.core.spec import TRAINING, TrainSpec
+from oxteam.train.core.spec import TRAINING, VALIDATION, TrainSpec
 from oxteam.train.core.sync_config import SyncConfig
 from oxteam.train.driver.in_process import in_process_team
-from oxteam.train.driver.loop import VALIDATION, Driver
+from oxteam.train.driver.loop import Driver
 from oxteam.train.driver.replica_group import ReplicaGroup
 from oxteam.train.driver.scaling import suits_this_process, team_or_this_machine
-from oxteam.train.driver.state import TrainState
+from oxteam.train.driver.schedulers import Schedule
+from oxteam.train.driver.state import UNKNOWN, TrainState
 from oxteam.train.result import Result
 
 
@@ -38,11 +38,12 @@ def fit(
     optimizer: torch.optim.Optimizer | None = None,
     scheduler: Any = None,
     schedule_every: Literal["step", "epoch"] = "step",
+    monitor: str | None = None,
     clip_grad_norm: float | None = None,
     precision: int | str = 32,
     epochs: int | None = None,
     max_steps: int | None = None,
-    batch_size: int = 64,
+    batch_size: int = sources.DEFAULT_BATCH_SIZE,
     slice_size: int = 32,
     seed: int = 0,
     shuffle: bool = True,
@@ -62,14 +63,12 @@ def fit(
 ) -> Result:
     """Train `model` on `dataset` across a team's workers, updating `model` and `optimizer` in place.
 
-    Give either `loss(output, target)` or `step(model, batch)`; each returns a mean over the samples that it saw.
-    The result depends on `seed`, `batch_size` and `slice_size`, and not on who computed what.
+    Give `loss(output, target)`, or `step(model, batch)`, or neither for a model that computes its own loss.
+    The model is the one that a plain loop gives, or a warning says why not. It does not depend on who computed what.
     With `out`, checkpoints go to that folder, and `resume` carries on from the last. See docs/api.md for the rest.
     """
     require_positive(epochs=epochs, max_steps=max_steps, batch_size=batch_size, slice_size=slice_size)
-    _require(
-        (loss is None) != (step is None), "Pass either loss=function(output, target) or step=function(model, batch)."
-    )
+    _require(loss is None or step is None, "Pass either loss=function(output, target) or step=function(model, batch).")
     _require(schedule_every in ("step", "epoch"), f"schedule_every must be 'step' or 'epoch', not {schedule_every!r}.")
     _require(clip_grad_norm is None or clip_grad_norm > 0, f"clip_grad_norm must be above 0, not {clip_grad_norm}.")
     _require(not metrics or validation is not None, "metrics are computed on validation data: pass validation too.")
@@ -81,40 +80,38 @@ def fit(
         not (compress and precision == "fp16"),
         "fp16 overflows now and then, which compression would carry into later steps. Use bf16, or no compression.",
     )
-    datasets = {TRAINING: dataset} | ({} if validation is None else {VALIDATION: validation})
-    for name, source in datasets.items():
-        _check_dataset(name, source)
-    optimizer, sync_config = (
-        _checked_optimizer(model, optimizer, scheduler),
-        SyncConfig(sync_every, compress, transport),
-    )
-    spec = TrainSpec(
-        model,
-        datasets,
-        optimizer,
-        loss,
-        step,
-        collate_fn,
-        clip_grad_norm,
-        sync_config,
-        parse_precision(precision),
-        loaders,
-    )
+    optimizer = _checked_optimizer(model, optimizer)
+    schedule, sync_config = Schedule(scheduler, schedule_every, optimizer), SyncConfig(sync_every, compress, transport)
+    sizes = int(batch_size), int(slice_size)
+    batching = sources.Batching(*sizes, seed, shuffle, sampler, collate_fn, join_lone=has_batch_norm(model))
+    datasets: dict[str, Any] = {}
+    collate_fns: dict[str, sources.Collate] = {}
+    datasets[TRAINING], collate_fns[TRAINING], batches = sources.for_training(dataset, batching)
+    figures, validation_slice = ["loss"], 0
+    if validation is not None:
+        found = sources.for_validation(validation, dataset, batching)
+        datasets[VALIDATION], collate_fns[VALIDATION], validation_slice = found
+        figures += [f"val_{name}" for name in ("loss", *(metrics or ()))]
+    step = calling.own_loss if loss is None and step is None else step
+    settings = clip_grad_norm, sync_config, parse_precision(precision), loaders
+    spec = TrainSpec(model, datasets, optimizer, loss, step, collate_fns, *settings)
 
-    sizes = len(dataset), int(batch_size), int(slice_size)
-    batches = Batches(*sizes, seed, shuffle, sampler, has_batch_norm(model), relative_costs(dataset))
-    last_step = max_steps if epochs is None and max_steps else (epochs or 1) * batches.steps_per_epoch
+    epochs = None if epochs is None and max_steps else epochs or 1
+    last_step = min((epochs and batches.last_step_of(epochs)) or UNKNOWN, max_steps or UNKNOWN)
     hooks = [callback if isinstance(callback, Callback) else EachStep(callback) for callback in callbacks]
-    state = TrainState(
-        spec, batches, min(last_step, max_steps or last_step), scheduler, schedule_every, metrics or {}, hooks
-    )
+    state = TrainState(spec, batches, last_step, epochs, schedule, validation_slice, metrics or {}, hooks)
 
     with ExitStack() as stack:
         display = stack.enter_context(Progress(progress))
+        schedule.watch(monitor, figures, lambda text: display.note(f"Warning: {text}"))
+        if not model.training:
+            stack.callback(model.eval)
+        modes.train(model, modes.left_in_evaluation(model))
         checkpointer = None
         if out is not None:
             stack.enter_context(run_folder.locked(Path(out)))
             checkpointer = _open_run(Path(out), state, resume, display)
+            stack.callback(checkpointer.events.close)
         if team is None and suits_this_process(spec, batches, state.last_step - state.step):
             team, spec.loaders = stack.enter_context(in_process_team()), 0
         replicas = stack.enter_context(
@@ -129,17 +126,7 @@ def _require(condition: bool, complaint: str) -> None:
         raise UserError(complaint)
 
 
-def _check_dataset(name: str, dataset: Any) -> None:
-    _require(not isinstance(dataset, DataLoader), f"The {name} data is a DataLoader. Pass its .dataset instead.")
-    indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    _require(
-        indexable and not isinstance(dataset, IterableDataset),
-        f"The {name} dataset needs __len__ and __getitem__, so that any worker can load any row.",
-    )
-    _require(len(dataset) > 0, f"The {name} dataset is empty.")
-
-
-def _checked_optimizer(model: nn.Module, optimizer: Any, scheduler: Any) -> torch.optim.Optimizer:
+def _checked_optimizer(model: nn.Module, optimizer: Any) -> torch.optim.Optimizer:
     _require(isinstance(model, nn.Module), f"model must be a torch.nn.Module, not {type(model).__name__}.")
     parameters = list(model.parameters())
     _require(
@@ -150,15 +137,15 @@ def _checked_optimizer(model: nn.Module, optimizer: Any, scheduler: Any) -> torc
     _require(bool(trained), "The model has no parameter that requires a gradient.")
     if optimizer is None:
         optimizer = torch.optim.AdamW(parameters, fused=all(p.is_floating_point() for p in parameters))
-    if not isinstance(optimizer, torch.optim.Optimizer):
+    if not optimizers.is_optimizer(optimizer):
         raise UserError("optimizer must be an instance, such as torch.optim.AdamW(model.parameters()).")
-    _require(not isinstance(optimizer, torch.optim.LBFGS), "LBFGS needs many passes a step. Use another optimizer.")
+    is_lbfgs = any(isinstance(each, torch.optim.LBFGS) for each in optimizers.nested(optimizer))
+    _require(not is_lbfgs, "LBFGS needs many passes a step. Use another optimizer.")
     _require(
-        any(parameter in trained for group in optimizer.param_groups for parameter in group["params"]),
+        any(parameter in trained for parameter in optimizers.parameters(optimizer)),
         "The optimizer holds none of this model's parameters. Make it from model.parameters().",
     )
-    _require(getattr(scheduler, "optimizer", optimizer) is optimizer, "The scheduler belongs to another optimizer.")
-    return optimizer
+    return optimizer  # type: ignore[no-any-return]
 
 
 def _open_run(out: Path, state: TrainState, resume: bool, progress: Progress) -> Checkpointer:

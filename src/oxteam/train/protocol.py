@@ -1,6 +1,7 @@
 """What the driver of a run and its trainers say to each other."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +10,7 @@ from oxteam.team.transfer.fetch import Manifest
 from oxteam.train.allreduce.tls import Round
 from oxteam.train.core.batches import MicroBatch
 from oxteam.train.core.batchnorm_sync import Buffers, Change
+from oxteam.train.core.findings import Findings, Site
 from oxteam.train.core.serialization import Packed
 from oxteam.train.planner.local_sizing import Footprint
 
@@ -34,6 +36,33 @@ class UseThreads:
 @dataclass(frozen=True)
 class UsePrecision:
     name: str
+
+
+@dataclass(frozen=True)
+class Check:
+    """Try the job on these rows. Answered with `Checked`."""
+
+    trial: MicroBatch
+    slice_size: int
+    is_cut: bool  # whether the run's batches are
+
+
+@dataclass(frozen=True)
+class UseFindings:
+    findings: Findings
+
+
+@dataclass(frozen=True)
+class Replace:
+    """What a callback changed: the model with its loss and optimizer, or else None; and any datasets."""
+
+    spec: Packed | None
+    datasets: dict[str, Manifest | None]  # None for one that the driver loads from now on
+
+
+@dataclass(frozen=True)
+class EnterEvaluation:
+    """Every member does, even one that gets no micro-batch, as a layer's `eval` may change its weights."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +116,7 @@ class Compute:
     batch_size: int
     likely_next: list[MicroBatch]  # of later steps, and so worth loading ahead
     local_steps: tuple[LocalStep, ...] = ()
+    wants_digest: bool = False
 
 
 @dataclass(frozen=True)
@@ -97,6 +127,8 @@ class Commit:
     used: NDArray[np.bool_]  # for each parameter, whether any micro-batch gave it a gradient
     buffers: Buffers | None
     hyperparameters: Packed | None
+    seed: int = 0  # for an optimizer or a hook that draws random numbers
+    sparse_rows: dict[int, NDArray[np.int64]] = field(default_factory=dict)  # that each sparse gradient has
 
 
 @dataclass(frozen=True)
@@ -134,6 +166,12 @@ class Ready:
 
 
 @dataclass(frozen=True)
+class Checked:
+    findings: Findings
+    cautions: dict[str, str]
+
+
+@dataclass(frozen=True)
 class MemoryEstimate:
     footprint: Footprint
     free_memory: int
@@ -165,16 +203,30 @@ class Idle:
     """A trainer sends it back once it has done all that it was told before."""
 
 
+class Loss(NamedTuple):
+    total: float  # the mean times its weight
+    weight: float
+    divisors: dict[Site, float]  # of the means that make it up
+
+
 @dataclass(frozen=True)
 class MicroBatchResult:
     index: int
     samples: int
     cost: float
-    loss_sum: float
-    weight: float
+    loss: Loss | None  # always there in training
     seconds: float
     buffers: Change | None = None  # how the micro-batch changed the model's buffers
     outputs: Packed | None = field(default=None, repr=False)
+    undone: tuple[str, ...] = ()  # the buffers and parameters that it changed in evaluation mode
+
+    @property
+    def loss_sum(self) -> float:
+        return self.loss.total if self.loss else 0.0
+
+    @property
+    def weight(self) -> float:
+        return self.loss.weight if self.loss else 0.0
 
 
 @dataclass(frozen=True)
@@ -189,6 +241,9 @@ class StepReport:
     failure: str | None  # why the sum must be made again
     buffers: Buffers | None  # where local steps left them
     lookahead: int  # how many later micro-batches it could use in `likely_next`
+    sparse_rows: dict[int, NDArray[np.int64]]  # for each parameter whose gradients were all sparse
+    digest: NDArray[np.float64] | None  # of the weights that the step began with
+    late_writes: list[str]
 
 
 @dataclass(frozen=True)

@@ -145,7 +145,7 @@ def _run_files(out: Path) -> list[str]:
     folds = _finished_folds(out)
     of_folds = [*folds, PREDICTIONS] if folds else []
     results = [MODEL, TIMM_CONFIG, CALIBRATION, RESULT, REPORT, MISTAKES, SUSPECT_LABELS]
-    return [CHECKPOINT, STEPS, PLAN, FEATURES, *results, *of_folds]
+    return [CHECKPOINT, STEPS, *run_folder.event_files(out), PLAN, FEATURES, *results, *of_folds]
 
 
 def _has_checkpoint(out: Path) -> bool:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from oxteam.ops.cnn import support
@@ -17,6 +16,7 @@ from oxteam.ops.cnn.batch_norm import Normalized, try_batch_norm
 from oxteam.ops.cnn.batch_norm_kernels import Activation
 from oxteam.ops.cnn.convolution import asks_for_channels_last, try_conv2d, try_linear
 from oxteam.ops.cnn.pooling import try_max_pool2d
+from oxteam.ops.function_mode import FunctionMode
 
 _WIDEST_FILTER = 11  # a wider one is a transformer's patch embedding
 _LARGE_MATRIX = 2**15
@@ -50,7 +50,7 @@ def _is_channels_last(x: Any) -> bool:
     return plain and x.ndim == 4 and not x.is_contiguous() and x.is_contiguous(memory_format=torch.channels_last)
 
 
-class CpuKernels(TorchFunctionMode):
+class CpuKernels(FunctionMode):
     """The kernels' results have channels last. A model that did not ask for that gets its own order where it shows."""
 
     def __init__(self) -> None:
@@ -67,12 +67,10 @@ class CpuKernels(TorchFunctionMode):
             for leaf in pytree.tree_leaves(outputs):
                 _restore_order(leaf)
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def call(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if torch.compiler.is_compiling():
-            return func(*args, **(kwargs or {}))
-        kwargs, normalized, self._normalized = kwargs or {}, self._normalized, None
+            return func(*args, **kwargs)
+        normalized, self._normalized = self._normalized, None
         if func is torch.conv2d and len(args) >= 2:
             if (y := try_conv2d(*args, **kwargs)) is not None:
                 self._reordered |= not y.is_contiguous() and not asks_for_channels_last(*args[:2])

@@ -59,7 +59,7 @@ function run(r) {
     name, w.device, bar(w.samples, total, `${figure(100 * w.samples / total)}%`),
     w.samples_per_second === null ? "" : figure(w.samples_per_second, 1),
   ]);
-  const progress = `epoch ${r.epoch} of ${r.epochs}, step ${figure(r.step)} of ${figure(r.steps)}, loss ${r.loss.toFixed(4)}`;
+  const progress = `epoch ${r.epoch} of ${r.epochs ?? "?"}, step ${figure(r.step)} of ${r.steps ? figure(r.steps) : "?"}, loss ${r.loss.toFixed(4)}`;
   return [
     make("h3", {}, make("b", {}, r.title), " ", state(r.live ? "running" : "ended"), ` · ${progress}`),
     make("div", { class: "run" }, curve(r.curve), table(["worker", "device", "share", "samples/s"], rows)),

@@ -1,6 +1,6 @@
 """One flat array of gradients, in buckets that can leave while the backward pass still runs."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -46,7 +46,7 @@ class Gradients:
         self.used = np.zeros(len(parameters), dtype=bool)
         self.sent_too_soon = False
         self._overlap = True
-        self._sparse: set[int] = set()
+        self._rows: dict[int, list[torch.Tensor]] = {}  # of each parameter whose gradients have all been sparse
         self._send: Callable[[int], None] | None = None
         for at, parameter in enumerate(parameters):
             parameter.grad = None
@@ -100,18 +100,21 @@ class Gradients:
             flat.mul_(scale)
         return views
 
-    def hand_to_optimizer(self, scale: float, used: NDArray[np.bool_], exchanged: bool) -> None:
+    def hand_to_optimizer(
+        self, scale: float, used: NDArray[np.bool_], exchanged: bool, sparse_rows: Mapping[int, Any] | None = None
+    ) -> None:
         """Set each `grad` to the step's gradient. One that no micro-batch used stays None, as in a plain loop."""
-        views = self.summed(scale, exchanged)
+        views, sparse_rows = self.summed(scale, exchanged), sparse_rows or {}
         for at in np.flatnonzero(used).tolist():
             gradient = views[at].to(self._parameters[at].dtype)
-            self._parameters[at].grad = gradient.to_sparse(1) if at in self._sparse else gradient
+            self._parameters[at].grad = _sparse(gradient, sparse_rows[at]) if at in sparse_rows else gradient
 
-    def expect_sparse(self, parameters: set[torch.Tensor]) -> None:
-        self._sparse = {at for at, parameter in enumerate(self._parameters) if parameter in parameters}
+    def sparse_rows(self) -> dict[int, NDArray[np.int64]]:
+        return {at: torch.cat(rows).unique().cpu().numpy() for at, rows in self._rows.items()}
 
     def clear(self) -> None:
         self.used[:] = False
+        self._rows.clear()
         for parameter in self._parameters:
             parameter.grad = None
 
@@ -124,6 +127,10 @@ class Gradients:
         gradient, parameter.grad = parameter.grad, None
         if gradient is None:
             return
+        if gradient.is_sparse and (at in self._rows or not self.used[at]):
+            self._rows.setdefault(at, []).append(gradient._indices()[0])
+        elif self._rows:
+            self._rows.pop(at, None)
         if self._counted is not None:
             gradient = gradient.to_dense().where(self._counted, 0)
         view = self._own_views[at]
@@ -171,6 +178,13 @@ class Gradients:
             part = torch.view_as_complex(flat[span].view(-1, 2)) if parameter.is_complex() else flat[span]
             views.append(part.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride()))
         return views
+
+
+def _sparse(gradient: torch.Tensor, rows: NDArray[np.int64]) -> torch.Tensor:
+    """With `rows` even where they are zero, as SparseAdam still moves those. Compression may have filled others."""
+    kept = gradient.reshape(len(gradient), -1).any(1)
+    kept[torch.tensor(rows)] = True
+    return torch.sparse_coo_tensor(kept.nonzero().T, gradient[kept], gradient.shape, check_invariants=False).coalesce()
 
 
 def _lay_out(parameters: Sequence[torch.Tensor], bucket_length: int) -> tuple[list[slice], NDArray[Any], list[slice]]:

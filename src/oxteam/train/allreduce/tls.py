@@ -63,11 +63,17 @@ class TlsAllReduce(PeerLinks):
     def __init__(self, network: Network, gradients: Gradients, name: str, on_done: Callable[[int, str | None], None]):
         """`on_done` gets the round's number when `gradients.total` is whole, or with the reason why it cannot be."""
         super().__init__(network, name)
-        self._own, self._total = gradients.own.numpy(), gradients.total.numpy()
-        self._buckets, self._on_done = gradients.buckets, on_done
+        self._on_done = on_done
         self._feedback: ErrorFeedback | None = None
         self._early: list[Shard] = []
         self._number = 0
+        self.use_gradients(gradients)
+
+    def use_gradients(self, gradients: Gradients) -> None:
+        """Between steps."""
+        self._own, self._total, self._buckets = gradients.own.numpy(), gradients.total.numpy(), gradients.buckets
+        if self._feedback:
+            self._feedback = ErrorFeedback(self._feedback.codec, len(self._own))
 
     def compress_with(self, codec: str) -> None:
         self._feedback = ErrorFeedback(CODECS[codec], len(self._own))

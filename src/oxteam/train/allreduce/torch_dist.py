@@ -84,6 +84,10 @@ class TorchAllReduce(PeerLinks):
             # By default torch ends the process when a member is lost, but the survivors can go on without it.
             os.environ.update(TORCH_NCCL_ASYNC_ERROR_HANDLING="0", TORCH_NCCL_ENABLE_MONITORING="0")
 
+    def use_gradients(self, gradients: Gradients) -> None:
+        """Between steps. The next round must be of a new generation."""
+        self._gradients = gradients
+
     def begin(self, now: Round) -> None:
         self._peers = self.link_to(now.members)
         if now.generation != self._round.generation:

@@ -1,4 +1,4 @@
-"""What the engine writes into a run's folder: the checkpoint, and the log of steps."""
+"""What the engine writes into a run's folder: the checkpoint, the log of steps, and TensorBoard's."""
 
 import itertools
 import json
@@ -12,6 +12,7 @@ import torch
 from oxteam import storage
 from oxteam.train.checkpoint import state_dict
 from oxteam.train.checkpoint.run_folder import CHECKPOINT, STEPS
+from oxteam.train.checkpoint.tensorboard import EventLog
 
 CHECKPOINT_VERSION = 1
 STEPS_VERSION = 1
@@ -31,6 +32,7 @@ class Checkpointer:
     def save_checkpoint(self, content: Mapping[str, Any]) -> None:
         with storage.writing(self._steps), self._steps.open("ab") as log:
             os.fsync(log.fileno())  # the log must never be shorter than the checkpoint
+        self.events.flush()
         tensors: dict[str, torch.Tensor] = {}
         header = {"version": CHECKPOINT_VERSION, "content": state_dict.flatten(content, tensors)}
         storage.write_tensors(self._checkpoint, tensors, header)
@@ -40,6 +42,7 @@ class Checkpointer:
         with storage.writing(self._steps), self._steps.open("ab+") as log:
             log.seek(0)
             log.truncate(sum(len(line) for line in itertools.islice(log, steps) if line.endswith(b"\n")))
+        self.events = EventLog(self._steps.parent, steps + 1)
 
     def log_step(self, **line: object) -> None:
         with storage.writing(self._steps), self._steps.open("ab") as log:

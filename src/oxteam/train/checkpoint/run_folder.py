@@ -12,6 +12,7 @@ from oxteam.errors import UserError
 
 CHECKPOINT = "checkpoint.safetensors"
 STEPS = "steps.jsonl"
+EVENTS = "events.out.tfevents.{}.oxteam"  # TensorBoard's, one for each start
 MODEL = "model.safetensors"
 RESULT = "result.json"
 RESULT_VERSION = 1
@@ -58,6 +59,10 @@ def discard(folder: Path, names: Iterable[str]) -> None:
     with storage.writing(folder):
         for name in names:
             (folder / name).unlink(missing_ok=True)
+
+
+def event_files(folder: Path) -> list[str]:
+    return [path.name for path in folder.glob(EVENTS.format("*"))]
 
 
 def require_same_flags(run: Path, saved: Mapping[str, Any], given: Mapping[str, Any], free: Collection[str]) -> None:

@@ -26,6 +26,7 @@ class MicroBatch:
     rows: tuple[int, ...]
     seed: int
     cost: float  # in average samples
+    batch_size: int  # of the batch that it is a part of
 
 
 def derive_seed(*path: int | str) -> int:
@@ -77,11 +78,9 @@ def cut(
     if join_lone and len(starts) > 1 and len(every) % size == 1:
         starts.pop()
     parts = (every[start:end] for start, end in itertools.pairwise([*starts, len(every)]))
+    costed = ((part, len(part) if costs is None else float(costs[list(part)].sum())) for part in parts)
     return [
-        MicroBatch(
-            at, part, derive_seed(*seed_path, at), len(part) if costs is None else float(costs[list(part)].sum())
-        )
-        for at, part in enumerate(parts)
+        MicroBatch(at, part, derive_seed(*seed_path, at), cost, len(every)) for at, (part, cost) in enumerate(costed)
     ]
 
 
@@ -110,9 +109,31 @@ class Batches:
     def epoch_of(self, step: int) -> int:
         return -(-step // self.steps_per_epoch)
 
+    def last_step_of(self, epoch: int) -> int | None:
+        """None until it is known."""
+        return epoch * self.steps_per_epoch
+
+    def ends_epoch(self, step: int) -> bool:
+        return step % self.steps_per_epoch == 0
+
+    def steps_left(self, after: int, wanted: int) -> int:
+        """In the next step's epoch. No more than are `wanted` need be counted."""
+        return self.steps_per_epoch - after % self.steps_per_epoch
+
+    def upcoming(self, after: int, wanted: int) -> range:
+        """The steps whose rows may be drawn now. A sampler's next epoch must wait, as a callback may yet change it."""
+        most = self.steps_per_epoch if self.sampler is None else -after % self.steps_per_epoch
+        return range(after + 1, after + 1 + min(wanted, most))
+
+    def skip_to(self, step: int) -> None:
+        """On resuming after `step`."""
+
+    def release(self, step: int) -> bool:
+        """No step up to this one will be taken again. Returns whether what is still held is within bounds."""
+        return True
+
     def micro_batches(self, step: int) -> list[MicroBatch]:
-        start = (step - 1) % self.steps_per_epoch * self.batch_size
-        rows = self._order(self.epoch_of(step))[start : start + self.batch_size].tolist()
+        rows = self._rows_of(step)
         return cut(rows, self.slice_size, self.seed, "step", step, join_lone=self.join_lone, costs=self.costs)
 
     def trial_micro_batch(self) -> MicroBatch:
@@ -121,6 +142,10 @@ class Batches:
         if self.costs is None:
             return first
         return cut(np.argsort(-self.costs)[: len(first.rows)].tolist(), len(first.rows), costs=self.costs)[0]
+
+    def _rows_of(self, step: int) -> Iterable[int]:
+        start = (step - 1) % self.steps_per_epoch * self.batch_size
+        return self._order(self.epoch_of(step))[start : start + self.batch_size].tolist()  # type: ignore[no-any-return]
 
     def _order(self, epoch: int) -> NDArray[np.int64]:
         if epoch not in self._orders:

@@ -1,10 +1,10 @@
 """A model's buffers, kept the same on every worker.
 
 Each micro-batch starts from the step's buffers and reports what it did to them. The driver replays those changes
-in order, which gives what one machine would hold had it run the micro-batches one after another.
+in order, which for BatchNorm gives what one machine would hold had it run the micro-batches one after another.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,9 +14,16 @@ from numpy.typing import NDArray
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from oxteam.train.core import writes
+from oxteam.train.core.findings import Merge
 from oxteam.train.core.host_copy import download, upload
 from oxteam.train.core.precision import widen
 from oxteam.train.core.serialization import Packed, pack, unpack
+from oxteam.train.core.slots import Slot
+from oxteam.train.core.spec import TrainSpec
+from oxteam.train.core.writes import Seen, Write, WriteTracker
+
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 @dataclass(frozen=True)
@@ -25,7 +32,7 @@ class Buffers:
 
     statistics: NDArray[Any]  # every layer's running mean, then its running variance
     updates: NDArray[np.int64]  # every layer's num_batches_tracked
-    others: dict[str, Packed]  # any other buffers that changed
+    others: Packed | None  # a `Write` for the name of any other buffer or parameter that changed
 
 
 Change = tuple[Buffers, Buffers]  # before and after a micro-batch
@@ -38,16 +45,21 @@ class Snapshot:
     before: Buffers
     statistics: torch.Tensor  # a row for each of the pass's micro-batches
     updates: torch.Tensor
-    others: dict[str, tuple[torch.Tensor, torch.Tensor]]  # a copy on the device, and whether it changed
+    others: dict[str, Seen]
+    merges: Mapping[str, Merge]
 
     def changes_others(self) -> bool:
-        return any(changed for _, changed in self.others.values())
+        return any(seen.has_changed for seen in self.others.values())
 
-    def change(self, row: int) -> Change | None:
-        others = {name: pack(value) for name, (value, changed) in self.others.items() if changed}
+    def change(self, row: int, share: float) -> Change | None:
+        """`share` is the micro-batch's part of its batch."""
+        changed = ((name, seen) for name, seen in self.others.items() if seen.has_changed)
+        others = {name: seen.write(self.merges.get(name, Merge.UNION), share) for name, seen in changed}
         if not others and np.array_equal(self.updates.numpy(), self.before.updates):
             return None
-        return self.before, Buffers(self.statistics[row].numpy(), self.updates.numpy(), others)
+        return self.before, Buffers(
+            self.statistics[row].numpy(), self.updates.numpy(), pack(others) if others else None
+        )
 
 
 class RunningRows:
@@ -77,27 +89,23 @@ def _statistics_of(layers: Sequence[Any]) -> list[torch.Tensor]:
 class BufferTracker:
     """A trainer's side: reports and undoes each pass's changes, and adopts the committed ones. It never waits."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._layers = _tracking_layers(model)
+    def __init__(self, spec: TrainSpec, device: torch.device) -> None:
+        self._spec, self._layers = spec, _tracking_layers(spec.model)
         for layer in self._layers:
             _allow_single_samples(layer)
-        statistics = {id(buffer) for layer in self._layers for buffer in layer.buffers(recurse=False)}
-        self._other_names = [name for name, buffer in model.named_buffers() if id(buffer) not in statistics]
-        self.is_empty = not self._layers and not self._other_names
+        statistics = {Slot(layer, leaf) for layer in self._layers for leaf in _STATISTICS}
+        self.others = WriteTracker(spec, device, apart_from=statistics)
         self.rebase()
 
     def rebase(self) -> None:
         """Take the model's buffers as the step's starting point."""
-        self._others = {name: self._model.get_buffer(name).detach().clone() for name in self._other_names}
-        self._memory = {name: _memory_of(self._model.get_buffer(name)) for name in self._other_names}
+        self.others.rebase()
         self._rebase_statistics()
 
     def current(self) -> Buffers:
         """All the buffers as they are. Unlike the rest, this waits for the device."""
         statistics, updates = self._read()
-        others = {name: pack(self._model.get_buffer(name).detach()) for name in self._other_names}
-        return Buffers(widen(statistics).cpu().numpy(), updates.cpu().numpy(), others)
+        return Buffers(widen(statistics).cpu().numpy(), updates.cpu().numpy(), pack(self.others.everything()))
 
     def running_rows(self, rows: int) -> RunningRows:
         return RunningRows(self._layers, self._statistics, rows)
@@ -105,27 +113,24 @@ class BufferTracker:
     def version(self) -> list[tuple[int, int]]:
         """Differs after a buffer was written to, which the host knows without asking the device."""
         counters = (layer.num_batches_tracked for layer in self._layers)
-        return [(id(each), each._version) for each in (*counters, *map(self._model.get_buffer, self._other_names))]
+        return [*((id(each), each._version) for each in counters), *self.others.version()]
 
-    def snapshot(self, running: RunningRows | None = None) -> Snapshot:
+    def snapshot(self, running: RunningRows | None = None) -> Snapshot | None:
+        """None if nothing can have changed."""
+        others = self.others.look()
+        if not others and not self._layers:
+            return None
         statistics, updates = self._read()
-        others = {}
-        for name, start in self._others.items():
-            now = self._model.get_buffer(name).detach()
-            comparable = (now.shape, now.layout, now.device) == (start.shape, torch.strided, start.device)
-            changed = now.ne(start).any() if comparable else torch.tensor(True)
-            if not changed.is_cpu or changed:
-                others[name] = now.clone(), download(changed)
         rows = running.matrix if running else statistics[None]
-        return Snapshot(self._before, download(widen(rows)), download(updates), others)
+        return Snapshot(self._before, download(widen(rows)), download(updates), others, self._spec.findings.merges)
 
-    def undo(self, snapshot: Snapshot) -> None:
+    def undo(self, snapshot: Snapshot | None) -> None:
         """Return to the step's buffers. Not before the backward pass, which may need the pass's own."""
-        self._write(self._statistics, self._updates)
-        for name in snapshot.others:
-            self._set(name, self._others[name])
+        if snapshot:
+            self._write(self._statistics, self._updates)
+            self.others.undo(snapshot.others)
 
-    def take_changes(self) -> Snapshot:
+    def take_changes(self) -> Snapshot | None:
         self.undo(snapshot := self.snapshot())
         return snapshot
 
@@ -133,13 +138,12 @@ class BufferTracker:
         statistics = torch.tensor(committed.statistics, dtype=self._statistics.dtype)
         self._write(*upload((statistics, torch.tensor(committed.updates)), self._statistics.device))
         self._rebase_statistics()  # rounded to the model's precision: a resumed run would start from that
-        for name, packed in committed.others.items():
-            self._others[name] = upload(unpack(packed), self._others[name].device)
-            self._set(name, self._others[name])
+        if committed.others is not None:
+            self.others.adopt(unpack(committed.others))
 
     def _rebase_statistics(self) -> None:
         self._statistics, self._updates = self._read()
-        self._before = Buffers(download(widen(self._statistics)).numpy(), download(self._updates).numpy(), {})
+        self._before = Buffers(download(widen(self._statistics)).numpy(), download(self._updates).numpy(), None)
 
     def _read(self) -> tuple[torch.Tensor, torch.Tensor]:
         if not self._layers:
@@ -153,22 +157,6 @@ class BufferTracker:
             targets = _statistics_of(self._layers)
             torch._foreach_copy_(targets, list(statistics.split([len(target) for target in targets])))
             torch._foreach_copy_([layer.num_batches_tracked for layer in self._layers], list(updates.unbind()))
-
-    @torch.no_grad()
-    def _set(self, name: str, value: torch.Tensor) -> None:
-        """In place where that is safe, so that other references to the buffer stay true."""
-        now, own = self._model.get_buffer(name), self._memory[name]
-        if own is not None and _memory_of(now) is own and (now.shape, now.dtype) == (value.shape, value.dtype):
-            now.copy_(value)
-        else:
-            owner, _, leaf = name.rpartition(".")
-            setattr(self._model.get_submodule(owner), leaf, value.clone())
-            self._memory[name] = _memory_of(self._model.get_buffer(name))
-
-
-def _memory_of(buffer: torch.Tensor) -> torch.UntypedStorage | None:
-    """The forward pass may point a buffer at another tensor's memory, which must then not be written to."""
-    return buffer.untyped_storage() if buffer.layout == torch.strided and buffer.is_contiguous() else None
 
 
 def _allow_single_samples(layer: _BatchNorm) -> None:
@@ -203,9 +191,10 @@ class BufferCombiner:
         self._widths = np.array([2 * len(layer.running_mean) for layer in layers], dtype=np.int64)
         self._cumulative = self._spread([layer.momentum is None for layer in layers]).astype(bool)
         self._retained = np.array([1 - (layer.momentum or 0.0) for layer in layers])
+        self.in_conflict: set[str] = set()  # written differently by two micro-batches of a step
 
     def combine(self, changes: Sequence[Change]) -> Buffers:
-        """Replay `changes`, given in micro-batch order. Of a buffer that is not BatchNorm's, the last change stands."""
+        """Replay `changes`, given in micro-batch order."""
         start = replace(changes[0][0], statistics=changes[0][0].statistics.astype(np.float64))
         combined = start
         for _, after in changes:
@@ -217,8 +206,17 @@ class BufferCombiner:
                 totals = self._totals(combined) + self._totals(after) - self._totals(start)
                 mean = np.where(self._spread(updates), totals / self._spread(np.maximum(updates, 1)), start.statistics)
                 statistics = np.where(self._cumulative, mean, statistics)
-            combined = Buffers(statistics, updates, combined.others | after.others)
-        return combined
+            combined = Buffers(statistics, updates, None)
+        return replace(combined, others=self._merged([after.others for _, after in changes]))
+
+    def _merged(self, others: Sequence[Packed | None]) -> Packed | None:
+        by_name: dict[str, list[Write]] = {}
+        for packed in others:
+            for name, write in ({} if packed is None else unpack(packed)).items():
+                by_name.setdefault(name, []).append(write)
+        merged = {name: writes.merge(each) for name, each in by_name.items()}
+        self.in_conflict.update(name for name, (_, agree) in merged.items() if not agree)
+        return pack({name: write for name, (write, _) in merged.items()}) if merged else None
 
     def _totals(self, buffers: Buffers) -> NDArray[np.float64]:
         return np.asarray(buffers.statistics * self._spread(buffers.updates))

@@ -1,8 +1,10 @@
 """Batches for a trainer: loaded where it runs if that works, and otherwise by the driver and streamed."""
 
-from collections.abc import Callable, Mapping, Sequence
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,34 +13,85 @@ from torch.utils.data import TensorDataset, default_collate
 
 from oxteam.errors import UserError, is_out_of_memory, some
 from oxteam.train.core.batches import MicroBatch, seed_generators
+from oxteam.train.core.constant_draws import ConstantDraws, host_draws
 from oxteam.train.core.serialization import Packed, unpack
-from oxteam.train.core.spec import TrainSpec
+from oxteam.train.core.spec import TRAINING, TrainSpec
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A few rows for the check at the start, as one batch and then as its two slices."""
+
+    batches: list[tuple[MicroBatch, Any]]
+    is_cut: bool  # whether the run's batches are
+    repeats: bool  # whether the same slice loads the same twice
+    is_conclusive: bool  # whether the slices hold just what the batch does
 
 
 def load_from(spec: TrainSpec, dataset: str, micro_batch: MicroBatch) -> Any:
-    return load_batch(spec.datasets[dataset], spec.collate_fn, dataset, micro_batch)
+    return load_batch(spec.datasets[dataset], spec.collate_fns.get(dataset), dataset, micro_batch)
 
 
 def load_batch(source: Any, collate: Callable[..., Any] | None, dataset: str, micro_batch: MicroBatch) -> Any:
     seed_generators(micro_batch.seed)
-    where = f"rows {some(micro_batch.rows)}"
-    try:
-        if collate is None and type(source) is TensorDataset and all(map(_is_dense, source.tensors)):
+    is_plain = collate in (None, default_collate) and type(source) is TensorDataset
+    if is_plain and all(map(_is_dense, source.tensors)):
+        with _naming_faults(dataset, lambda: f"rows {some(micro_batch.rows)}"):
             rows = torch.tensor(micro_batch.rows, device="cpu")  # the same batch, without a call for each row
             return [tensor[rows].contiguous() for tensor in source.tensors]
-        if getattr(source, "__getitems__", None):
-            samples = source.__getitems__(list(micro_batch.rows))
-        else:
-            samples = []
-            for row in micro_batch.rows:
-                where = f"row {row}"
-                samples.append(source[row])
-        where = f"collating rows {some(micro_batch.rows)}"
+    return _collated(_samples(source, dataset, micro_batch.rows), collate, dataset, micro_batch.rows)
+
+
+def load_trial(spec: TrainSpec, trial: MicroBatch, slice_size: int, is_cut: bool) -> Trial:
+    """The slices are unequal, and have one sample in common. That tells a count from a value that is only set."""
+    source, collate, rows, loaded = spec.datasets[TRAINING], spec.collate_fns.get(TRAINING), trial.rows, []
+    for _ in range(2):
+        seed_generators(trial.seed)
+        samples = _samples(source, TRAINING, rows)
+        if not isinstance(samples, list):  # `__getitems__` may give a whole batch, which cannot be cut
+            first = replace(trial, rows=rows[:slice_size])
+            loaded = [load_from(spec, TRAINING, first) for _ in range(2)]
+            break
+        loaded.append(_collated([*map(copy.copy, samples[:slice_size])], collate, TRAINING, rows[:slice_size]))
+    repeats, batches = alike(*loaded), [(replace(trial, rows=rows[:slice_size]), loaded[0])]
+    if not is_cut or len(rows) < 3 or not isinstance(samples, list) or len(samples) != len(rows):
+        return Trial(batches, is_cut, repeats, False)
+    places, boundary, draws = [*range(len(rows) - 1), 0], (2 * len(rows)) // 3, set()
+    with suppress(UserError), ConstantDraws() as constant:  # a collate_fn may take only one sample
+        parts = []
+        for part in (places, places[:boundary], places[boundary:]):
+            seed_generators(trial.seed)
+            batch = _collated([copy.copy(samples[at]) for at in part], collate, TRAINING, rows)
+            parts.append((replace(trial, rows=tuple(rows[at] for at in part)), batch))
+            draws.add(host_draws())
+        return Trial(parts, is_cut, repeats, repeats and constant.is_complete and len(draws) == 1)
+    return Trial(batches, is_cut, repeats, False)
+
+
+def _samples(source: Any, dataset: str, rows: Sequence[int]) -> Any:
+    if getattr(source, "__getitems__", None):
+        with _naming_faults(dataset, lambda: f"rows {some(rows)}"):
+            return source.__getitems__(list(rows))
+    samples: list[Any] = []
+    with _naming_faults(dataset, lambda: f"row {rows[len(samples)]}"):
+        for row in rows:
+            samples.append(source[row])
+    return samples
+
+
+def _collated(samples: Any, collate: Callable[..., Any] | None, dataset: str, rows: Sequence[int]) -> Any:
+    with _naming_faults(dataset, lambda: f"collating rows {some(rows)}"):
         return (collate or default_collate)(samples)
+
+
+@contextmanager
+def _naming_faults(dataset: str, where: Callable[[], str]) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:
         if isinstance(error, UserError) or is_out_of_memory(error):
             raise
-        raise UserError(f"The {dataset} dataset failed on {where}: {type(error).__name__}: {error}") from error
+        raise UserError(f"The {dataset} dataset failed on {where()}: {type(error).__name__}: {error}") from error
 
 
 def _is_dense(tensor: Any) -> bool:
@@ -86,6 +139,10 @@ class BatchLoader:
             if not alike(batch, drivers := self._streamed(dataset, micro_batch)):
                 return self._stream_from_now(dataset, drivers, ValueError("its samples differ there"))
         return batch
+
+    def can_load(self, dataset: str) -> bool:
+        """Whether it is known to load here as it does for the driver."""
+        return dataset in self._spec.datasets and dataset not in self._unchecked
 
     def _streamed(self, dataset: str, micro_batch: MicroBatch) -> Any:
         return unpack((self._asked.pop((dataset, micro_batch), None) or self._ask(dataset, micro_batch)).result())

@@ -1,7 +1,7 @@
 """Mixed precision: which 16-bit type a run computes in, if any. Weights and the sum of gradients keep their own."""
 
-from collections.abc import Collection
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -42,6 +42,17 @@ def choose(devices: Collection[tuple[str, Collection[str]]], allow_fp16: bool) -
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
     return torch.autocast(device.type, _TYPES[precision]) if precision in _TYPES else nullcontext()
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    matmul = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        with torch.backends.cudnn.flags(torch.backends.cudnn.enabled, benchmark=False, allow_tf32=False):
+            yield
+    finally:
+        torch.set_float32_matmul_precision(matmul)
 
 
 def widen(tensor: torch.Tensor) -> torch.Tensor:

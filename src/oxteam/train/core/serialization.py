@@ -5,12 +5,17 @@ import itertools
 import struct
 import zipfile
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import cloudpickle
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import nn
+from torch.nn.utils import parametrize
+
+from oxteam.train.core.optimizers import is_optimizer
 
 Packed = NDArray[np.uint8]
 
@@ -31,12 +36,41 @@ class _BoundedFile(io.BytesIO):
         return super().write(content)
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, nn.Module) and parametrize.is_parametrized(value):  # torch refuses to pickle these
+            kind: Any = parametrize.type_before_parametrizations(value)
+            return _parametrized, (kind, list(value.parametrizations)), kind.__getstate__(value)  # type: ignore[arg-type]
+        if is_optimizer(value) and hasattr(value, "__dict__"):
+            # torch would drop a subclass's own attributes. A scheduler's patch of `step` stays behind.
+            attributes = {name: each for name, each in vars(value).items() if name != "step"}
+            return object.__new__, (type(value),), attributes, None, None, _set_optimizer
+        return super().reducer_override(value)
+
+
+_PICKLE_MODULE = SimpleNamespace(__name__="cloudpickle", Pickler=_Pickler)
+
+
+def _parametrized(kind: type[nn.Module], names: list[str]) -> nn.Module:
+    module = kind.__new__(kind)
+    parametrize._inject_new_class(module)
+    for name in names:
+        parametrize._inject_property(module, name)
+    return module
+
+
+def _set_optimizer(optimizer: Any, attributes: dict[str, Any]) -> None:
+    vars(optimizer).update(attributes)
+    if "_zero_grad_profile_name" in attributes:
+        optimizer._patch_step_function()  # so that its hooks run
+
+
 def pack(value: object, limit: int | None = None) -> Packed:
     """A copy of `value`, with its tensors and any code that is defined in the user's script."""
     file = _BoundedFile()
     file.limit = limit
     try:
-        torch.save(value, file, pickle_module=cloudpickle, pickle_protocol=5)
+        torch.save(value, file, pickle_module=_PICKLE_MODULE, pickle_protocol=5)
     except RuntimeError:
         if file.limit != limit:
             raise TooLarge from None

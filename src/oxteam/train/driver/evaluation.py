@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 from oxteam.team.executors.pool import Lost
 from oxteam.train import protocol as m
 from oxteam.train.core.batches import MicroBatch
+from oxteam.train.core.calling import BySample
 from oxteam.train.core.serialization import unpack
 from oxteam.train.driver.replica_group import ReplicaGroup
 
@@ -44,6 +45,8 @@ def joined_outputs(results: Sequence[m.MicroBatchResult]) -> tuple[Any, Any]:
     """The outputs and the targets of `results`, in the dataset's order."""
 
     def join(*parts: Any) -> Any:
+        if isinstance(parts[0], BySample):
+            return [sample for part in parts for sample in part]
         if not all(isinstance(part, torch.Tensor) for part in parts):
             return None if parts[0] is None else list(parts)
         if len({part.shape[1:] for part in parts}) > 1:  # padded to different lengths: one tensor a sample

@@ -1,28 +1,25 @@
 """Leading a run: steps, epochs, validation, callbacks and checkpoints, in their order."""
 
 import math
-from collections import Counter
 from functools import partial
 from statistics import fmean
 from threading import Event
 from time import monotonic
-from typing import Any
 
 from oxteam.errors import UserError
 from oxteam.report.progress import Progress, StepView, WorkerView
-from oxteam.train.callbacks import Run
+from oxteam.train.callbacks import Callback, Run
 from oxteam.train.checkpoint.checkpointer import Checkpointer
-from oxteam.train.core import precision
-from oxteam.train.core.batches import cut
-from oxteam.train.core.spec import TRAINING
-from oxteam.train.driver import evaluation
+from oxteam.train.core import cautions, optimizers, precision
+from oxteam.train.core.spec import TRAINING, VALIDATION
+from oxteam.train.driver.callback_changes import CallbackChanges
 from oxteam.train.driver.interrupts import deferred_interrupt
 from oxteam.train.driver.replica_group import ReplicaGroup
 from oxteam.train.driver.scaling import size_of_run, start_scaling
-from oxteam.train.driver.state import TrainState
+from oxteam.train.driver.start_check import check_job
+from oxteam.train.driver.state import UNKNOWN, TrainState
 from oxteam.train.driver.step import Committed, Stepper
-
-VALIDATION = "validation"
+from oxteam.train.driver.validation import Validator
 
 # Within an epoch, a checkpoint is written this often, unless that would take over 2% of the time.
 _CHECKPOINT_SECONDS = 60
@@ -36,20 +33,30 @@ class Driver:
         self._state, self._replicas, self._checkpointer, self._progress = state, replicas, checkpointer, progress
         self._batches, self._result = state.batches, state.result
         self._stepper = Stepper(replicas)
-        self._run = Run(state.spec, state.result, state.batches.epoch_of, self._stepper.fetch_state, state.end_at)
+        self._changes = CallbackChanges(replicas, self._stepper.fetch_state)
+        self._validator = Validator(state, replicas, progress, self._pause_if_interrupted)
+        self._run = Run(state.spec, state.result, state.batches.epoch_of, self._changes.fetch, state.end_at)
+        self._cautions = cautions.changed_before_resuming(sorted(state.changed)) if state.changed else {}
         self._began = monotonic() - state.result.elapsed
         self._saved = self._position()
         self._interrupted = Event()
 
     def run(self) -> None:
+        if self._state.epochs and (last := self._batches.last_step_of(self._state.epochs)):  # a stream's, on resuming
+            self._state.last_step = min(self._state.last_step, last)
         if self._steps_remain() or self._epoch_is_open():
             self._scale()
+            self._cautions |= self._stepper.with_failover(partial(check_job, self._replicas, self._batches))
+            if self._state.metrics:
+                self._stepper.with_failover(self._validator.try_metrics)
         self._next_checkpoint = monotonic() + _CHECKPOINT_SECONDS
-        with deferred_interrupt() as self._interrupted:
+        with deferred_interrupt() as self._interrupted, self._changes.watching_assignments():
             while True:
-                if self._epoch_is_open() and self._state.step % self._batches.steps_per_epoch == 0:
+                if self._epoch_is_open() and self._batches.ends_epoch(self._state.step):
                     self._close_epoch()
-                    self._state.advance_scheduler("epoch")
+                    self._state.schedule.after_epoch(self._run.metrics)
+                    if self._run.epoch == self._state.epochs:
+                        self._state.end_at(self._state.step)
                     self._save()
                 self._pause_if_interrupted()
                 if not self._steps_remain():
@@ -87,29 +94,30 @@ class Driver:
         self._stepper.with_failover(self._scaling.review)
         state, batches, started = self._state, self._batches, monotonic()
         steps = range(state.step + 1, state.step + 1 + self._steps_to_next_exchange())
-        later = range(steps.stop, state.last_step + 1)[: min(self._stepper.steps_ahead, batches.steps_per_epoch)]
-        advance = partial(state.advance_scheduler, "step")
+        later = batches.upcoming(steps[-1], min(self._stepper.steps_ahead, state.last_step - steps[-1]))
+        advance = state.schedule.after_step
         committed = self._stepper.take(
             steps.start, [*map(batches.micro_batches, steps)], [*map(batches.micro_batches, later)], advance
         )
-        advance()
+        rate = float(optimizers.param_groups(state.spec.optimizer)[0].get("lr") or 0) if self._checkpointer else 0.0
+        advance(steps[-1])
+        # Only now, as a job that fails in its first step needs no warning beside its error.
+        self._replicas.caution(self._cautions)
         seconds = (monotonic() - started) / len(steps)
         for done, step in enumerate(committed, 1):
-            self._record(step, started + done * seconds)
-            for callback in state.callbacks:
-                callback.on_step(self._run)
-        if monotonic() > self._next_checkpoint:
+            self._record(step, started + done * seconds, rate)
+            self._call("on_step", thorough=False)
+        is_within_bounds = batches.release(state.step - self._stepper.steps_to_replay)
+        if monotonic() > self._next_checkpoint or not is_within_bounds:
             self._save(even_without_folder=not self._replicas.pool.is_local)  # it bounds the steps to replay
 
     def _steps_to_next_exchange(self) -> int:
         """An epoch ends with an exchange, and is cut into runs of about equal length."""
-        if len(self._replicas.active) == 1:
-            return 1
-        step, per_epoch = self._state.step, self._batches.steps_per_epoch
-        left = min(per_epoch - step % per_epoch, self._state.last_step - step)
-        return math.ceil(left / math.ceil(left / self._scaling.sync_every))
+        step, every = self._state.step, self._scaling.sync_every if len(self._replicas.active) > 1 else 1
+        left = min(self._batches.steps_left(step, every), self._state.last_step - step)
+        return math.ceil(left / math.ceil(left / every))
 
-    def _record(self, committed: Committed, ended: float) -> None:
+    def _record(self, committed: Committed, ended: float, rate: float) -> None:
         result, run = self._result, self._run
         result.losses.append(committed.loss)
         workers = {}
@@ -127,8 +135,11 @@ class Driver:
             shares = {name: worker.samples for name, worker in workers.items()}
             now = round(ended - self._began, 4)
             self._checkpointer.log_step(step=run.step, epoch=run.epoch, loss=run.loss, time=now, samples=shares)
-        last = self._state.last_step
-        view = StepView(run.step, last, run.epoch, self._batches.epoch_of(last), run.loss, workers)
+            self._checkpointer.events.add(run.step, {"step/loss": run.loss, "step/lr": rate})
+        last = None if self._state.last_step == UNKNOWN else self._state.last_step
+        is_stream = self._batches.last_step_of(run.epoch + 1) is None
+        epochs = self._state.epochs if last is None or is_stream else self._batches.epoch_of(last)
+        view = StepView(run.step, last, run.epoch, epochs, run.loss, workers)
         self._progress.step(view, ended)
         self._replicas.team.cluster.report_step(
             vars(view) | {"workers": {name: vars(each) for name, each in workers.items()}}
@@ -136,39 +147,33 @@ class Driver:
 
     def _close_epoch(self) -> None:
         run = self._run
-        losses = self._result.losses[(run.epoch - 1) * self._batches.steps_per_epoch :]
+        losses = self._result.losses[self._batches.last_step_of(run.epoch - 1) :]
         entry = {"epoch": run.epoch, "step": run.step, "loss": fmean(losses)}
         if VALIDATION in self._state.spec.datasets:
-            entry |= self._stepper.with_failover(self._validate)
+            entry |= self._stepper.with_failover(self._validator.figures)
         self._result.history.append(entry)
         self._progress.epoch(entry)
-        for callback in self._state.callbacks:
-            callback.on_epoch(run)
+        self._call("on_epoch", thorough=True)
+        if self._checkpointer:
+            figures = {f"epoch/{name}": value for name, value in entry.items() if name not in ("epoch", "step")}
+            self._checkpointer.events.add(run.step, figures)
 
-    def _validate(self) -> dict[str, Any]:
-        metrics, batches = self._state.metrics, self._batches
-        micro_batches = cut(
-            range(len(self._state.spec.datasets[VALIDATION])), batches.slice_size, batches.seed, VALIDATION
-        )
-        finished = evaluation.spread(self._replicas, VALIDATION, micro_batches, keep_outputs=bool(metrics))
-        results, scored = [], Counter(self._result.validated)
-        for name, result in self._progress.track("validating", finished, len(micro_batches)):
-            self._pause_if_interrupted()
-            results.append(result)
-            scored[name] += result.samples
-        self._result.validated = dict(scored)
-
-        results.sort(key=lambda result: result.index)
-        weight = sum(result.weight for result in results)
-        figures = {"val_loss": sum(result.loss_sum for result in results) / weight if weight else 0.0}
-        if metrics:
-            output, target = evaluation.joined_outputs(results)
-            if output is None:
-                raise UserError("metrics need the step function to return a dict with 'loss', 'output' and 'target'.")
-            for name, metric in metrics.items():
-                value = metric(output, target)
-                figures[f"val_{name}"] = value.tolist() if hasattr(value, "tolist") else value
-        return figures
+    def _call(self, event: str, thorough: bool) -> None:
+        """Call the callbacks, and pass on what they change."""
+        state, default = self._state, getattr(Callback, event)
+        methods = [getattr(callback, event) for callback in state.callbacks]
+        calls = [partial(method, self._run) for method in methods if getattr(method, "__func__", None) is not default]
+        if not (calls or (thorough and methods)) or not (changes := self._changes.run(calls, thorough)):
+            return
+        state.changed.update(changes.in_words())
+        if changes.job:
+            state.trained = {name: each.requires_grad for name, each in state.spec.named_parameters().items()}
+        if TRAINING in changes.datasets and len(state.spec.datasets[TRAINING]) != self._batches.rows:
+            raise UserError("A callback changed the dataset's length, which is fixed for a run. Call fit again.")
+        if any(state.trained.values()) or not changes.job:
+            self._stepper.pass_on(changes)
+        elif self._steps_remain():
+            raise UserError("A callback left no parameter that requires a gradient.")
 
     def _pause_if_interrupted(self) -> None:
         if self._interrupted.is_set():

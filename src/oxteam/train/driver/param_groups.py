@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from oxteam.errors import UserError
+from oxteam.train.core import optimizers
 
 Groups = list[dict[str, Any]]
 
@@ -19,7 +20,7 @@ class Hyperparameters:
         self._sent = self.current()
 
     def current(self) -> Groups:
-        groups = self._optimizer.param_groups
+        groups = optimizers.param_groups(self._optimizer)
         return [{key: copy.deepcopy(value) for key, value in group.items() if key != "params"} for group in groups]
 
     def take_changes(self, everything: bool) -> Groups:
@@ -38,12 +39,12 @@ class Hyperparameters:
         unsent = self._changes_in(self.current())
         yield
         self._sent = self.current()
-        for group, changes in zip(self._optimizer.param_groups, unsent, strict=True):
+        for group, changes in zip(optimizers.param_groups(self._optimizer), unsent, strict=True):
             group.update(changes)
 
     def _changes_in(self, groups: Groups) -> Groups:
         if len(groups) != len(self._sent):
-            raise UserError("A parameter group was added during training. Call fit again to train new parameters.")
+            raise UserError("The optimizer's groups were changed outside a callback. Call fit again to train them.")
         return [
             {key: value for key, value in now.items() if key not in sent or _plain(value) != _plain(sent[key])}
             for now, sent in zip(groups, self._sent, strict=True)

@@ -2,7 +2,8 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
@@ -19,8 +20,11 @@ from oxteam.train import TRAINER_IMPORTS
 from oxteam.train import protocol as m
 from oxteam.train.core import data, precision
 from oxteam.train.core.batches import MicroBatch, generators_kept
+from oxteam.train.core.cautions import Cautions
+from oxteam.train.core.findings import Findings
 from oxteam.train.core.serialization import Packed, TooLarge, cut_at_tensors, pack
 from oxteam.train.core.spec import TRAINING, TrainSpec
+from oxteam.train.core.stream import StreamedSamples
 from oxteam.train.driver.in_process import InProcessCluster, InProcessPool
 from oxteam.train.driver.watchdog import Watchdog
 from oxteam.train.planner.load_balance import Throughput
@@ -35,6 +39,7 @@ _LASTING_FAILURE = 10  # for a fault that trying again soon will not mend
 @dataclass(eq=False)
 class ReplicaHandle:
     executor: Executor
+    is_set_up: bool = False  # once it has been sent the model
     ready: m.Ready | None = None  # once it has loaded the model
     throughput: Throughput = field(default_factory=Throughput)
 
@@ -64,7 +69,11 @@ class ReplicaGroup:
         self._held.enter_context(self.team.cluster.leasing(notify))
         in_process = isinstance(self.team.cluster, InProcessCluster)
         self.pool = InProcessPool(notify) if in_process else ExecutorPool(self.team.cluster, _ENTRY, imports, notify)
-        self.pool.services |= {"batch": self._load_for_worker, "training_data": self._training_data}
+        services = {"batch": self._load_for_worker, "trial": self._load_trial, "training_data": self._training_data}
+        self.pool.services |= services  # type: ignore[arg-type]
+        self.sent_datasets: set[str] = set()
+        self.loads_here = Counter[str]()  # by dataset
+        self._topics: set[str] = set()
         self._manifests: tuple[Manifest, dict[str, Manifest]] | None = None
 
     def __enter__(self) -> Self:
@@ -137,6 +146,21 @@ class ReplicaGroup:
         if self.pool.is_local:
             self._manifests = None  # a copy of the model and the data, which only a newcomer would need
 
+    def caution(self, cautions: Cautions) -> None:
+        for topic, text in cautions.items():
+            if topic not in self._topics:
+                self._topics.add(topic)
+                self.notify(f"Warning: {text}")
+
+    def use_findings(self, findings: Findings) -> None:
+        self.spec.findings, self._manifests = findings, None
+        self._tell_everyone(m.UseFindings(findings))
+
+    def replace(self, job: bool, datasets: Collection[str]) -> None:
+        """Between steps, and with the driver's state current: send what a callback changed."""
+        self._manifests = None
+        self._tell_everyone(m.Replace(self._pack_spec() if job else None, {n: self._wrap_dataset(n) for n in datasets}))
+
     def ask(self, question: object, answer_type: type[T]) -> T:
         """Put `question` to the nearest, then fastest, member, and to the next if that one is lost."""
         here = self.team.machine
@@ -182,7 +206,7 @@ class ReplicaGroup:
             sender = self.active.get(executor.name) or self.standbys[executor.name]
             match message:
                 case Arrived():
-                    worker = executor.worker
+                    worker, sender.is_set_up = executor.worker, True
                     sender.send(m.TrainerSetup(*self._spec_manifests(), worker.name, worker.slot, worker.device))
                     continue
                 case m.Idle():
@@ -227,6 +251,11 @@ class ReplicaGroup:
             self.pool.tell_once(f"{member.name} {reason}.")
         return member, Lost(reason)
 
+    def _tell_everyone(self, message: object) -> None:
+        for member in (*self.active.values(), *self.standbys.values()):
+            if member.is_set_up:
+                member.send(message)
+
     def _on_ready(self, standby: ReplicaHandle) -> None:
         assert standby.ready is not None
         if (name := self.spec.precision) not in (precision.FULL, *standby.ready.precisions):
@@ -237,7 +266,7 @@ class ReplicaGroup:
     def _training_data(self) -> Manifest:
         """For a worker's loaders. Its own copy may hold open files by now."""
         spec = self.spec
-        content = spec.datasets[TRAINING], spec.collate_fn, spec.torch_settings.default_dtype
+        content = spec.datasets[TRAINING], spec.collate_fns.get(TRAINING), spec.torch_settings.default_dtype
         try:
             return self.pool.wrap(pack(content), cut_at_tensors)
         except Exception as error:
@@ -245,23 +274,27 @@ class ReplicaGroup:
 
     def _spec_manifests(self) -> tuple[Manifest, dict[str, Manifest]]:
         if self._manifests is None:
-            try:
-                spec = pack(self.spec)
-            except Exception as error:
-                raise UserError(
-                    f"The model, loss or optimizer cannot be sent to the workers: {error}. "
-                    "Open files, locks and connections do not travel: open them on first use."
-                ) from error
-            datasets = {name: packed for name in self.spec.datasets if (packed := self._pack_dataset(name)) is not None}
-            self._manifests = (
-                self.pool.wrap(spec, cut_at_tensors),
-                {name: self.pool.wrap(packed, cut_at_tensors) for name, packed in datasets.items()},
-            )
+            spec = self.pool.wrap(self._pack_spec(), cut_at_tensors)
+            self._manifests = spec, {name: made for name in self.spec.datasets if (made := self._wrap_dataset(name))}
         return self._manifests
 
-    def _pack_dataset(self, name: str) -> Packed | None:
+    def _pack_spec(self) -> Packed:
         try:
-            return pack(self.spec.datasets[name], None if self.pool.is_local else _LARGEST_DATASET_SENT)
+            return pack(self.spec)
+        except Exception as error:
+            raise UserError(
+                f"The model, loss or optimizer cannot be sent to the workers: {error}. "
+                "Open files, locks and connections do not travel: open them on first use."
+            ) from error
+
+    def _wrap_dataset(self, name: str) -> Manifest | None:
+        content = self.spec.datasets[name], self.spec.collate_fns.get(name)
+        if isinstance(content[0], StreamedSamples):
+            return None
+        try:
+            packed = pack(content, None if self.pool.is_local else _LARGEST_DATASET_SENT)
+            self.sent_datasets.add(name)
+            return self.pool.wrap(packed, cut_at_tensors)
         except TooLarge:
             reason = f"holds over {size_in_words(_LARGEST_DATASET_SENT)}"
         except Exception as error:
@@ -271,4 +304,9 @@ class ReplicaGroup:
 
     def _load_for_worker(self, dataset: str, micro_batch: MicroBatch) -> Packed:
         with generators_kept():
+            self.loads_here[dataset] += 1
             return pack(data.load_from(self.spec, dataset, micro_batch))
+
+    def _load_trial(self, trial: MicroBatch, slice_size: int, is_cut: bool) -> Packed:
+        with generators_kept():
+            return pack(data.load_trial(self.spec, trial, slice_size, is_cut))

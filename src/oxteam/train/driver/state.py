@@ -5,45 +5,42 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from oxteam.errors import UserError
 from oxteam.train.callbacks import Callback
 from oxteam.train.core import precision
 from oxteam.train.core.batches import Batches
 from oxteam.train.core.spec import TrainSpec
+from oxteam.train.driver.schedulers import Schedule
 from oxteam.train.result import Result
+
+UNKNOWN = 10**15
 
 
 @dataclass
 class TrainState:
     spec: TrainSpec
     batches: Batches
-    last_step: int
-    scheduler: Any
-    schedule_every: str
+    last_step: int  # or `UNKNOWN`, while a stream has yet to end
+    epochs: int | None
+    schedule: Schedule
+    validation_slice_size: int
     metrics: Mapping[str, Callable[[Any, Any], Any]]
     callbacks: Sequence[Callback]
     result: Result = field(default_factory=Result)
+    changed: set[str] = field(default_factory=set)  # by callbacks, in words
+    trained: dict[str, bool] = field(default_factory=dict)  # by parameter, once a callback has changed the model
+
+    @property
+    def scheduler(self) -> Any:
+        return self.schedule.scheduler
 
     @property
     def step(self) -> int:
         return len(self.result.losses)
 
     def end_at(self, step: int) -> None:
-        self.last_step = max(step, self.step)
-
-    def advance_scheduler(self, after: str) -> None:
-        """Called after each "step" and each "epoch"."""
-        if self.scheduler is None:
-            return
-        self.spec.optimizer._opt_called = True  # type: ignore[union-attr]  # or torch warns: the steps were the workers'
-        if not isinstance(self.scheduler, ReduceLROnPlateau):
-            if after == self.schedule_every:
-                self.scheduler.step()
-        elif after == "epoch":
-            entry = self.result.history[-1]
-            self.scheduler.step(entry.get("val_loss", entry["loss"]))
+        self.last_step, self.epochs = max(step, self.step), None
 
     def checkpoint(self) -> dict[str, Any]:
         return {
@@ -51,6 +48,8 @@ class TrainState:
             **self.spec.state(),
             "scheduler": None if self.scheduler is None else self.scheduler.state_dict(),
             "callbacks": [[type(callback).__name__, callback.state_dict()] for callback in self.callbacks],
+            "changed": sorted(self.changed),
+            "trained": self.trained,
             "result": asdict(self.result) | {"losses": np.array(self.result.losses, dtype=np.float64)},
         }
 
@@ -66,8 +65,11 @@ class TrainState:
                 )
         try:
             self.spec.load_state(checkpoint)
-        except (RuntimeError, ValueError) as error:
+        except (RuntimeError, ValueError, AttributeError) as error:
             raise UserError(f"Cannot resume: the checkpoint is of another model or optimizer. {error}") from error
+        self.changed, self.trained = set(checkpoint.get("changed", [])), checkpoint.get("trained", {})
+        for name, parameter in self.spec.named_parameters().items():
+            parameter.requires_grad_(self.trained.get(name, parameter.requires_grad))
         if self.scheduler is not None:
             self.scheduler.load_state_dict(checkpoint["scheduler"])
         # Matched by class, so that a callback that only watches may be added or left out.
@@ -76,6 +78,7 @@ class TrainState:
             if (at := next((at for at, (name, _) in enumerate(saved) if name == type(callback).__name__), -1)) >= 0:
                 callback.load_state_dict(saved.pop(at)[1])
         self.result = Result(**checkpoint["result"] | {"losses": checkpoint["result"]["losses"].tolist()})
+        self.batches.skip_to(self.step)
 
     def _settings(self) -> dict[str, Any]:
         """What decides a run's result, and so cannot change on resuming."""

@@ -15,16 +15,16 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from oxteam.ops.function_mode import FunctionMode
 from oxteam.ops.ghost_norm import ghost_batch_norm
 from oxteam.train.core.batchnorm_sync import BufferTracker, RunningRows
+from oxteam.train.core.calling import Inputs
 from oxteam.train.core.host_copy import fence
+from oxteam.train.core.precision import without_tf32
 
-Inputs = tuple[tuple[Any, ...], dict[str, Any]]  # the model's positional and named arguments
-
-CHANGES_BUFFERS = "it changes a buffer that is not BatchNorm's"
+CHANGES_BUFFERS = "it changes a parameter, or a buffer that is not BatchNorm's"
 _BATCH_NORM = inspect.signature(F.batch_norm)
 # Relative differences that rounding can explain. Deep networks amplify it in their gradients, whose bound need only
 # catch a backward pass that treats the batch as a whole.
@@ -70,13 +70,14 @@ def check(
     """
     pair = [inputs[0], pytree.tree_map(_halved, inputs[1])]
     try:
-        with _without_zero_weights(model), _without_tf32():
+        with _without_zero_weights(model), without_tf32():
+            buffers.others.note_update()
             apart = []
             for args, kwargs in _cloned(pair):
                 apart += _backward([model(*args, **kwargs)])
                 snapshot = buffers.take_changes()
                 fence(apart[0].device)()
-                if snapshot.changes_others():
+                if snapshot and snapshot.changes_others():
                     raise CannotFuse(CHANGES_BUFFERS)
             gradient, outputs = take_gradient(), forward(model, pair, buffers.running_rows(len(pair)))
             version, fused = buffers.version(), _backward(outputs)
@@ -91,22 +92,21 @@ def check(
         raise CannotFuse(f"it fails on a trial batch: {error}") from error
     finally:
         take_gradient()
+        buffers.others.note_update()
         buffers.take_changes()
 
 
-class _NormalizedApart(TorchFunctionMode):
+class _NormalizedApart(FunctionMode):
     """Catches the function and not the layers, as libraries' subclasses of BatchNorm have their own `forward`."""
 
     def __init__(self, groups: int, running: RunningRows) -> None:
         super().__init__()
         self._groups, self._running = groups, running
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def call(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func is not F.batch_norm:
-            return func(*args, **(kwargs or {}))
-        bound = _BATCH_NORM.bind(*args, **(kwargs or {}))
+            return func(*args, **kwargs)
+        bound = _BATCH_NORM.bind(*args, **kwargs)
         bound.apply_defaults()
         x, mean, _, weight, bias, training, momentum, eps = bound.args
         if not training:
@@ -168,14 +168,3 @@ def _without_zero_weights(model: nn.Module) -> Iterator[None]:
     finally:
         for weights in zeros:
             weights.zero_()
-
-
-@contextmanager
-def _without_tf32() -> Iterator[None]:
-    matmul = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")
-    try:
-        with torch.backends.cudnn.flags(torch.backends.cudnn.enabled, benchmark=False, allow_tf32=False):
-            yield
-    finally:
-        torch.set_float32_matmul_precision(matmul)

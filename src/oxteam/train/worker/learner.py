@@ -1,7 +1,8 @@
 """A replica that trains: its passes, its gradients and its optimizer's step."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import groupby
 from time import perf_counter
@@ -11,14 +12,14 @@ import torch
 from torch import nn
 
 from oxteam.train.allreduce.buckets import Gradients
-from oxteam.train.core import precision
-from oxteam.train.core.batches import MicroBatch
+from oxteam.train.core import calling, modes, optimizers, precision
+from oxteam.train.core.batches import MicroBatch, seed_generators
 from oxteam.train.core.batchnorm_sync import BufferTracker, RunningRows, Snapshot
 from oxteam.train.core.host_copy import fence
 from oxteam.train.core.serialization import Packed, unpack
 from oxteam.train.core.spec import TRAINING, TrainSpec
 from oxteam.train.protocol import Commit, MicroBatchResult
-from oxteam.train.worker import fusion, loss
+from oxteam.train.worker import devices, fusion, loss, trials
 from oxteam.train.worker.replica import Replica
 
 _MOST_FUSED = 512  # samples in one pass: more are no faster
@@ -45,16 +46,16 @@ class LearningReplica(Replica):
         super().__init__(spec, device, load)
         assert spec.optimizer is not None
         self._optimizer = spec.optimizer
+        spec.make_buffers_resizable()
         for parameter in spec.loose_parameters():
             parameter.data = parameter.data.to(device)
         if not spec.model.training:
             spec.model.train()
+        self._in_evaluation, self._is_training, self._has_run = modes.left_in_evaluation(spec.model), True, False
         self.parameters = spec.trained_parameters()
         staged = device.type != "cpu" and spec.sync_config.transport != "nccl"
         self.gradients = Gradients(self.parameters, device, staged)
-        embeddings = [module for module in spec.model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
-        self.gradients.expect_sparse({embedding.weight for embedding in embeddings if embedding.sparse})
-        self.buffers = BufferTracker(spec.model)
+        self.buffers = BufferTracker(spec, device)
         self._samples_a_pass = 0
         self._fusion_checked = False
         self.why_not_fused: str | None = "it has a step function" if spec.loss is None else None
@@ -84,6 +85,7 @@ class LearningReplica(Replica):
 
         Returns the function that gives their results.
         """
+        self.set_training(True)
         started, held_before = perf_counter(), self.gradients.used.copy()
         waiting, queued = deque(micro_batches), []
         while waiting:
@@ -107,20 +109,39 @@ class LearningReplica(Replica):
 
     def dry_run(self, dataset: str, micro_batch: MicroBatch) -> None:
         try:
-            self.compute([micro_batch], len(micro_batch.rows))()
+            # The first pass shows which parameters it writes to, in time to undo that.
+            watching = nullcontext() if self._has_run else trials.AccessWatcher(self.buffers.others).watching()
+            self.set_training(True)
+            with trials.attributes_kept(self.spec), watching:
+                self.compute([micro_batch], len(micro_batch.rows))()
             fence(self.device)()
+            self._has_run = True
         finally:
             self.buffers.take_changes()
             self.gradients.clear()
 
+    def set_training(self, training: bool) -> None:
+        if training != self._is_training:
+            self._is_training = training
+            modes.train(self.spec.model, self._in_evaluation) if training else self.spec.model.eval()
+            if switch := getattr(self._optimizer, "train" if training else "eval", None):  # as schedule-free ones have
+                switch()
+            self.buffers.rebase()
+
     def set_hyperparameters(self, news: Packed | None) -> None:
         if news is not None:
-            for group, changes in zip(self._optimizer.param_groups, unpack(news), strict=True):
+            for group, changes in zip(optimizers.param_groups(self._optimizer), unpack(news), strict=True):
                 group.update(changes)
 
     def commit(self, commit: Commit, exchanged: bool) -> None:
         self.set_hyperparameters(commit.hyperparameters)
-        self.gradients.hand_to_optimizer(commit.scale, commit.used, exchanged)
+        if commit.buffers is not None:  # first, as a plain loop's update comes after its forward pass's writes
+            self.buffers.adopt(commit.buffers)
+        self.gradients.hand_to_optimizer(commit.scale, commit.used, exchanged, commit.sparse_rows)
+        seed_generators(commit.seed)
+        devices.seed(self.device, commit.seed)
+        for hooks in self.spec.hooks:
+            hooks.run()
         if commit.used.any() or not self._scaler.is_enabled():
             if self.spec.clip_grad_norm is not None:
                 self._scaler.unscale_(self._optimizer)
@@ -128,17 +149,28 @@ class LearningReplica(Replica):
             self._scaler.step(self._optimizer)
             self._scaler.update()
         self.gradients.clear()
-        if commit.buffers is not None:
-            self.buffers.adopt(commit.buffers)
+        self.buffers.others.note_update()
 
     def state(self) -> dict[str, Any]:
+        self.set_training(True)
         self.spec.loss_scale = self._scaler.state_dict()
         return self.spec.state()
 
     def load_state(self, state: dict[str, Any]) -> None:
+        self.set_training(True)
         self.spec.load_state(state)
         self.buffers.rebase()
         self.use_precision(self.spec.precision)
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[list[str]]:
+        """It stays in evaluation mode until it next trains."""
+        self.set_training(False)
+        undone: list[str] = []
+        yield undone
+        self.buffers.others.undo(seen := self.buffers.others.look())
+        fence(self.device)()
+        undone += [name for name, each in seen.items() if each.has_changed and not each.is_resized]
 
     def _next_forward(
         self, waiting: deque[MicroBatch], may_fuse: bool
@@ -160,7 +192,7 @@ class LearningReplica(Replica):
 
     def _fused_forward(self, micro_batches: Sequence[MicroBatch]) -> tuple[list[loss.ForwardResult], RunningRows]:
         model, samples = self.spec.model, len(micro_batches[0].rows)
-        inputs, targets = zip(*(loss.split(model, self.load(TRAINING, each)) for each in micro_batches), strict=True)
+        inputs, targets = zip(*(calling.split(model, self.load(TRAINING, each)) for each in micro_batches), strict=True)
         fusion.require_alike(inputs, samples)
         if not self._fusion_checked:
             fusion.check(model, inputs, self.buffers, self.gradients.take_own)
@@ -169,26 +201,26 @@ class LearningReplica(Replica):
         with precision.autocast(self.device, self.spec.precision):
             outputs = fusion.forward(model, inputs, running)
             for micro_batch, output, target in zip(micro_batches, outputs, targets, strict=True):
-                self._seed(micro_batch)
-                outcomes.append(loss.score(self.spec, output, target, samples))
+                self.seed(micro_batch)
+                outcomes.append(loss.score(self.spec, output, target, micro_batch))
         if any(_has_gradient(each) is not True for each in outcomes):
-            raise fusion.CannotFuse("its loss states its own weight")  # one 0/0 would spoil the others' gradients
+            raise fusion.CannotFuse("its loss has a divisor of its own")  # one 0/0 would spoil the others' gradients
         return outcomes, running
 
     def _backward(
         self, outcomes: Sequence[loss.ForwardResult], batch_size: int, running: RunningRows | None, keep_buffers: bool
     ) -> Snapshot | None:
-        early = None if keep_buffers or self.device.type != "cuda" else self.buffers.snapshot(running)
-        version, self._forward_done = early and self.buffers.version(), fence(self.device)
+        is_early = not keep_buffers and self.device.type == "cuda"
+        snapshot = self.buffers.snapshot(running) if is_early else None
+        version, self._forward_done = is_early and self.buffers.version(), fence(self.device)
         terms = [_weighted(each, batch_size) for each in outcomes if each.loss is not None and each.loss.requires_grad]
         if terms:
             with self.gradients.counted_only_if(_has_gradient(outcomes[0])) as counted:
                 if counted:
                     self._scaler.scale(sum(terms[1:], terms[0])).backward()
-        if keep_buffers or self.buffers.is_empty:
+        if keep_buffers:
             return None
-        snapshot = early
-        if snapshot is None or self.buffers.version() != version:  # activation checkpointing runs layers again
+        if not is_early or self.buffers.version() != version:  # activation checkpointing runs layers again
             snapshot, self._forward_done = self.buffers.snapshot(running), fence(self.device)
         self.buffers.undo(snapshot)
         return snapshot
@@ -198,8 +230,8 @@ class LearningReplica(Replica):
         if queued.row and snapshot and snapshot.changes_others():
             self.why_not_fused = fusion.CHANGES_BUFFERS
         size = micro_batch.index, len(micro_batch.rows), micro_batch.cost
-        change = snapshot.change(queued.row) if snapshot else None
-        return MicroBatchResult(*size, *queued.figures.read(), seconds_per_cost * micro_batch.cost, change)
+        change = snapshot.change(queued.row, len(micro_batch.rows) / micro_batch.batch_size) if snapshot else None
+        return MicroBatchResult(*size, queued.figures.read(), seconds_per_cost * micro_batch.cost, change)
 
 
 def _weighted(outcome: loss.ForwardResult, batch_size: int) -> torch.Tensor:

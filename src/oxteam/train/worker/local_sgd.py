@@ -30,7 +30,9 @@ class LocalSteps:
             samples = sum(len(micro_batch.rows) for micro_batch in own)
             results = replica.compute(own, samples, keep_buffers=True)()
             weight, started = sum(result.weight for result in results), perf_counter()
-            update = Commit(samples / weight if weight else 1.0, replica.gradients.used, None, step.hyperparameters)
+            scale, gradients = samples / weight if weight else 1.0, replica.gradients
+            update = Commit(scale, gradients.used, None, step.hyperparameters, own[0].seed, gradients.sparse_rows())
+            replica.buffers.others.keep_writes()
             replica.commit(update, exchanged=False)
             self._weight += weight
             self.update_seconds += perf_counter() - started
@@ -50,5 +52,6 @@ class LocalSteps:
             parameter.copy_(start + move)
         replica.gradients.clear()
         replica.set_hyperparameters(commit.hyperparameters)
+        replica.buffers.others.note_update()
         assert commit.buffers is not None
         replica.buffers.adopt(commit.buffers)

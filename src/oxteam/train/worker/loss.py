@@ -1,43 +1,22 @@
-"""From rows of a dataset to a loss and its weight."""
+"""From a batch to a loss and its weight."""
 
-import inspect
 import math
-import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import nn
-from torch.overrides import TorchFunctionMode
 
-from oxteam.errors import UserError, some
+from oxteam.errors import UserError
+from oxteam.train.core import calling
+from oxteam.train.core.batches import MicroBatch
+from oxteam.train.core.findings import SAMPLES, Findings, Site
 from oxteam.train.core.host_copy import download
 from oxteam.train.core.spec import TrainSpec
-
-_TARGET_KEYS = ("target", "targets", "label", "labels", "y")
-_WEIGHTED_LOSSES = {
-    loss: {name: each.default for name, each in inspect.signature(loss).parameters.items()}
-    for loss in (F.cross_entropy, F.nll_loss)
-}
-_PLAIN_LOSSES = {
-    F.mse_loss,
-    F.l1_loss,
-    F.smooth_l1_loss,
-    F.huber_loss,
-    F.kl_div,
-    F.binary_cross_entropy,
-    F.binary_cross_entropy_with_logits,
-}
-
-
-Number = float | torch.Tensor  # a tensor of one number stays on its device until the end of the step
-
-
-class InexactLossWarning(UserWarning):
-    pass
+from oxteam.train.protocol import Loss
+from oxteam.train.worker.divisors import Divisor, Divisors, Number
 
 
 @dataclass(frozen=True)
@@ -46,24 +25,11 @@ class Figures:
 
     loss: Number
     weight: Number
-    denominators: list[Number]
-    samples: int
-    has_plain_term: bool
+    divisors: dict[Site, Number]
 
-    def read(self) -> tuple[float, float]:
-        """The loss times its weight, and the weight."""
-        weight, denominators = float(self.weight), {float(each) for each in self.denominators}
-        # Terms can share one weight only if their denominators keep in proportion from micro-batch to micro-batch.
-        uneven = any(denominator % self.samples or not denominator for denominator in denominators)
-        if uneven and (self.has_plain_term or len(denominators) > 1):
-            warnings.warn(
-                "The loss adds means that have different denominators (class weights or ignored targets), so its "
-                "gradient only approximates a whole batch's. Slices are weighted by the first cross-entropy term; "
-                "return (loss, weight) to choose.",
-                InexactLossWarning,
-                stacklevel=1,
-            )
-        return (float(self.loss) * weight if weight else 0.0), weight
+    def read(self) -> Loss:
+        weight, divisors = float(self.weight), {site: float(each) for site, each in self.divisors.items()}
+        return Loss(float(self.loss) * weight if weight else 0.0, weight, divisors)
 
     def is_void(self) -> bool:
         """Whether the loss was a mean over nothing, which has no gradient."""
@@ -72,121 +38,91 @@ class Figures:
 
 @dataclass(frozen=True)
 class ForwardResult:
-    loss: torch.Tensor | None  # a mean
-    weight: Number  # what that mean was divided by
-    figures: Figures
     output: Any
-    target: Any
-    may_be_void: bool = False  # the user's own weight may be 0, and their loss then 0/0
+    target: Any = None
+    loss: torch.Tensor | None = None  # a mean
+    weight: Number = 0.0  # what that mean was divided by
+    figures: Figures = field(default_factory=lambda: Figures(0.0, 0.0, {}))
+    may_be_void: bool = False  # the weight may be 0, and the loss then 0/0
+    divisors: Mapping[Site, Divisor] | None = None  # None if the user stated the weight
+    returned_outputs: bool = False  # as the second of a pair
 
 
-def evaluate(spec: TrainSpec, batch: Any, samples: int) -> ForwardResult:
+def evaluate(spec: TrainSpec, batch: Any, micro_batch: MicroBatch) -> ForwardResult:
     """Run the user's step function, or their model and loss, on `batch`."""
     if spec.step is not None:
-        return _watch(partial(spec.step, spec.model, batch), samples, None, None)
+        return _watch(spec.findings, partial(spec.step, spec.model, batch), micro_batch, None, calling.target_of(batch))
     if spec.loss is None:
-        return ForwardResult(None, samples, Figures(0.0, samples, [], samples, False), spec.model(batch), None)
-    (args, kwargs), target = split(spec.model, batch)
-    return score(spec, spec.model(*args, **kwargs), target, samples)
+        return ForwardResult(spec.model(batch))
+    (args, kwargs), target = calling.split(spec.model, batch)
+    return score(spec, spec.model(*args, **kwargs), target, micro_batch)
 
 
-def score(spec: TrainSpec, output: Any, target: Any, samples: int) -> ForwardResult:
-    assert spec.loss is not None
-    return _watch(partial(spec.loss, output, target), samples, output, target)
+def score(spec: TrainSpec, output: Any, target: Any, micro_batch: MicroBatch) -> ForwardResult:
+    compute = partial(calling.with_logits_if_need_be, spec.loss, output, target)  # type: ignore[arg-type]
+    return _watch(spec.findings, compute, micro_batch, output, target)
 
 
-def _watch(compute: Callable[[], Any], samples: int, output: Any, target: Any) -> ForwardResult:
-    with _Denominators() as watcher:
-        answer = compute()
-    if isinstance(answer, tuple) and len(answer) == 2:
-        answer = {"loss": answer[0], "weight": answer[1]}
-    elif not isinstance(answer, Mapping):
-        answer = {"loss": answer}
-    loss = answer.get("loss")
+def _watch(
+    findings: Findings, compute: Callable[[], Any], micro_batch: MicroBatch, output: Any, target: Any
+) -> ForwardResult:
+    with Divisors() as watcher:
+        returned = compute()
+    samples = len(micro_batch.rows)
+    answer = _as_dict(returned, samples, findings)
+    loss, output, target = answer.get("loss"), answer.get("output", output), answer.get("target", target)
+    if loss is calling.NoLoss:
+        return ForwardResult(output, target)
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
         found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
         raise UserError(f"The loss must be a tensor of one number, the mean over its samples; found {found}.")
-    stated = "weight" in answer
-    weights = [answer["weight"]] if stated else watcher.denominators or [samples]
-    on_host = [download(each) if torch.is_tensor(each) else float(each) for each in weights]
-    figures = Figures(download(loss), on_host[0], [] if stated else on_host, samples, watcher.has_plain_term)
-    weight = weights[0].detach() if torch.is_tensor(weights[0]) else float(weights[0])
-    return ForwardResult(loss, weight, figures, answer.get("output", output), answer.get("target", target), stated)
-
-
-def split(model: nn.Module, batch: Any) -> tuple[tuple[tuple[Any, ...], dict[str, Any]], Any]:
-    """The model's positional and named arguments, and the target."""
-    if isinstance(batch, Mapping) and (key := next((key for key in _TARGET_KEYS if key in batch), None)):
-        inputs, target = {name: value for name, value in batch.items() if name != key}, batch[key]
-    elif isinstance(batch, list | tuple) and len(batch) == 2:
-        inputs, target = batch
-    elif isinstance(batch, list | tuple) and len(batch) > 2:
-        return (tuple(batch[:-1]), {}), batch[-1]
+    divisors, terms = None if "weight" in answer else watcher.found, {}
+    if divisors is None:
+        weight = Divisor(_detached(answer["weight"]), False, True, may_be_void=True)
+    elif findings.is_sum:  # as a mean over the samples, of which the batch's is the sum
+        loss, weight = loss * (micro_batch.batch_size / samples), Divisor(float(samples), False, True)
     else:
-        raise UserError(
-            f"Cannot tell inputs from targets. Have the dataset give (input, target), or a dict with one of the keys "
-            f"{some(_TARGET_KEYS)}; or pass step=function(model, batch) in place of loss."
-        )
-    if isinstance(inputs, Mapping):
-        if _takes_by_name(model, inputs):
-            return ((), dict(inputs)), target
-        if len(inputs) == 1 and isinstance(batch, Mapping):
-            return (tuple(inputs.values()), {}), target
-    return ((inputs,), {}), target
+        weight = _weight(findings, divisors, loss, samples)
+        sites = [site for site, each in divisors.items() if each.is_torch_loss and each.has_gradient]
+        terms = {site: divisors[site].value for site in findings.terms or sites if site in divisors}
+    figures = Figures(download(loss), _on_host(weight.value), {site: _on_host(each) for site, each in terms.items()})
+    returned_outputs = isinstance(returned, tuple) and divisors is not None
+    return ForwardResult(output, target, loss, weight.value, figures, weight.may_be_void, divisors, returned_outputs)
 
 
-def _takes_by_name(model: nn.Module, inputs: Mapping[str, Any]) -> bool:
-    try:
-        inspect.signature(model.forward).bind(**inputs)
-    except (TypeError, ValueError):
-        return False
-    return True
+def _as_dict(answer: Any, samples: int, findings: Findings) -> Mapping[str, Any]:
+    if isinstance(answer, tuple) and len(answer) == 2:
+        is_divisor = not findings.returns_outputs and _is_divisor(answer[1], samples)
+        return {**_as_dict(answer[0], samples, findings), "weight" if is_divisor else "output": answer[1]}
+    if not isinstance(answer, Mapping):
+        return {"loss": answer}
+    if "loss" not in answer:
+        return {"loss": calling.sum_of_losses(answer)}
+    return {"loss": answer["loss"], "output": answer} if hasattr(answer, "logits") else answer
 
 
-class _Denominators(TorchFunctionMode):
-    """Sees what a loss divides by, however it is wrapped. Class weights and ignored targets change that."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.denominators: list[Number] = []
-        self.has_plain_term = False
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if func not in _WEIGHTED_LOSSES:
-            self.has_plain_term |= func in _PLAIN_LOSSES
-            return func(*args, **(kwargs or {}))
-        defaults = _WEIGHTED_LOSSES[func]
-        given = defaults | dict(zip(defaults, args, strict=False)) | (kwargs or {})
-        if given["weight"] is not None:  # a closure's tensor stays on the CPU when the model moves
-            given["weight"] = given["weight"].to(given["input"].device, non_blocking=given["input"].is_cuda)
-        if given["reduction"] == "sum":
-            warnings.warn(
-                "The loss uses reduction='sum'. It must come out as a mean over its samples: if you divide it by "
-                "anything but their number, return (loss, that divisor).",
-                InexactLossWarning,
-                stacklevel=1,
-            )
-        if given["reduction"] != "mean":
-            return func(**given)
-        self.denominators.append(denominator := _denominator(given))
-        if not torch.is_tensor(denominator):
-            return func(**given) if denominator else given["input"].flatten()[:0].sum()
-        # With nothing to average, torch's loss is 0/0, and with class weights so is its gradient. Both become 0.
-        counts = denominator != 0
-        if given["weight"] is not None:
-            given["input"] = given["input"].where(counts, 0)
-        return func(**given).where(counts, 0)
+def _is_divisor(second: Any, samples: int) -> bool:
+    if not isinstance(second, torch.Tensor):
+        return isinstance(second, Real) or getattr(second, "size", None) == 1
+    is_one_samples_output = samples == 1 and second.ndim >= (1 if second.requires_grad else 2)
+    return second.numel() == 1 and not is_one_samples_output
 
 
-def _denominator(given: Mapping[str, Any]) -> Number:
-    scores, target, class_weights = given["input"], given["target"], given["weight"]
-    if target.is_floating_point():  # class probabilities: a plain mean over positions
-        return float(scores.numel() // scores.shape[min(1, scores.ndim - 1)])
-    counted = target != given["ignore_index"]
-    if class_weights is not None:
-        # Clamped, so that a target out of range gets the loss's own message.
-        counted = class_weights[target.long().clamp(0, len(class_weights) - 1)].where(counted, 0)
-    total: torch.Tensor = counted.sum()
-    return total
+def _weight(findings: Findings, divisors: Mapping[Site, Divisor], loss: torch.Tensor, samples: int) -> Divisor:
+    if findings.weighted_by and findings.weighted_by in divisors:
+        return divisors[findings.weighted_by]
+    torch_losses = (each for each in divisors.values() if each.is_torch_loss)
+    if findings.weighted_by != SAMPLES and (first := next(torch_losses, None)):
+        return first
+    if findings.weighted_by in (None, SAMPLES):
+        return Divisor(float(samples), False, True)
+    # The code took another branch, as it may where a slice has no target and its loss is set to 0.
+    return Divisor(samples * (loss.detach().reshape(()) != 0), False, True)
+
+
+def _detached(number: Any) -> Number:
+    return number.detach() if torch.is_tensor(number) else float(number)
+
+
+def _on_host(number: Number) -> Number:
+    return download(number) if torch.is_tensor(number) else number

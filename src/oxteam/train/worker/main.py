@@ -1,6 +1,7 @@
 """The process that computes for one worker during one run. It does as the run's driver says."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -11,14 +12,16 @@ from oxteam.errors import is_out_of_memory
 from oxteam.team.executors.runtime import ExecutorContext, Notice
 from oxteam.team.net.links import Closed, Link
 from oxteam.team.system import malloc
+from oxteam.team.transfer.fetch import Manifest
 from oxteam.train import protocol as m
 from oxteam.train.allreduce.tls import TlsAllReduce
 from oxteam.train.allreduce.torch_dist import TorchAllReduce
-from oxteam.train.core import precision
-from oxteam.train.core.data import BatchLoader
+from oxteam.train.core import digests, precision
+from oxteam.train.core.batches import MicroBatch
+from oxteam.train.core.data import BatchLoader, load_trial
 from oxteam.train.core.serialization import pack, unpack
 from oxteam.train.core.spec import TRAINING, TrainSpec
-from oxteam.train.worker import devices, memory
+from oxteam.train.worker import check, devices, memory
 from oxteam.train.worker.learner import LearningReplica
 from oxteam.train.worker.local_sgd import LocalSteps
 from oxteam.train.worker.prefetch import Prefetcher
@@ -48,13 +51,16 @@ class Trainer:
         self._handover: tuple[Link, str] | None = None
         self._allreduce: TlsAllReduce | TorchAllReduce | None = None
         self._local_steps: LocalSteps | None = None
+        self._activations = m.ExpectActivations(0, 0, 0)
+        self._digest: Any = None
 
-        spec = self._receive_spec(setup)
+        spec: TrainSpec = unpack(context.unwrap(setup.spec))
+        spec.torch_settings.apply()
+        self._receive_datasets(spec, setup.datasets)
         needs_float64 = any(parameter.dtype == torch.float64 for parameter in spec.model.parameters())
         device = devices.choose(setup.device, setup.slot, needs_float64)
-        tell = self._tell_of_streaming if context.fetcher else None
-        self._loader = Prefetcher(BatchLoader(spec, partial(context.ask, "batch"), tell), spec, context, device)
-        self._replica = (Replica if spec.optimizer is None else LearningReplica)(spec, device, self._loader.batch)
+        self._loader = Prefetcher(self._batch_loader(spec), spec, context, device)
+        self._replica = (Replica if spec.optimizer is None else LearningReplica)(spec, device, self._batch)
         if spec.optimizer is not None and self._network:  # it has none in the driver's own process
             self._allreduce = self._make_allreduce(spec, device)
         context.intercept = self._intercept
@@ -69,11 +75,17 @@ class Trainer:
                 torch.set_num_threads(threads)
             case m.UsePrecision(name):
                 self._replica.use_precision(name)
-            case m.ExpectActivations(size, samples, room) if self._replica.device.type == "cuda":
-                if isinstance(self._replica, LearningReplica) and size:
-                    self._replica.fuse_up_to(samples * (room // 2 // size))  # half, as the size is an estimate
-            case m.ExpectActivations(size) if size > malloc.LARGE_ACTIVATIONS:
-                malloc.hand_back_large_blocks()
+            case m.ExpectActivations():
+                self._expect_activations(message)
+            case m.Check():
+                self._check(message)
+            case m.UseFindings(findings):
+                self._learner.spec.findings = findings
+                self._learner.buffers.rebase()
+            case m.Replace():
+                self._replace(message)
+            case m.EnterEvaluation():
+                self._learner.set_training(False)
             case m.MeasureMemory(dataset, micro_batch):
                 free = devices.free_memory(self._replica.device)
                 self._send(m.MemoryEstimate(memory.estimate_memory(self._replica, dataset, micro_batch, free), free))
@@ -99,19 +111,58 @@ class Trainer:
                 self._learner.load_state(unpack(state))
                 self._send(m.CaughtUp())
 
-    def _receive_spec(self, setup: m.TrainerSetup) -> TrainSpec:
-        spec: TrainSpec = unpack(self._context.unwrap(setup.spec))
-        spec.torch_settings.apply()
-        datasets = {}
-        for name, manifest in setup.datasets.items():
+    def _receive_datasets(self, spec: TrainSpec, manifests: Mapping[str, Manifest | None]) -> None:
+        datasets = {name: source for name, source in spec.datasets.items() if name not in manifests}
+        for name, manifest in manifests.items():
             try:
-                datasets[name] = unpack(self._context.unwrap(manifest))
+                if manifest is not None:
+                    datasets[name], collate_fn = unpack(self._context.unwrap(manifest))
+                    spec.collate_fns = {**spec.collate_fns, name: collate_fn}
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
                 self._tell_of_streaming(name, error)
         spec.datasets = datasets
-        return spec
+
+    def _batch_loader(self, spec: TrainSpec) -> BatchLoader:
+        tell = self._tell_of_streaming if self._context.fetcher else None
+        return BatchLoader(spec, partial(self._context.ask, "batch"), tell)
+
+    def _batch(self, dataset: str, micro_batch: MicroBatch) -> Any:
+        return self._loader.batch(dataset, micro_batch)
+
+    def _replace(self, order: m.Replace) -> None:
+        spec, device = self._replica.spec, self._replica.device
+        if order.spec is not None:
+            data = {"datasets": spec.datasets, "collate_fns": spec.collate_fns, "loaders": spec.loaders}
+            vars(spec).update(vars(unpack(order.spec)) | data)  # in place, as the loaders hold it
+            self._replica = LearningReplica(spec, device, self._batch)
+            self._expect_activations(self._activations)
+            if self._allreduce:
+                self._network.loop.call(self._allreduce.use_gradients, self._learner.gradients)
+        if order.datasets:
+            self._receive_datasets(spec, order.datasets)
+            self._loader = self._loader.reload(self._batch_loader(spec))
+
+    def _expect_activations(self, expected: m.ExpectActivations) -> None:
+        self._activations = expected
+        if self._replica.device.type != "cuda":
+            if expected.size > malloc.LARGE_ACTIVATIONS:
+                malloc.hand_back_large_blocks()
+        elif isinstance(self._replica, LearningReplica) and expected.size:
+            # Half the room, as the size is an estimate.
+            self._replica.fuse_up_to(expected.samples * (expected.room // 2 // expected.size))
+
+    def _check(self, order: m.Check) -> None:
+        expected, trial = self._activations, order.trial
+        if expected.size and len(trial.rows) * expected.size > expected.samples * max(expected.room, expected.size):
+            trial = replace(trial, rows=trial.rows[: order.slice_size])
+        arguments = trial, order.slice_size, order.is_cut
+        if self._loader.can_load(TRAINING):
+            loaded = load_trial(self._learner.spec, *arguments)
+        else:
+            loaded = unpack(self._context.ask("trial", *arguments).result())
+        self._send(check.check(self._learner, loaded))
 
     def _tell_of_streaming(self, dataset: str, cause: BaseException) -> None:
         text = f"{self._name} cannot load the {dataset} data ({cause}), so it is sent batches from here."
@@ -157,6 +208,10 @@ class Trainer:
         if self._allreduce:
             self._network.loop.call(self._allreduce.begin, order.round)
         alone = len(order.round.members) == 1
+        if not self._done:  # or this is another attempt at the step, whose local steps have moved the weights
+            self._learner.set_training(True)
+            parameters = self._learner.spec.named_parameters().values() if order.wants_digest else None
+            self._digest = None if parameters is None else digests.approximate(parameters)
         waiting = [micro_batch for micro_batch in order.micro_batches if micro_batch.index not in self._done]
         if order.local_steps:
             self._local_steps = self._local_steps or LocalSteps(self._learner)
@@ -204,6 +259,9 @@ class Trainer:
                 failure,
                 buffers,
                 self._loader.lookahead,
+                gradients.sparse_rows(),
+                self._digest,
+                self._learner.buffers.others.noticed_late,
             )
         )
 

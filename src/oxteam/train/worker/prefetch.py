@@ -95,6 +95,21 @@ class Prefetcher:
                 self._wanted = max(self._wanted, min(max(needed, self._wanted + 1), self._most()))
         self._restart_window()
 
+    def reload(self, loader: data.BatchLoader) -> "Prefetcher":
+        """Ends this one's processes, which hold a dataset that has changed. Returns one that starts as many."""
+        with self._lock:
+            stopped, self._given_up = self._given_up, True
+        for future in self._ahead.values():
+            future.cancel()
+        for _ in range(self._started):
+            self._tasks.put(None)
+        successor = Prefetcher(loader, self._spec, self._context, self._device)
+        successor._wanted, successor._given_up = self._wanted, stopped
+        return successor
+
+    def can_load(self, dataset: str) -> bool:
+        return self._loader.can_load(dataset)
+
     def _most(self) -> int:
         """A loader that computes needs a core, which a trainer with one thread does not have to spare."""
         spare_cores = torch.get_num_threads() - 1

@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 from oxteam.ops.cnn import support
 from oxteam.ops.cnn.mode import CpuKernels, may_gain
-from oxteam.train.core import precision
+from oxteam.train.core import modes, precision
 from oxteam.train.core.batches import MicroBatch, derive_seed, seed_generators
 from oxteam.train.core.host_copy import fence, upload
 from oxteam.train.core.serialization import pack
@@ -36,7 +36,7 @@ class Replica:
 
     def infer(self, dataset: str, micro_batch: MicroBatch, keep_outputs: bool) -> MicroBatchResult:
         started = perf_counter()
-        with self._evaluating(), torch.no_grad():
+        with self._evaluating() as undone, torch.no_grad():
             outcome = self.forward(micro_batch, self.load(dataset, micro_batch))
         outputs = None
         if keep_outputs:
@@ -46,7 +46,8 @@ class Replica:
             outputs = pack((output, outcome.target))
         fence(self.device)()
         size = micro_batch.index, len(micro_batch.rows), micro_batch.cost
-        return MicroBatchResult(*size, *outcome.figures.read(), perf_counter() - started, None, outputs)
+        figures = None if outcome.loss is None else outcome.figures.read()
+        return MicroBatchResult(*size, figures, perf_counter() - started, None, outputs, tuple(undone))
 
     def use_precision(self, name: str) -> None:
         self.spec.precision = name
@@ -72,26 +73,28 @@ class Replica:
         return upload(self._load(dataset, micro_batch), self.device)
 
     def forward(self, micro_batch: MicroBatch, batch: Any) -> loss.ForwardResult:
-        self._seed(micro_batch)
+        self.seed(micro_batch)
         if self._uses_kernels and self.spec.precision == precision.FULL:
             with CpuKernels() as kernels:
-                outcome = loss.evaluate(self.spec, batch, len(micro_batch.rows))
+                outcome = loss.evaluate(self.spec, batch, micro_batch)
             kernels.restore_order(outcome.output)
             return outcome
         with precision.autocast(self.device, self.spec.precision):
-            return loss.evaluate(self.spec, batch, len(micro_batch.rows))
+            return loss.evaluate(self.spec, batch, micro_batch)
 
-    def _seed(self, micro_batch: MicroBatch) -> None:
+    def seed(self, micro_batch: MicroBatch) -> None:
         """Afresh after loading, so that dropout does not depend on where the batch was loaded."""
         seed_generators(model_seed := derive_seed(micro_batch.seed, "model"))
         devices.seed(self.device, model_seed)
 
     @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        modes = {module: module.training for module in self.spec.model.modules()}
-        self.spec.model.eval()
+    def _evaluating(self) -> Iterator[list[str]]:
+        """Yields a list, which then holds the names of the buffers and parameters whose changes were undone."""
+        model = self.spec.model
+        was_training, in_evaluation = model.training, modes.left_in_evaluation(model)
+        model.eval()
         try:
-            yield
+            yield []
         finally:
-            for module, training in modes.items():  # layers that the user froze stay frozen
-                module.training = training
+            if was_training:
+                modes.train(model, in_evaluation)

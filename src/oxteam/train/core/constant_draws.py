@@ -1,0 +1,60 @@
+"""For the check at the start: torch's random numbers made constant, so that a sample's do not depend on its place."""
+
+import pickle
+import random
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_DROPOUT_RATES = ("dropout_p", "dropout")
+_CONSTANTS = {"bernoulli": 1, "rand": 0.5, "randn": 0.5, "exponential": 1}
+
+
+def host_draws() -> bytes:
+    """Differs between two passes from one seed if Python or NumPy drew more numbers in one of them."""
+    return pickle.dumps((random.getstate(), np.random.get_state()))
+
+
+class ConstantDraws(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.is_complete = True  # whether every draw was of a kind that it knows
+
+    def __torch_dispatch__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        operator: Any = func
+        if not hasattr(operator, "_schema"):
+            return func(*args, **(kwargs or {}))
+        kind, args, kwargs = operator._opname.removesuffix("_").removesuffix("_like"), list(args), dict(kwargs or {})
+        names = [argument.name for argument in operator._schema.arguments]
+        # Fused kernels draw for themselves, in the backward pass too.
+        if rates := [name for name in names if name in _DROPOUT_RATES or (kind, name) == ("native_dropout", "p")]:
+            if (at := names.index(rates[0])) < len(args):
+                args[at] = 0.0
+            elif rates[0] in kwargs:
+                kwargs[rates[0]] = 0.0
+            return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if torch.Tag.nondeterministic_seeded in operator.tags:
+            self._overwrite(kind, result, dict(zip(names, args, strict=False)) | kwargs)
+        return result
+
+    def _overwrite(self, kind: str, result: Any, given: dict[str, Any]) -> None:
+        if kind == "randperm":
+            result.copy_(torch.arange(len(result)))
+        elif kind == "randint":
+            result.fill_((given.get("low", 0) + given["high"]) // 2)
+        elif kind == "uniform":
+            result.fill_(0.25 * given.get("from", 0) + 0.75 * given.get("to", 1))
+        elif kind == "normal":
+            result.fill_(0).add_(given.get("mean", 0)).add_(given.get("std", 1), alpha=0.5)
+        elif kind in _CONSTANTS:
+            result.fill_(_CONSTANTS[kind])
+        else:
+            self.is_complete = False

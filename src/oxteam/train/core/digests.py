@@ -1,0 +1,34 @@
+"""Short summaries of weights, to compare in their stead."""
+
+import zlib
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from oxteam.train.core.precision import widen
+
+_CHUNK = 2**20
+
+
+@torch.no_grad()
+def approximate(parameters: Iterable[torch.Tensor]) -> NDArray[np.float64]:
+    """A row for each: its sum and its norm, which rounding moves only a little."""
+    rows = []
+    for parameter in parameters:
+        values = torch.view_as_real(parameter) if parameter.is_complex() else parameter.to_dense()
+        chunks = (widen(each) if each.is_floating_point() else each.float() for each in values.flatten().split(_CHUNK))
+        rows.append(torch.stack([torch.stack([each.sum(), each.square().sum()]) for each in chunks]).sum(0))
+    digest = np.array([row.tolist() for row in rows], dtype=np.float64).reshape(-1, 2)
+    digest[:, 1] **= 0.5
+    return digest
+
+
+def exact(value: Any) -> Any:
+    """Of a tensor. Anything else stands for itself."""
+    if not isinstance(value, torch.Tensor):
+        return repr(value)
+    dense = value.detach().dequantize() if value.is_quantized else value.detach().to_dense()
+    return dense.shape, zlib.crc32(dense.cpu().contiguous().view(-1).view(torch.uint8).numpy())  # type: ignore[arg-type]

@@ -74,6 +74,17 @@ def team_of(local_teams):
     return cache(local_teams.start)
 
 
+@pytest.fixture
+def one_thread():
+    """For many small steps in this process, in which threads would only wait for cores that other tests are using."""
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(scope="session")
 def photos(tmp_path_factory):
     """Three classes of 20 pictures, a folder each."""

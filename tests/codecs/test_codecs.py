@@ -15,6 +15,12 @@ def test_bf16_rounds_as_torch_does(values):
     np.testing.assert_array_equal(decoded, torch.from_numpy(values).bfloat16().float().numpy())
 
 
+def test_bf16_keeps_every_nan_and_infinity():
+    bits = np.array([0x7FFFFFFF, 0xFFFFFFFF, 0x7F800001, 0x7FC00000, 0x7F800000, 0xFF800000], dtype=np.uint32)
+    decoded = CODECS["bf16"].decode(CODECS["bf16"].encode(bits.view(np.float32)), len(bits))
+    np.testing.assert_array_equal(decoded, [np.nan] * 4 + [np.inf, -np.inf])
+
+
 @given(NUMBERS)
 def test_int4_is_within_half_a_level(values):
     decoded = CODECS["int4"].decode(CODECS["int4"].encode(values), len(values))

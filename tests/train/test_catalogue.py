@@ -10,7 +10,7 @@ import timm.optim
 import timm.scheduler
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from job_parts import (
     FOLLOWING,
@@ -29,6 +29,8 @@ from plain_fit import Job, assert_as_in_a_plain_loop
 from torch import nn, optim
 from torch.nn.utils import parametrizations
 from torch.optim import lr_scheduler
+
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 
 class Recurrent(nn.GRU):
@@ -124,7 +126,7 @@ def job_of(layer, loss, optimizer, wrap, every, schedule):
 
 
 @pytest.mark.filterwarnings("ignore:Detected call of")
-@settings(max_examples=120)
+@settings(max_examples=120, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(*(st.sampled_from(each) for each in ([*chain(*LAYERS)], [*chain(*LOSSES)], OPTIMIZERS, WRAPPERS, SCHEDULERS)))
 def test_a_job_matches_its_plain_loop_or_warns(layer, loss, optimizer, wrap, scheduling):
     with contextlib.redirect_stderr(said := io.StringIO()):

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
 from toys import adamw, assert_same, noisy_mlp, points, seeded
 
-from oxteam.train.core import data, writes
+from oxteam.train.core import data
 from oxteam.train.core.batches import cut, generators_kept
 from oxteam.train.core.batchnorm_sync import BufferCombiner
 from oxteam.train.core.spec import TRAINING, TrainSpec
@@ -194,9 +194,10 @@ class Reads(TorchFunctionMode):
 
 
 @pytest.mark.parametrize("samples_a_pass", [0, 64], ids=["apart", "fused"])
-def test_a_step_reads_nothing_from_the_device_until_its_end(device, samples_a_pass, monkeypatch):
-    monkeypatch.setattr(writes, "_ALWAYS_COMPARED", 0)  # as on a GPU
+def test_a_step_reads_nothing_from_the_device_until_its_end(device, samples_a_pass):
     loss = nn.CrossEntropyLoss(torch.tensor([1.0, 2.0, 0.5]).double())
+    if device == "cpu":  # there a module's buffer is compared at once, as nothing has to be waited for
+        loss = partial(F.cross_entropy, weight=loss.weight)
     replica, sent = replica_of(small_resnet(), pictures(), loss, device, samples_a_pass), []
     replica.spec.optimizer.param_groups[0]["fused"] = True
     send = partial(replica.gradients.send_when_whole, sent.append)

@@ -1,15 +1,21 @@
 """Models of Hugging Face and torchvision as they are, and what a step may return."""
 
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
+from commands import run
 from plain_fit import Job, assert_as_in_a_plain_loop, made, warnings_in
 from torch.utils.data import TensorDataset
 from torchvision.models import detection
 from toys import assert_same, mlp, points
 
 import oxteam
+
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 transformers = pytest.importorskip("transformers")
 
@@ -138,3 +144,11 @@ def test_a_metric_may_need_all_the_validation_data():
     assert Job().fit(None, validation=points(40), metrics={"last": lambda o, t: t[39]}).history[-1][
         "val_last"
     ] in range(3)
+
+
+@pytest.mark.slow
+def test_the_lora_example(tmp_path):
+    done = run([sys.executable, Path(__file__).parents[2] / "examples" / "lora_text.py"], cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert float(done.stdout.split()[-1]) > 0.9 and "Warning:" not in done.stderr
+    assert (tmp_path / "lora-adapter" / "adapter_model.safetensors").exists()

@@ -9,6 +9,8 @@ from toys import points
 
 from oxteam.train.worker import divisors
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 CLASS_WEIGHTS = torch.tensor([0.2, 1, 5], dtype=torch.float64)
 
 

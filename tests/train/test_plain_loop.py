@@ -1,5 +1,7 @@
 """Each ordinary kind of training code gives what its plain loop does, on one worker and on three."""
 
+import os
+import signal
 from functools import partial
 
 import pytest
@@ -24,12 +26,14 @@ from job_parts import (
 from plain_fit import Job, assert_as_in_a_plain_loop, made, warnings_in
 from torch import nn
 from torch.ao import quantization
-from torch.nn.utils import parametrizations
+from torch.nn.utils import parametrizations, prune
 from torch.optim import lr_scheduler
 from torch.utils.data import TensorDataset
 from toys import adamw, assert_same, mlp, plain_loop, points
 
 import oxteam
+
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 VALIDATION = points(40, seed=1)
 
@@ -143,6 +147,12 @@ def clipped_weights():
     return Job(model, after_step=lambda _: model[0].weight.data.clamp_(-0.2, 0.2))
 
 
+def reset_optimizer():
+    job = Job()
+    job.after_epoch = lambda _: job.optimizer.state.clear()
+    return job
+
+
 def new_buffer():
     model = with_layer(Stateful(torch.zeros(2), lambda layer, x: None, persistent=False))
     return Job(model, after_step=lambda step: step == 4 and setattr(model[1], "kept", torch.ones(3).double()))
@@ -195,6 +205,7 @@ KINDS = {
     "data changed after each step": new_rows,
     "unfreezing": unfreezing,
     "a new group": new_group,
+    "an optimizer that is reset": reset_optimizer,
     "weights clipped after each step": clipped_weights,
     "a buffer replaced by a callback": new_buffer,
     "an annealed loss": annealed,
@@ -224,6 +235,52 @@ def test_writes_to_parameters_are_merged_and_pointed_out(team_of, capsys, kind, 
     assert_as_in_a_plain_loop(WRITING[kind], team_of(workers))
     (warning,) = warnings_in(capsys)
     assert "writes to the parameter" in warning and ("0.weight" in warning or "1.teacher.weight" in warning)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"transport": "gloo"}, {"loaders": 1}], ids=str)
+@pytest.mark.parametrize("kind", ["unfreezing", "set_epoch"])
+def test_a_callbacks_changes_with_other_transports_and_loaders(team_of, kind, options):
+    assert_as_in_a_plain_loop(KINDS[kind], team_of(2), **options)
+
+
+@pytest.mark.slow
+def test_on_a_team_of_machines(capsys):
+    with oxteam.Team.lead(host="127.0.0.1", port=0, threads=1, device="cpu", browsers=False) as team:
+        for kind in ("set_epoch", "unfreezing", "a loss with a buffer", "a sum", "weights clipped after each step"):
+            assert_as_in_a_plain_loop(KINDS[kind], team)
+    assert warnings_in(capsys) == []
+
+
+@pytest.mark.slow
+def test_a_worker_that_rejoins_gets_the_wrappers_state_and_the_callbacks_changes(team_of, tmp_path):
+    def make():
+        model, dataset, centred = with_layer(Stateful(ZEROS.clone(), grow, persistent=False)), ByEpoch(), Centred()
+
+        def loss(output, target):
+            (tmp_path / str(os.getpid())).touch()
+            return centred(output, target)
+
+        return Job(
+            model, dataset, loss, optimizer=Averaging(adamw(model)), after_epoch=dataset.set_epoch, also=(centred,)
+        )
+
+    def grow(layer, x):
+        layer.kept = torch.cat([layer.kept, x[:, 0] / 1000])
+
+    class Disturb(oxteam.Callback):
+        def on_epoch(self, run):
+            job.dataset.set_epoch(run.epoch)
+            if run.epoch == 1:
+                os.kill(int(next(tmp_path.iterdir()).name), signal.SIGKILL)
+            elif len(list(tmp_path.iterdir())) > 2:
+                run.stop()
+
+    job, alone = made(make), made(make)
+    result = job.fit(team_of(2), epochs=5000, callbacks=[Disturb()])
+    alone.fit(None, epochs=len(result.history))
+    assert result.stopped_early
+    assert_same(job.state(), alone.state())
 
 
 RESUMED = [kind for kind in KINDS if any(word in kind for word in ("buffer", "count of", "wrapper", "timm", "adapter"))]
@@ -278,6 +335,13 @@ def test_quantisation_aware_training(team_of, capsys, workers):
     assert job.model[1].weight_fake_quant.scale.shape == (3,) and warnings_in(capsys) == []
     Job(make(), dataset).fit(team_of(workers))
     assert "changes to the buffers 0.activation_post_process" in warnings_in(capsys)[0]
+
+
+def test_a_pruned_layers_weight_is_the_trained_one():
+    model = mlp()
+    prune.l1_unstructured(model[0], "weight", 0.5)
+    Job(model).fit(None)
+    assert model[0].weight.equal(model[0].weight_orig * model[0].weight_mask)
 
 
 def test_noise_in_a_hook_is_the_same_on_every_worker(team_of, capsys):

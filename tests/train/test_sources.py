@@ -8,6 +8,8 @@ from toys import adamw, assert_same, mlp, points
 
 import oxteam
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 
 class Stream(IterableDataset):
     """Each epoch is shorter than the one before."""

@@ -5,6 +5,8 @@ from plain_fit import Job
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toys import points
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 
 def test_a_resumed_run_has_each_step_once(tmp_path):
     def fail(run):

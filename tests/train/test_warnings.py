@@ -3,6 +3,7 @@
 import os
 import threading
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -20,13 +21,16 @@ from job_parts import (
 from plain_fit import Job, assert_as_in_a_plain_loop, made, warnings_in
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.utils.checkpoint import checkpoint
 from toys import assert_same, mlp, noisy_mlp, points
+
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 
 class Applies(nn.Module):
     def __init__(self, function):
         super().__init__()
-        self.function, self.calls = function, 0
+        self.function, self.calls, self.norm = function, 0, nn.BatchNorm1d(6, affine=False)
 
     def forward(self, x):
         return self.function(self, x)
@@ -65,6 +69,7 @@ WARNED = {
     "slices of 8": lambda: Job(noisy_mlp(), options={"slice_size": 8}),
     "mode='max'": maximising,
     "hook on the parameter 0.bias": locked_hook,
+    "its gradient is zero": lambda: Job(loss=lambda output, _: (output - 100).relu().sum()),
     "could not be checked": lambda: Job(with_layer(Applies(lambda _, x: x.view(-1, 4, 6).flatten(0, 1)))),
 }
 
@@ -74,6 +79,17 @@ def test_it_warns_once_before_the_second_step(capsys, words):
     said = []
     made(WARNED[words]).fit(None, callbacks=[lambda run: said.append(warnings_in(capsys))])
     assert [words in warning for warning in said[0]] == [True] and not any(said[1:])
+
+
+def test_a_term_that_the_trial_batch_lacks_is_noticed_when_it_comes(capsys):
+    def step(model, batch):
+        output, rare = model(batch[0]), batch[0][:, 0] > 50
+        return F.cross_entropy(output, batch[1]) + (output[rare].square().mean() if rare.any() else 0)
+
+    dataset = points(100)
+    dataset.tensors[0][60, 0] = 60
+    Job(dataset=dataset, step=step).fit(None)
+    assert ["different denominators" in warning for warning in warnings_in(capsys)] == [True]
 
 
 def test_a_batch_dice_is_noticed_in_float32(capsys):
@@ -93,11 +109,13 @@ def test_with_one_slice_a_batch_it_is_exact_and_silent(capsys):
         lambda _, x: x + torch.randn_like(x),
         lambda _, x: x * (torch.rand(len(x), 1) > 0.2),
         lambda _, x: x + x[torch.randperm(len(x))],
-        lambda _, x: x + torch.from_numpy(__import__("numpy").random.rand(len(x), 1)),
+        lambda _, x: x + torch.from_numpy(np.random.rand(len(x), 1)),
         lambda _, x: F.scaled_dot_product_attention(*[x.view(-1, 1, 2, 3)] * 3, dropout_p=0.3).reshape(-1, 6),
+        lambda _, x: x.float().mm(torch.eye(6) + 0.1).double(),
         lambda _, x: F.batch_norm(x, None, None, training=True),
+        lambda layer, x: checkpoint(layer.norm, x, use_reentrant=False),
     ],
-    ids=["noise", "stochastic depth", "mixup", "numpy", "attention", "BatchNorm"],
+    ids=["noise", "stochastic depth", "mixup", "numpy", "attention", "float32", "BatchNorm", "checkpointed BatchNorm"],
 )
 def test_randomness_and_batch_norm_get_no_warning(capsys, function):
     made(lambda: Job(with_layer(Applies(function)))).fit(None)
@@ -136,7 +154,7 @@ def test_workers_that_drift_apart_are_made_the_same(team_of, capsys, tmp_path):
     job.after_step = lambda number: job.optimizer.param_groups[0].update(lr=rate * (number < 3))
     job.fit(team_of(2))
     (warning,) = warnings_in(capsys)
-    assert "copies of the parameter 0.bias came to differ" in warning
+    assert "changed the parameter 0.bias in a way of its own" in warning
     assert [path.read_text() for path in tmp_path.iterdir()] == [str(job.model[0].bias.tolist())] * 2
 
 

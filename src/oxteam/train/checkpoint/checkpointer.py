@@ -14,7 +14,7 @@ from oxteam.train.checkpoint import state_dict
 from oxteam.train.checkpoint.run_folder import CHECKPOINT, STEPS
 from oxteam.train.checkpoint.tensorboard import EventLog
 
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2
 STEPS_VERSION = 1
 
 
@@ -34,7 +34,9 @@ class Checkpointer:
             os.fsync(log.fileno())  # the log must never be shorter than the checkpoint
         self.events.flush()
         tensors: dict[str, torch.Tensor] = {}
-        header = {"version": CHECKPOINT_VERSION, "content": state_dict.flatten(content, tensors)}
+        # Version 1 has no place for these, and a release that knows no other would resume without them.
+        is_newer = content.get("written") or content.get("trained") or len(content.get("optimizer_parts", ())) > 1
+        header = {"version": CHECKPOINT_VERSION if is_newer else 1, "content": state_dict.flatten(content, tensors)}
         storage.write_tensors(self._checkpoint, tensors, header)
 
     def rewind_log(self, steps: int) -> None:

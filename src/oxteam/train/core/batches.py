@@ -50,7 +50,7 @@ def generators_kept() -> Iterator[None]:
             yield
         finally:
             random.setstate(python_state)
-            np.random.set_state(numpy_state)
+            np.random.set_state((numpy_state[0], numpy_state[1].tolist(), *numpy_state[2:]))  # type: ignore[attr-defined, index]
             torch.set_rng_state(torch_state)
 
 

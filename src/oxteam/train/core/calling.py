@@ -13,6 +13,7 @@ T = TypeVar("T")
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]  # the model's positional and named arguments
 
 _TARGET_KEYS = ("target", "targets", "label", "labels", "y")
+_CACHES = ("past_key_values", "cache_params", "cache")  # of a language model: large, and of no use to a metric
 _NO_OWN_LOSS = "Pass either loss=function(output, target) or step=function(model, batch)"
 
 
@@ -82,8 +83,8 @@ def own_loss(model: nn.Module, batch: Any) -> dict[str, Any]:
     output, target = model(*args, **kwargs), target_of(batch)
     if isinstance(output, Mapping):
         loss = output["loss"] if "loss" in output else sum_of_losses(output)
-        if hasattr(output, "past_key_values"):  # large, and of no use to a metric
-            output = type(output)(**{key: each for key, each in output.items() if key != "past_key_values"})
+        if any(key in output for key in _CACHES):
+            output = type(output)(**{key: each for key, each in output.items() if key not in _CACHES})
     else:
         loss = output[0] if isinstance(output, tuple) and output else getattr(output, "loss", output)
     if not is_one_number(loss):

@@ -57,9 +57,9 @@ def late_writes(names: Sequence[str]) -> Cautions:
 
 def drift(names: Sequence[str]) -> Cautions:
     return {
-        "late writes": f"The workers' copies of {_listed('parameter', names)} came to differ, and were made the same "
-        "again. The forward pass, a hook or the optimizer changes them by something that is not shared, such as an "
-        "attribute or a generator of its own. Keep such state in buffers, or make the change in a callback's on_step."
+        "late writes": f"Each worker changed {_listed('parameter', names)} in a way of its own, so their copies have "
+        "been made the same again. The forward pass, a hook or the optimizer depends on something that is not shared, "
+        "such as an attribute. Keep such state in buffers, or make the change in a callback's on_step."
     }
 
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 from torch.utils.data import TensorDataset, default_collate
@@ -35,10 +36,10 @@ def load_from(spec: TrainSpec, dataset: str, micro_batch: MicroBatch) -> Any:
 def load_batch(source: Any, collate: Callable[..., Any] | None, dataset: str, micro_batch: MicroBatch) -> Any:
     seed_generators(micro_batch.seed)
     is_plain = collate in (None, default_collate) and type(source) is TensorDataset
-    if is_plain and all(map(_is_dense, source.tensors)):
+    if is_plain and all(map(_is_dense, source.tensors)) and min(micro_batch.rows) >= 0:
         with _naming_faults(dataset, lambda: f"rows {some(micro_batch.rows)}"):
-            rows = torch.tensor(micro_batch.rows, device="cpu")  # the same batch, without a call for each row
-            return [tensor[rows].contiguous() for tensor in source.tensors]
+            rows = torch.from_numpy(np.array(micro_batch.rows))  # the same batch, without a call for each row
+            return [tensor.index_select(0, rows).contiguous() for tensor in source.tensors]
     return _collated(_samples(source, dataset, micro_batch.rows), collate, dataset, micro_batch.rows)
 
 
@@ -95,7 +96,7 @@ def _naming_faults(dataset: str, where: Callable[[], str]) -> Iterator[None]:
 
 
 def _is_dense(tensor: Any) -> bool:
-    return type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_nested
+    return type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_nested and tensor.is_cpu
 
 
 def prefetch(dataset: Any, rows: Sequence[int]) -> None:

@@ -18,7 +18,7 @@ def approximate(parameters: Iterable[torch.Tensor]) -> NDArray[np.float64]:
     """A row for each: its sum and its norm, which rounding moves only a little."""
     rows = []
     for parameter in parameters:
-        values = torch.view_as_real(parameter) if parameter.is_complex() else parameter.to_dense()
+        values = torch.view_as_real(parameter) if parameter.is_complex() else _stored(parameter)
         chunks = (widen(each) if each.is_floating_point() else each.float() for each in values.flatten().split(_CHUNK))
         rows.append(torch.stack([torch.stack([each.sum(), each.square().sum()]) for each in chunks]).sum(0))
     digest = np.array([row.tolist() for row in rows], dtype=np.float64).reshape(-1, 2)
@@ -30,5 +30,11 @@ def exact(value: Any) -> Any:
     """Of a tensor. Anything else stands for itself."""
     if not isinstance(value, torch.Tensor):
         return repr(value)
-    dense = value.detach().dequantize() if value.is_quantized else value.detach().to_dense()
-    return dense.shape, zlib.crc32(dense.cpu().contiguous().view(-1).view(torch.uint8).numpy())  # type: ignore[arg-type]
+    flat = _stored(value.detach()).cpu().flatten().contiguous()
+    return value.shape, zlib.crc32(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy())  # type: ignore[arg-type]
+
+
+def _stored(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_quantized:
+        return tensor.int_repr()
+    return tensor if tensor.layout == torch.strided else tensor.to_sparse().coalesce().values()

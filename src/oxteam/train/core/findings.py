@@ -21,7 +21,7 @@ class Merge(Enum):
 class Findings:
     is_sum: bool = False  # the loss is a sum over the samples, and not a mean
     weighted_by: Site | None = None  # whose divisor is a slice's weight; by default, that of the first torch loss
-    terms: frozenset[Site] | None = None  # the means over samples; by default, the torch losses
+    ignored: frozenset[Site] | None = None  # need not be in proportion to that; by default, all but torch losses
     returns_outputs: bool = False  # as the second of a pair, even where they are one number
     merges: Mapping[str, Merge] = field(default_factory=dict)  # by buffer, if not UNION
     written_parameters: frozenset[str] = frozenset()

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from oxteam.train.core.serialization import pack
+from oxteam.train.core.serialization import TooLarge, pack
 
 
 class Hooks(NamedTuple):
@@ -27,22 +27,27 @@ class Hooks(NamedTuple):
 
 def of(parameters: Mapping[str, torch.Tensor]) -> tuple[list[Hooks], list[str]]:
     """The hooks that can be sent to workers; and the names of the parameters that have one that cannot."""
-    found, left_behind = [], []
-    for name, parameter in parameters.items():
-        kinds = [
-            list((each or {}).values()) for each in (parameter._backward_hooks, parameter._post_accumulate_grad_hooks)
-        ]
-        sendable = [list(filter(_can_be_sent, hooks)) for hooks in kinds]
-        if sendable != kinds:
-            left_behind.append(name)
-        if any(sendable):
-            found.append(Hooks(parameter, *sendable))
-    return found, left_behind
+    every = {
+        name: Hooks(each, _listed(each._backward_hooks), _listed(each._post_accumulate_grad_hooks))
+        for name, each in parameters.items()
+        if each._backward_hooks or each._post_accumulate_grad_hooks
+    }
+    if not every or _can_be_sent(every):
+        return list(every.values()), []
+    kept = {
+        name: Hooks(hooks.parameter, *(list(filter(_can_be_sent, kind)) for kind in hooks[1:]))
+        for name, hooks in every.items()
+    }
+    return list(kept.values()), [name for name in every if kept[name][1:] != every[name][1:]]
 
 
-def _can_be_sent(hook: Callable[..., Any]) -> bool:
+def _listed(hooks: Mapping[Any, Callable[..., Any]] | None) -> list[Callable[..., Any]]:
+    return list(hooks.values()) if hooks else []
+
+
+def _can_be_sent(value: object) -> bool:
     try:
-        pack(hook)
-    except Exception:
-        return False
+        pack(value, limit=10**6)  # tensors come last, and need not be tried
+    except Exception as error:
+        return isinstance(error, TooLarge)
     return True

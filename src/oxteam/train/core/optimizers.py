@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 _SCALARS = type(None), bool, int, float, str
 _TORCHS_OWN = ("param_groups", "defaults", "state")
+_BOOKKEEPING = "_optimizer_step", "_optimizer_state", "_optimizer_load", "_opt_called", "_zero_grad_", "_warned_"
 _PARAMETER = "parameter"
 
 
@@ -69,7 +70,9 @@ def load_state(optimizer: Any, stored: Mapping[str, Any]) -> None:
 
 
 def _inner(optimizer: Any) -> Iterator[Any]:
-    for value in vars(optimizer).values():
+    for name, value in vars(optimizer).items():
+        if name in _TORCHS_OWN or name.startswith(_BOOKKEEPING):
+            continue
         members = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
         yield from filter(is_optimizer, members)
 
@@ -80,7 +83,7 @@ def _is_innermost(optimizer: Any) -> bool:
 
 def _is_own(optimizer: Any, name: str, outermost: Any) -> bool:
     """Whether the attribute is in no `state_dict`, and is not torch's bookkeeping."""
-    if name.startswith(("_optimizer_", "_opt_called", "_zero_grad_", "_warned_")) or name == "defaults":
+    if name.startswith(_BOOKKEEPING) or name == "defaults":
         return False
     if name not in _TORCHS_OWN:
         return True

@@ -2,6 +2,7 @@
 
 import dis
 import hashlib
+from collections import OrderedDict
 from collections.abc import Container
 from contextlib import suppress
 from functools import lru_cache
@@ -15,9 +16,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from oxteam.train.core import optimizers
+from oxteam.train.core import digests, optimizers
 
 LARGE = 1000  # entries
+_SIZED, _CONSTANT = (list, dict, set, np.ndarray), (type, ModuleType)
+_COLLECTIONS = frozenset({dict, OrderedDict, set})  # a module has a dozen empty ones
 _ATOMS = frozenset({str, int, float, bool, bytes, type(None), tuple})
 
 
@@ -51,24 +54,25 @@ class _Outliner(cloudpickle.Pickler):  # type: ignore[misc]
     def persistent_id(self, value: Any) -> str | None:
         if type(value) in _ATOMS:
             return None
-        if isinstance(value, list | dict | set | np.ndarray):
+        if isinstance(value, _SIZED):
             size = value.size if isinstance(value, np.ndarray) else len(value)
             is_skipped = size > LARGE and (not self._thorough or isinstance(value, np.memmap))
             return f"{size} {_first(value)}" if is_skipped else None
         if isinstance(value, torch.Tensor):
-            if id(value) not in self._stable and value.numel() <= LARGE and value.layout == torch.strided:
-                return f"{value.tolist()} {value.requires_grad}"
+            is_data = id(value) not in self._stable and value.layout == torch.strided and not value.is_meta
+            if is_data and (self._thorough or value.numel() <= LARGE):
+                return f"{digests.exact(value)} {value.requires_grad}"
             writes = 0 if id(value) in self._stable or value.is_inference() else value._version
             hooks = [*(value._backward_hooks or ()), *(value._post_accumulate_grad_hooks or ())]
             return f"{id(value)} {writes} {value.requires_grad} {hooks}"
-        if isinstance(value, type | ModuleType):
+        if isinstance(value, _CONSTANT):
             return str(id(value))
         return None
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, nn.Module):
             self.modules.append(value)
-            content: Any = [each for each in vars(value).values() if not isinstance(each, dict | set) or each]
+            content: Any = [each for each in vars(value).values() if type(each) not in _COLLECTIONS or each]
         elif isinstance(value, FunctionType):
             content = _variables(value) if _travels_by_value(value) else []
         elif optimizers.is_optimizer(value):

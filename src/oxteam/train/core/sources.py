@@ -74,9 +74,7 @@ def _check(name: str, dataset: Any) -> None:
 
 
 def _of_loader(loader: DataLoader[Any], given: Batching) -> Batching:
-    is_batched = loader.batch_sampler is not None
-    # A batch sampler need not say its size. Its mean is then used, to judge the size of the run.
-    size = loader.batch_size or (max(1, len(loader.dataset) // max(1, _length(loader))) if is_batched else 1)  # type: ignore[arg-type]
+    size = loader.batch_size or 1  # a batch sampler's is found when it is drawn from
     is_in_order = isinstance(loader.sampler, SequentialSampler) or isinstance(loader.dataset, IterableDataset)
     clashes = {
         "batch_size": given.batch_size not in (DEFAULT_BATCH_SIZE, size),
@@ -126,7 +124,9 @@ class _LoaderBatches(Batches):
         self.steps_per_epoch = _length(self.sampler)
         if not self.steps_per_epoch:
             raise UserError("There is nothing to train on: the DataLoader gives no batch.")
-        self._epoch, self._first = 0, []  # type: ignore[var-annotated]
+        self._epoch = 0
+        self._draw_next()
+        self._first, self.batch_size = self._batches[0], self.sampler.batch_size or max(map(len, self._batches))
 
     def _rows_of(self, step: int) -> Iterable[int]:
         while self._epoch < self.epoch_of(step):
@@ -142,4 +142,4 @@ class _LoaderBatches(Batches):
             self._batches = _row_batches(self.sampler)
         if len(self._batches) != self.steps_per_epoch:
             raise UserError(f"The DataLoader gave {len(self._batches)} batches, not its {self.steps_per_epoch}.")
-        self._epoch, self._first = self._epoch + 1, self._first or self._batches[0]
+        self._epoch += 1

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.weight_norm import WeightNorm
 from torch.optim import Optimizer
 
 from oxteam.ops.cnn import support
@@ -151,6 +153,10 @@ class TrainSpec:
         for parameter, value in zip(self.loose_parameters(), state["loose"], strict=True):
             parameter.copy_(value)
         optimizers.load_state(self.optimizer, state)
+        for module in self.model.modules():  # these keep `weight` as an attribute, which only a forward pass renews
+            for hook in module._forward_pre_hooks.values():
+                if isinstance(hook, BasePruningMethod | WeightNorm):
+                    hook(module, ())
         self.loss_scale = state.get("loss_scale", {})
 
     def __getstate__(self) -> dict[str, Any]:

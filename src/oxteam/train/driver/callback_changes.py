@@ -1,6 +1,6 @@
 """Running callbacks on the driver's own model, and finding what they changed, so that the workers can follow.
 
-The driver's weights are fetched only when a callback first uses them, by whatever reference.
+After a step, the driver's weights are fetched only when a callback first uses them, by whatever reference.
 """
 
 import threading
@@ -67,6 +67,8 @@ class CallbackChanges:
         self._thread, self._before = threading.get_ident(), None
         try:
             with _OnUse(self._tensors, self._on_use):
+                if thorough and calls:  # use of the optimizer's state cannot be seen
+                    self._on_use()
                 for call in calls:
                     call()
                 if not self._spec.model.training:  # one evaluated it, and did not switch back
@@ -80,6 +82,8 @@ class CallbackChanges:
             changes.values = bool(names)
             outside = self._spec.named_buffers().keys() | self._spec.parameter_slots().keys()
             self._spec.written |= (names & outside) - self._spec.model.state_dict().keys()
+        for name in changes.datasets:
+            self._forget(name)
         if changes:
             self._fetch_state()
         if changes.job:
@@ -94,7 +98,10 @@ class CallbackChanges:
         self._held = [*spec.named_parameters().values(), *spec.named_buffers().values()]
         self._tensors, self._modules = set(map(id, self._held)), set(spec.named_modules().values())
         self._in_evaluation = modes.left_in_evaluation(spec.model)
-        self._outlines.clear()
+        self._forget(_JOB)
+
+    def _forget(self, name: str) -> None:
+        self._outlines = {key: known for key, known in self._outlines.items() if key[0] != name}
 
     def _on_use(self) -> None:
         if self._thread == threading.get_ident() and self._before is None:

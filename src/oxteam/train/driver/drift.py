@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from oxteam.train.core.precision import widen
 from oxteam.train.core.spec import TrainSpec
 
 _LONGEST_GAP = 64  # steps
@@ -34,19 +33,22 @@ class DriftCheck:
         """
         self._next, spec = exchange + min(exchange, _LONGEST_GAP), self._spec
         named, first = spec.named_parameters(), digests[0]
-        rounding = np.array([_rounding(parameter) for parameter in named.values()]) * first[:, 1]
+        mended, reported = np.array([_tolerances(parameter) for parameter in named.values()]).T * first[:, 1]
         gaps = np.max([np.abs(each - first).max(1) for each in digests], axis=0)
-        must_mend = bool((gaps > _MENDED * rounding).any())
+        must_mend = bool((gaps > mended).any())
         known = spec.written | spec.findings.written_parameters
         if self._earlier is not None:
             is_fixed = np.array([not each.requires_grad and name not in known for name, each in named.items()])
             gaps = np.maximum(gaps, np.abs(first - self._earlier).max(1) * is_fixed)
         self._earlier = first
-        names = [name for name, is_off in zip(named, gaps > _REPORTED * rounding, strict=True) if is_off]
+        names = [name for name, is_off in zip(named, gaps > reported, strict=True) if is_off]
         self._is_watchful |= bool(known.intersection(names))  # merging its writes did not help
         return must_mend, names
 
 
-def _rounding(parameter: torch.Tensor) -> float:
-    is_exact = not parameter.is_floating_point() and not parameter.is_complex()
-    return float(torch.finfo(torch.float32 if is_exact else widen(parameter.new_empty(0)).dtype).eps)
+def _tolerances(parameter: torch.Tensor) -> tuple[float, float]:
+    """Relative differences: that which is mended, and that which is also reported."""
+    is_whole = not parameter.is_floating_point() and not parameter.is_complex()
+    own = torch.finfo(torch.float32 if is_whole else parameter.dtype).eps
+    rounding = min(own, torch.finfo(torch.float32).eps)
+    return _MENDED * rounding, max(_REPORTED * rounding, 4 * own)

@@ -11,6 +11,8 @@ import torch
 from oxteam.errors import UserError
 from oxteam.train.core import optimizers
 
+_SCALARS = type(None), int, float, str
+
 Groups = list[dict[str, Any]]
 
 
@@ -21,7 +23,7 @@ class Hyperparameters:
 
     def current(self) -> Groups:
         groups = optimizers.param_groups(self._optimizer)
-        return [{key: copy.deepcopy(value) for key, value in group.items() if key != "params"} for group in groups]
+        return [{key: _copied(value) for key, value in group.items() if key != "params"} for group in groups]
 
     def take_changes(self, everything: bool) -> Groups:
         """Only what changed, unless asked: some optimizers keep running estimates of their own in their groups."""
@@ -46,9 +48,18 @@ class Hyperparameters:
         if len(groups) != len(self._sent):
             raise UserError("The optimizer's groups were changed outside a callback. Call fit again to train them.")
         return [
-            {key: value for key, value in now.items() if key not in sent or _plain(value) != _plain(sent[key])}
+            {key: value for key, value in now.items() if key not in sent or _differ(value, sent[key])}
             for now, sent in zip(groups, self._sent, strict=True)
         ]
+
+
+def _copied(value: Any) -> Any:
+    is_constant = isinstance(value, _SCALARS) or (type(value) is tuple and all(isinstance(v, _SCALARS) for v in value))
+    return value if is_constant else copy.deepcopy(value)
+
+
+def _differ(one: Any, other: Any) -> bool:
+    return one is not other and bool(_plain(one) != _plain(other))
 
 
 def _plain(value: Any) -> Any:

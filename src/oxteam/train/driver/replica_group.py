@@ -74,7 +74,8 @@ class ReplicaGroup:
         self.sent_datasets: set[str] = set()
         self.loads_here = Counter[str]()  # by dataset
         self._topics: set[str] = set()
-        self._manifests: tuple[Manifest, dict[str, Manifest]] | None = None
+        self._spec_manifest: Manifest | None = None
+        self._dataset_manifests: dict[str, Manifest | None] = {}
 
     def __enter__(self) -> Self:
         self._held.callback(self.pool.close)
@@ -144,7 +145,7 @@ class ReplicaGroup:
     def begin(self) -> None:
         self.under_way = True
         if self.pool.is_local:
-            self._manifests = None  # a copy of the model and the data, which only a newcomer would need
+            self._spec_manifest, self._dataset_manifests = None, {}  # copies that only a newcomer would need
 
     def caution(self, cautions: Cautions) -> None:
         for topic, text in cautions.items():
@@ -153,13 +154,15 @@ class ReplicaGroup:
                 self.notify(f"Warning: {text}")
 
     def use_findings(self, findings: Findings) -> None:
-        self.spec.findings, self._manifests = findings, None
+        self.spec.findings, self._spec_manifest = findings, None
         self._tell_everyone(m.UseFindings(findings))
 
     def replace(self, job: bool, datasets: Collection[str]) -> None:
         """Between steps, and with the driver's state current: send what a callback changed."""
-        self._manifests = None
-        self._tell_everyone(m.Replace(self._pack_spec() if job else None, {n: self._wrap_dataset(n) for n in datasets}))
+        manifests = {name: self._wrap_dataset(name) for name in datasets}
+        self._tell_everyone(m.Replace(self._pack_spec() if job else None, manifests))
+        self._spec_manifest = None if job else self._spec_manifest
+        self._dataset_manifests = {name: each for name, each in self._dataset_manifests.items() if name not in datasets}
 
     def ask(self, question: object, answer_type: type[T]) -> T:
         """Put `question` to the nearest, then fastest, member, and to the next if that one is lost."""
@@ -273,10 +276,10 @@ class ReplicaGroup:
             raise UserError(f"it cannot be sent ({error})") from error
 
     def _spec_manifests(self) -> tuple[Manifest, dict[str, Manifest]]:
-        if self._manifests is None:
-            spec = self.pool.wrap(self._pack_spec(), cut_at_tensors)
-            self._manifests = spec, {name: made for name in self.spec.datasets if (made := self._wrap_dataset(name))}
-        return self._manifests
+        self._spec_manifest = self._spec_manifest or self.pool.wrap(self._pack_spec(), cut_at_tensors)
+        for name in self.spec.datasets.keys() - self._dataset_manifests.keys():
+            self._dataset_manifests[name] = self._wrap_dataset(name)
+        return self._spec_manifest, {name: each for name, each in self._dataset_manifests.items() if each}
 
     def _pack_spec(self) -> Packed:
         try:

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from oxteam.errors import in_brief, is_out_of_memory
 from oxteam.ops.function_mode import FunctionMode
@@ -54,14 +55,20 @@ class _Pass:
         return float(found.value) if found else 0.0
 
 
-def check(replica: LearningReplica, trial: Trial) -> Checked:
+def check(replica: LearningReplica, trial: Trial, fits: bool) -> Checked:
+    """`fits` says whether the whole trial batch fits in memory."""
     spec, tracker = replica.spec, replica.buffers.others
     watcher, constant = trials.AccessWatcher(tracker), ConstantDraws()
     warnings = {} if trial.repeats else cautions.unrepeatable(spec)
+    if not fits and len(trial.batches) > 1:
+        warnings |= cautions.unchecked("it would not fit in memory")
     spec.findings, passes, counters = Findings(), [], _counters(replica)
     try:
         with trials.attributes_kept(spec), without_tf32() if replica.device.type == "cuda" else nullcontext():
-            for micro_batch, batch in trial.batches:
+            for module in spec.named_modules().values():
+                if isinstance(module, _BatchNorm):  # activation checkpointing runs it again, outside any mode
+                    module.training = False
+            for micro_batch, batch in trial.batches if fits else trial.batches[-1:]:
                 passes.append(_run(replica, micro_batch, batch, watcher, constant))
                 spec.findings = replace(spec.findings, returns_outputs=passes[0].outcome.returned_outputs)
     except Exception as error:  # a real fault shows again in the first step
@@ -77,11 +84,14 @@ def check(replica: LearningReplica, trial: Trial) -> Checked:
     if len(passes) < 3:
         return Checked(findings, warnings)
 
-    bounds = max(_BOUNDS.get(each.real.dtype, _BOUNDS_OF_16_BITS) for each in replica.parameters)
+    types = {each.to_real() for each in watcher.casts | {parameter.dtype for parameter in replica.parameters}}
+    bounds = max(_BOUNDS.get(each, _BOUNDS_OF_16_BITS) for each in types if each.is_floating_point)
     is_conclusive = trial.is_conclusive and constant.is_complete and len({each.draws for each in passes}) == 1
     weighting, adds_up = _weighting(passes, bounds)
     if is_conclusive and not adds_up:
         warnings |= cautions.inexact_loss(spec)
+    elif weighting.get("weighted_by") == SAMPLES and not any(each.any() for each in passes[0].gradient):
+        warnings |= cautions.unchecked("its gradient is zero")  # so a sum would pass for a mean
     merges, unmerged = _merges(replica, passes, changed - parameters, watcher.read, bounds[0])
     if is_conclusive and unmerged:
         warnings |= cautions.unmerged_buffers(unmerged)
@@ -136,9 +146,9 @@ def _weighting(passes: Sequence[_Pass], bounds: tuple[float, float]) -> tuple[di
     terms = sorted(_means_over_samples(passes), key=lambda site: not whole.outcome.divisors[site].is_torch_loss)  # type: ignore[index]
     for site in [*terms, SAMPLES]:
         if fit(shares(site)):
-            # Those that the loss does not depend on in this way are not to be watched.
-            alike = frozenset(each for each in terms if all(map(math.isclose, shares(each), shares(site))))
-            return {"weighted_by": site, "terms": alike | {site}}, True
+            alike = {each for each in terms if all(map(math.isclose, shares(each), shares(site)))}
+            seen = {each for one in passes for each in one.outcome.divisors or {}}
+            return {"weighted_by": site, "ignored": frozenset(seen - alike)}, True
     as_sum = (1.0,) * len(slices)
     return {"is_sum": gaps(as_sum)[1] < _MUCH_CLOSER * gaps(shares(None))[1]}, fit(as_sum)
 

@@ -58,7 +58,7 @@ class Divisors(FunctionMode):
         if func in _LOSSES:
             return self._loss(func, _LOSSES[func] | dict(zip(_LOSSES[func], args, strict=False)) | kwargs)
         result = func(*args, **kwargs)
-        if not args or not isinstance(args[0], torch.Tensor) or result.numel() != 1:
+        if not (args and torch.is_tensor(args[0]) and torch.is_tensor(result) and result.numel() == 1):
             return result
         if func in _MEANS:
             self._note(Divisor(float(args[0].numel()), False, result.requires_grad))
@@ -123,6 +123,8 @@ def _weight_of_targets(given: Mapping[str, Any]) -> Number:
     if target.is_floating_point():  # class probabilities: a plain mean over positions
         return float(target.numel() // max(1, target.shape[min(1, target.ndim - 1)]))
     counted = target != (-100 if given["ignore_index"] is None else given["ignore_index"])
+    if class_weights is None and counted.is_cpu:  # nothing is waited for, and a number is cheaper than a tensor
+        return float(counted.sum())
     if class_weights is not None:
         # Clamped, so that a target out of range gets the loss's own message.
         counted = class_weights[target.long().clamp(0, len(class_weights) - 1)].where(counted, 0)

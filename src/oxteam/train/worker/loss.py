@@ -83,8 +83,7 @@ def _watch(
         loss, weight = loss * (micro_batch.batch_size / samples), Divisor(float(samples), False, True)
     else:
         weight = _weight(findings, divisors, loss, samples)
-        sites = [site for site, each in divisors.items() if each.is_torch_loss and each.has_gradient]
-        terms = {site: divisors[site].value for site in findings.terms or sites if site in divisors}
+        terms = {site: each.value for site, each in divisors.items() if _is_term(findings, site, each)}
     figures = Figures(download(loss), _on_host(weight.value), {site: _on_host(each) for site, each in terms.items()})
     returned_outputs = isinstance(returned, tuple) and divisors is not None
     return ForwardResult(output, target, loss, weight.value, figures, weight.may_be_void, divisors, returned_outputs)
@@ -118,6 +117,12 @@ def _weight(findings: Findings, divisors: Mapping[Site, Divisor], loss: torch.Te
         return Divisor(float(samples), False, True)
     # The code took another branch, as it may where a slice has no target and its loss is set to 0.
     return Divisor(samples * (loss.detach().reshape(()) != 0), False, True)
+
+
+def _is_term(findings: Findings, site: Site, divisor: Divisor) -> bool:
+    return divisor.has_gradient and (
+        divisor.is_torch_loss if findings.ignored is None else site not in findings.ignored
+    )
 
 
 def _detached(number: Any) -> Number:

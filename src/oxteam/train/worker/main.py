@@ -1,7 +1,7 @@
 """The process that computes for one worker during one run. It does as the run's driver says."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -154,15 +154,13 @@ class Trainer:
             self._replica.fuse_up_to(expected.samples * (expected.room // 2 // expected.size))
 
     def _check(self, order: m.Check) -> None:
-        expected, trial = self._activations, order.trial
-        if expected.size and len(trial.rows) * expected.size > expected.samples * max(expected.room, expected.size):
-            trial = replace(trial, rows=trial.rows[: order.slice_size])
-        arguments = trial, order.slice_size, order.is_cut
+        expected, arguments = self._activations, (order.trial, order.slice_size, order.is_cut)
+        fits = len(order.trial.rows) * expected.size <= expected.samples * max(expected.room, expected.size)
         if self._loader.can_load(TRAINING):
             loaded = load_trial(self._learner.spec, *arguments)
         else:
             loaded = unpack(self._context.ask("trial", *arguments).result())
-        self._send(check.check(self._learner, loaded))
+        self._send(check.check(self._learner, loaded, fits))
 
     def _tell_of_streaming(self, dataset: str, cause: BaseException) -> None:
         text = f"{self._name} cannot load the {dataset} data ({cause}), so it is sent batches from here."

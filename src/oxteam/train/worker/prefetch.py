@@ -104,7 +104,9 @@ class Prefetcher:
         for _ in range(self._started):
             self._tasks.put(None)
         successor = Prefetcher(loader, self._spec, self._context, self._device)
-        successor._wanted, successor._given_up = self._wanted, stopped
+        successor._given_up = stopped
+        if self._ready:  # or the dataset changes faster than they start
+            successor._wanted = self._wanted
         return successor
 
     def can_load(self, dataset: str) -> bool:

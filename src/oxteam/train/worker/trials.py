@@ -37,6 +37,7 @@ class AccessWatcher(TorchDispatchMode):
         self._names: defaultdict[int, list[str]] = defaultdict(list)  # by their memory
         self.read: set[str] = set()
         self.written: set[str] = set()
+        self.casts: set[torch.dtype] = set()  # the types to which it converts values that have gradients
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -56,6 +57,8 @@ class AccessWatcher(TorchDispatchMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs, schema = kwargs or {}, getattr(func, "_schema", None)
+        if func is torch.ops.aten._to_copy.default and args[0].requires_grad:
+            self.casts.add(kwargs.get("dtype") or args[0].dtype)
         for at, argument in enumerate(schema.arguments if schema else ()):
             is_written = argument.alias_info is not None and argument.alias_info.is_write
             for name in self._names_in(args[at] if at < len(args) else kwargs.get(argument.name)):

@@ -83,7 +83,7 @@ def test_shares_follow_a_change_of_speed_within_five_steps(lab, team, tmp_path):
 
 
 def test_a_machine_that_would_hurt_is_left_out_with_the_reason(lab, team, capsys):
-    (slowness := lab.folder / "ann" / "slowness").write_text("8")
+    (slowness := lab.folder / "ann" / "slowness").write_text("32")
     try:
         assert fit(team, mlp(), Heavy(64)).samples == {"boss": 128}
     finally:

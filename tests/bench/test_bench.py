@@ -124,6 +124,7 @@ def test_kinds_traffic_memory_and_the_roofline_of_a_worked_example():
     assert Roofline(100, {}, 10).limit([{"operations": 300, "bytes": 10}, {"operations": 1, "bytes": 50}]) == 3 + 5
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not find_spec("jax"), reason="needs the extra [jax]")
 def test_jax_is_timed_on_the_cpu_alone_and_what_cannot_fit_is_left_out(monkeypatch):
     asked, notes = BenchConfig(TINY, ("jax",), seconds=0), []

@@ -47,6 +47,7 @@ def trained(photos, team_of, tmp_path_factory):
     return out
 
 
+@pytest.mark.slow
 def test_a_run_in_a_terminal_shows_its_progress_and_holds_its_files(photos, tmp_path):
     out = tmp_path / "run"
     ours, theirs = pty.openpty()
@@ -155,6 +156,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(trained, photos, tmp_path):
         assert (tmp_path / "after" / name).read_bytes() == (trained / name).read_bytes()
 
 
+@pytest.mark.slow
 def test_the_demo_takes_a_new_folder_and_suggests_a_command_that_works(team_of, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("oxteam.cli.photographs.local_team", lambda workers, device: nullcontext(team_of(workers)))

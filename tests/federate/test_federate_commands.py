@@ -16,6 +16,7 @@ TABLE = people(400)
 CHANCES = central_objective(standardised(TABLE), TABLE["y"])[1].predict_proba(standardised(TABLE))[:, 1]
 
 
+@pytest.mark.slow
 def test_run_and_predict_on_files_of_different_kinds(tmp_path):
     bank, shop = by_features(TABLE | {"id": np.char.add("=", TABLE["id"])}).values()
     write_csv(tmp_path / "my bank.csv", bank, delimiter=";")

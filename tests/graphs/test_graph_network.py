@@ -160,6 +160,7 @@ def test_counted_flops_are_torchs(graph, tuned, own_products, monkeypatch):
     assert costs.training_flops(41, 103, tuned) == counter.get_total_flops()
 
 
+@pytest.mark.slow
 def test_jax_gives_the_same_logits_gradients_and_update(graph, expected):
     jax = pytest.importorskip("jax", reason="needs the extra [jax]")
     from jax.example_libraries.optimizers import unpack_optimizer_state

@@ -91,7 +91,8 @@ def test_a_machine_that_would_hurt_is_left_out_with_the_reason(lab, team, capsys
     assert "ann is left out: with it a step would take" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("phase", ["compute", pytest.param("validation", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("phase", ["compute", "validation"])
 def test_one_that_was_left_out_takes_over_from_the_last_worker(lab, team, team_of, tmp_path, capsys, phase):
     def train(team, dataset, callbacks):
         optimizer = adamw(model := seeded(lambda: Faulty(tmp_path, 16)))
@@ -175,6 +176,7 @@ def test_weights_travel_once(team, sent):
     assert not sent
 
 
+@pytest.mark.slow
 def test_photographs_travel_once_and_give_the_same_model(team, team_of, private, no_shared_disk, tmp_path, sent):
     images = private / "photos"
     make_photos(images / "train", each=16, seed=7)

@@ -125,6 +125,7 @@ def job_of(layer, loss, optimizer, wrap, every, schedule):
     return job
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Detected call of")
 @settings(max_examples=120, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(*(st.sampled_from(each) for each in ([*chain(*LAYERS)], [*chain(*LOSSES)], OPTIMIZERS, WRAPPERS, SCHEDULERS)))

@@ -147,6 +147,7 @@ def test_fused_micro_batches_give_the_same_model(device, case):
     assert_alike(fused, apart)
 
 
+@pytest.mark.slow
 def test_a_residual_network_is_fused(device):
     fused, apart = (train(small_resnet(), pictures(), F.cross_entropy, device, samples) for samples in (64, 0))
     assert fused[2] == [32, 4]

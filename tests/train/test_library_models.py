@@ -89,6 +89,7 @@ def test_wav2vec2_with_its_weight_norm(team_of, capsys):
     assert warnings_in(capsys) == []
 
 
+@pytest.mark.slow
 def test_bert_and_resnet18_in_float32_get_no_warning(capsys):
     oxteam.fit(bert(dropout=0.1).float(), sentences(64), progress=False)
     images = TensorDataset(torch.randn(64, 3, 32, 32), torch.arange(64) % 10)

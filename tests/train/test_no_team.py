@@ -66,6 +66,7 @@ def test_a_fault_in_a_later_step_is_a_user_error():
         fit(mlp(), points(65), loss=loss)
 
 
+@pytest.mark.slow
 def test_a_long_slow_run_gets_a_worker():
     def slow(output, target):
         time.sleep(0.02)

@@ -189,6 +189,7 @@ def test_a_run_is_replaced_only_when_asked(train, tmp_path):
     assert (tmp_path / "run" / "notes.txt").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_skipping_bad_images_gives_the_model_of_the_clean_folder(train, photos, tmp_path):
     shutil.copytree(photos, tmp_path / "images")
     (tmp_path / "images" / "soil" / "=cut.jpg").write_bytes((photos / "soil" / "soil00.jpg").read_bytes()[:-300])
@@ -198,7 +199,8 @@ def test_skipping_bad_images_gives_the_model_of_the_clean_folder(train, photos, 
     assert summary["history"] == train(out="clean", epochs=1)["history"]
 
 
-@pytest.mark.parametrize("mask", [pytest.param("hsv", marks=pytest.mark.slow), "exg"])
+@pytest.mark.slow
+@pytest.mark.parametrize("mask", ["hsv", "exg"])
 def test_a_mask_is_remembered_and_exported_with_the_model(train, unseen, tmp_path, mask):
     train(mask=mask, epochs=3)
     paths = sorted(unseen.rglob("*.jpg"))[::4]

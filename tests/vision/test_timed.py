@@ -142,6 +142,7 @@ def test_only_the_last_blocks_change(train, tmp_path, vit, route):
     assert "blocks.5.attn.qkv" in changed and all(name.startswith(("blocks.5.", "norm")) for name in changed)
 
 
+@pytest.mark.slow
 def test_with_no_time_at_all_there_is_still_a_model_and_every_shortcut_is_told(train, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(planner, "FEWEST_SCORED", 16)
     result = train(time="0.001s", test=make_photos(tmp_path / "test", seed=1))
@@ -185,6 +186,7 @@ def test_offline_it_uses_what_is_cached_and_says_so(photos, tmp_path, vit, team_
     assert json.loads((tmp_path / "run" / "result.json").read_text())["recipe"]["model"] == str(vit)
 
 
+@pytest.mark.slow
 def test_photographs_with_a_right_way_up_are_not_turned(train, tmp_path):
     draws = np.random.default_rng(0)
     for name, number in ((name, number) for name in ("stripes", "bars") for number in range(60)):
@@ -220,6 +222,7 @@ def test_an_earlier_run_keeps_what_it_learnt_when_a_species_is_added(train, tmp_
     assert all(first[name].equal(second[name]) for name in first if not name.startswith("head"))
 
 
+@pytest.mark.slow
 def test_folds_share_the_time_and_the_recipe(train, tmp_path):
     result = train(folds=2, epochs=1)
     assert result["out_of_fold"]["images"] == 20 * len(COLOURS) and result["accuracy"]["mean"] > 0.9

@@ -1,7 +1,7 @@
 """Whole training steps of convolutional networks, beside a tuned plain loop and torch.compile. Linux only.
 
 Each contender has a process of its own, with channels last, a fused optimizer and the same allocator settings.
-They take turns, a step each. Run nothing else meanwhile.
+They take turns, a step each. Run nothing else meanwhile. Together they need up to 21 GB at the default batch.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from statistics import median
 
 from oxteam.team.system import malloc
 
-NETWORKS = ["resnet18:224", "vgg16:112", "resnet50:224", "inception_v3:299", "efficientnet_b0:224", "convnext_tiny:224"]
+NETWORKS = ["resnet18:224", "vgg16:112", "resnet50:224", "inception_v3:299", "efficientnet_b0:224"]
 CONTENDERS = ["oxteam", "plain", "compile"]
 WARM_UP = 2  # steps: the second still touches new memory
 

@@ -102,6 +102,7 @@ def test_a_graph_with_no_edges_scores_to_an_empty_table(tracks, run, graphs, tmp
     assert len(rows_of(tmp_path / "s.csv")) == 1
 
 
+@pytest.mark.slow
 def test_a_resumed_run_on_one_worker_is_the_same_model(tracks, run, graphs, tmp_path):
     tracks("train", graphs, "--out", tmp_path, "--epochs", 6, "--processes", 1, "--max-steps", 4, "--recompute")
     for flags, complaint in [

@@ -142,6 +142,7 @@ def test_the_tiles_of_a_lost_or_late_worker_are_redone(own_team, signal_number):
     assert signalled
 
 
+@pytest.mark.slow
 def test_a_kept_stencil_survives_losing_one_worker_and_then_the_team(own_team):
     start = np.random.default_rng(0).random((41, 41, 41))
     step, heat = example("heat").diffuse.over(start.shape, own_team, keep=True, spread=True), start.copy()

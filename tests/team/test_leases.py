@@ -29,6 +29,7 @@ print(json.dumps(sorted(name for name, samples in result.samples.items() if samp
 """
 
 
+@pytest.mark.slow
 def test_a_training_keeps_off_the_cores_of_jobs_and_of_other_trainings(lab, jobs, capsys):
     jobs.wait_for_output(holder := jobs.add(*FOR_EVER), "started")
     order, second = [], None

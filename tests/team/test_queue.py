@@ -169,6 +169,7 @@ def test_jobs_each_finish_once_though_the_leader_is_killed(lab, jobs, tmp_path, 
     assert Counter(map(int, ran.read_text().split())) == Counter(range(total))
 
 
+@pytest.mark.slow
 def test_a_job_whose_machine_dies_fails_or_runs_again_if_it_asked(lab, jobs, tmp_path):
     lab.join("cy", words=("--dedicated", "--threads", 2))
     holders = [jobs.add(*FOR_EVER) for _ in range(2)]

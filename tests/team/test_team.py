@@ -240,6 +240,7 @@ def test_folds_go_to_whole_machines_and_keep_groups_together(team, photos, tmp_p
     assert train(resume=True)["accuracy"] == summary["accuracy"]
 
 
+@pytest.mark.slow
 def test_plan_and_train_find_the_team_by_themselves(lab, jobs, photos, tmp_path):
     size = ["--model", "test_resnet", "--image-size", 32, "--batch-size", 16, "--slice-size", 8]
     outline = json.loads(lab.invoke("ann", "plan", *size, "--json"))
@@ -284,6 +285,7 @@ def test_a_closed_team_no_longer_listens():
     assert ports() == before
 
 
+@pytest.mark.slow
 def test_the_same_from_python(tmp_path, monkeypatch):
     monkeypatch.setenv("OXTEAM_HOME", str(tmp_path / "leader"))
     with Lab(tmp_path) as lab, oxteam.Team.lead(host="127.0.0.1", port=lab.port, name="boss", threads=1) as team:

@@ -66,6 +66,7 @@ def loaders_in(folder):
     return {int(file.name.partition("-")[0]) for file in folder.iterdir()}
 
 
+@pytest.mark.slow
 def test_loaders_draw_what_the_trainer_would_and_end_with_it(team_of, tmp_path):
     train_until(lambda: len(list(tmp_path.iterdir())) > 40, team_of(1), Augmented(tmp_path), 1)
     (loader,) = loaders_in(tmp_path)

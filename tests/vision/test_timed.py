@@ -61,6 +61,7 @@ def assert_same_model(one, other):
     torch.testing.assert_close(*(load_file(run / "model.safetensors") for run in (one, other)), rtol=0, atol=2e-5)
 
 
+@pytest.mark.slow
 def test_a_head_comes_first_and_a_pause_or_another_team_ends_with_the_same_model(train, tmp_path, photos, capsys):
     whole = train("whole", test=make_photos(tmp_path / "test", seed=1), tune="last:2")
     assert [entry["stage"] for entry in whole["timeline"]] == ["head on frozen features", "tuning", "tuning"]

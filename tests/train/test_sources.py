@@ -77,6 +77,7 @@ def test_a_loader_gives_its_own_batches(team_of, capsys, kind):
     assert "Warning" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [5, 7, None])
 @pytest.mark.parametrize("kind", ["shuffled by its generator", "a stream"])
 def test_a_loader_resumes_where_it_was(tmp_path, kind, stop):

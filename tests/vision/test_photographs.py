@@ -55,6 +55,7 @@ def labelled(folder):
     return for_scoring(Sources(folder), skip_bad=False).parts[Part.test]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "choices",
     [{}, {"tune": "head"}, pytest.param({"model": "test_vit", "image_size": 48, "lr": 0.002}, marks=pytest.mark.slow)],
@@ -139,6 +140,7 @@ def test_weights_from_a_local_file(train, tmp_path, suffix, save):
         train(out="other", weights=str(file), model="resnet18")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "tune, workers",
     [("all", 1), pytest.param("all", 2, marks=pytest.mark.slow), pytest.param("head", 2, marks=pytest.mark.slow)],

@@ -214,6 +214,7 @@ def test_several_labels_a_photograph(train, tmp_path, route):
     assert result["classes"] == ["g", "r"] and result["val"]["accuracy"] > 0.9
 
 
+@pytest.mark.slow
 def test_an_earlier_run_keeps_what_it_learnt_when_a_species_is_added(train, tmp_path, photos):
     shutil.copytree(photos, tmp_path / "fewer", ignore=shutil.ignore_patterns(sorted(COLOURS)[0]))
     train("first", tmp_path / "fewer", tune="all")

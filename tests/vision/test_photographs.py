@@ -58,7 +58,7 @@ def labelled(folder):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "choices",
-    [{}, {"tune": "head"}, pytest.param({"model": "test_vit", "image_size": 48, "lr": 0.002}, marks=pytest.mark.slow)],
+    [{}, {"tune": "head"}, {"model": "test_vit", "image_size": 48, "lr": 0.002}],
     ids=str,
 )
 def test_the_saved_model_gives_the_same_answers_in_plain_timm(train, photos, unseen, tmp_path, team_of, choices):
@@ -143,7 +143,7 @@ def test_weights_from_a_local_file(train, tmp_path, suffix, save):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "tune, workers",
-    [("all", 1), pytest.param("all", 2, marks=pytest.mark.slow), pytest.param("head", 2, marks=pytest.mark.slow)],
+    [("all", 1), ("all", 2), ("head", 2)],
 )
 def test_resume_recalls_the_flags_and_ends_as_if_unbroken(train, photos, tmp_path, team_of, tune, workers):
     unbroken = train(out="unbroken", tune=tune, seed=5, epochs=3, workers=workers)

@@ -48,6 +48,7 @@ def job(loss):
     x = points(100).tensors[0]
     y = x[:, 3:].clone()
     y[16:37], y[x[:, 0] > 0.5] = torch.nan, torch.nan
+    assert not y[96:].isnan().all()  # or the plain loop would take a loss over nothing
 
     def over_known(output, target):
         known = ~target[:, 0].isnan()
@@ -70,6 +71,15 @@ def test_over_masked_targets(capsys, function, reduction):
     loss.takes_none = function is not F.ctc_loss
     assert_as_in_a_plain_loop(job(loss), None)
     assert warnings_in(capsys) == []
+
+
+@pytest.mark.parametrize("function", [F.multi_margin_loss, F.multilabel_margin_loss])
+def test_a_sum_over_nothing_is_zero_where_torch_leaves_it_unset(function):
+    scores = torch.zeros(0, 3, dtype=torch.float64)
+    for _ in range(20):
+        torch.full((), 7.0, dtype=torch.float64)  # leaves memory for the next result
+        with divisors.Divisors():
+            assert function(*ARGUMENTS[function](scores, scores), reduction="sum") == 0
 
 
 @pytest.mark.parametrize(

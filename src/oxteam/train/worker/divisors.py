@@ -31,6 +31,7 @@ _BY_ROW = {
     F.triplet_margin_loss,
     F.triplet_margin_with_distance_loss,
 }
+_GARBAGE_WHEN_EMPTY = {F.multi_margin_loss, F.multilabel_margin_loss}  # torch returns memory that it never wrote
 _MEANS = {torch.mean, torch.Tensor.mean}
 _DIVISIONS = {torch.div, torch.Tensor.div, torch.Tensor.div_, torch.Tensor.__truediv__, torch.Tensor.__itruediv__}
 _WATCHED = {*_LOSSES, *_MEANS, *_DIVISIONS}
@@ -73,6 +74,8 @@ class Divisors(FunctionMode):
         if (weights := given.get("weight")) is not None:  # a closure's tensor stays on the CPU when the model moves
             given["weight"] = weights.to(scores.device, non_blocking=scores.is_cuda)
         is_legacy_sum = False in (given.get("size_average"), given.get("reduce"))
+        if func in _GARBAGE_WHEN_EMPTY and not scores.numel() and given["reduction"] == "sum":
+            return scores.sum()
         if given["reduction"] not in ("mean", "batchmean") or is_legacy_sum:
             return func(**given)
         divisor = _divisor(func, scores, given)

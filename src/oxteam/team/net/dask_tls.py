@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
+import random
 from typing import Any
 
 from distributed import Security
-from distributed.comm import Comm, connect
+from distributed.comm import Comm, connect, core
 
 from oxteam.timeouts import TIMEOUTS
 from oxteam.tls import Guard, Identity
@@ -15,6 +16,7 @@ DASK_SETTINGS = {
     "distributed.scheduler.http.routes": [],
     "distributed.worker.http.routes": [],
     "distributed.worker.profile.enabled": False,
+    "distributed.worker.use-file-locking": False,  # a descriptor a worker, for a folder that is private anyway
     "distributed.admin.tick.interval": "1s",
     "distributed.admin.system-monitor.interval": "10s",
     "distributed.admin.system-monitor.gil.enabled": False,
@@ -23,6 +25,9 @@ DASK_SETTINGS = {
 }
 LOOPBACK = "127.0.0.1"
 UNUSED_HTTP_PORT = f"{LOOPBACK}:0"  # Dask opens this listener whether or not it serves anything
+
+# Dask draws its pauses between attempts to connect from the global generator, which we seed for the user's code.
+vars(core)["random"] = random.Random()
 
 
 class TeamSecurity(Security):

@@ -61,6 +61,9 @@ class Daemon:
                     security = TeamSecurity(tls.Identity(**command["identity"]))
                     spec = WorkerSpec(**command["worker"])
                     await self._start_worker(spec, "this machine", command["scheduler"], LOOPBACK, security)
+                    # A local team evicts nobody for silence, and heartbeats would only take time from the work.
+                    for callback in self._workers[-1].periodic_callbacks.values():
+                        callback.stop()
         self._exit(0)
 
     @contextmanager
@@ -162,6 +165,7 @@ class Daemon:
             await worker.start()
         except RuntimeError as error:
             raise OSError(f"{spec.name} could not register: {error.__cause__}") from error
+        worker.http_server.stop()  # it serves nothing, and a machine with many workers is short of descriptors
 
     def _exit(self, status: int) -> NoReturn:
         self._executors.stop()

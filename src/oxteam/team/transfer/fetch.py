@@ -82,13 +82,15 @@ class BlobFetcher:
     def __init__(self, ask: Callable[..., Future[Any]]) -> None:
         self._ask = ask
         self._cache = BlobCache()
+        self._digests: dict[str, str | None] = {}  # by path, so that the driver is asked once and not in every epoch
 
     def unwrap(self, manifest: Manifest) -> bytes:
         return b"".join(self._blob(piece) if isinstance(piece, str) else piece for piece in manifest)
 
     def file(self, path: str) -> bytes | None:
-        digest = self._ask("file", path, stamp_of(path)).result()
-        return None if digest is None else self._blob(digest)
+        if path not in self._digests:
+            self._digests[path] = self._ask("file", path, stamp_of(path)).result()
+        return None if (digest := self._digests[path]) is None else self._blob(digest)
 
     def module(self, name: str) -> remote_import.ModuleSource | None:
         found = self._ask("module", name).result()

@@ -39,6 +39,8 @@ class Timeouts:
     rendezvous: float = 60  # for all workers to join a Gloo or NCCL group; over executor_silence, for the same reason
     stuck_step: float = 60  # the least time before a driver asks which workers of a late step are idle
     stuck_answer: float = 5  # after the last such answer, a worker that has given none counts as hung
+    late_start: float = 60  # that a run waits for its other workers, once one is ready; they can still join later
+    unreachable_retry: float = 60  # between tries, in the background, of two machines that could not connect
 
     # Processes on one machine.
     job_stop: float = 5  # between asking a job to end and killing it

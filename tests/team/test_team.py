@@ -22,6 +22,7 @@ from workloads import Faulty, FromFiles, Heavy, arm
 
 import oxteam
 from oxteam.team.transfer.fetch import BlobServer
+from oxteam.timeouts import TIMEOUTS
 from oxteam.vision import training
 from oxteam.vision.data.sources import Sources
 from oxteam.vision.run_setup import ClassifierOptions, prepare
@@ -75,11 +76,38 @@ def test_shares_follow_a_change_of_speed_within_five_steps(lab, team, tmp_path):
     slowness = lab.folder / "ann" / "slowness"
     try:
         hooks = [lambda run: run.step == 3 and slowness.write_text("2")]
-        fit(team, mlp(), Heavy(96 * 8, seconds=0.012), epochs=1, batch_size=96, callbacks=hooks, out=tmp_path)
+        # With no loaders, which would make a machine faster as soon as its own had started.
+        settings = {"epochs": 1, "batch_size": 96, "slice_size": 16, "loaders": 0}
+        fit(team, mlp(), Heavy(96 * 8, seconds=0.012), callbacks=hooks, out=tmp_path, **settings)
     finally:
         slowness.unlink()
     shares = [json.loads(line)["samples"]["ann"] for line in (tmp_path / "steps.jsonl").read_text().splitlines()]
     assert (shares[2], shares[7]) == (48, 32)
+
+
+@pytest.mark.slow
+def test_a_machine_that_hangs_before_step_1_is_left_behind_and_can_join_later(lab, team, monkeypatch, capsys):
+    monkeypatch.setattr(TIMEOUTS, "late_start", 1)
+    os.mkfifo(slowness := lab.folder / "ann" / "slowness")  # reading it blocks
+
+    def free_ann(run):
+        if run.step == 2:
+            assert list(run.result.samples) == ["boss"]
+            with slowness.open("w"):
+                slowness.unlink()
+        elif run.result.samples.get("ann"):
+            run.stop()
+
+    try:
+        model, reference = mlp(), mlp()
+        result = fit(team, model, Heavy(32, 0.01), epochs=1000, slice_size=None, loaders=0, callbacks=[free_ann])
+    finally:
+        slowness.unlink(missing_ok=True)
+    plain_loop(reference, points(32), adamw(reference), epochs=len(result.losses), batch_size=32)
+    assert_same(model, reference)
+    said = capsys.readouterr().err
+    assert result.stopped_early and "ann is still not ready" in said and "ann has joined" in said
+    assert sum(result.bytes_sent.values()) < 20_000 * len(result.losses)  # and so none of a link's probe
 
 
 def test_a_machine_that_would_hurt_is_left_out_with_the_reason(lab, team, capsys):
@@ -88,7 +116,8 @@ def test_a_machine_that_would_hurt_is_left_out_with_the_reason(lab, team, capsys
         assert fit(team, mlp(), Heavy(64)).samples == {"boss": 128}
     finally:
         slowness.unlink()
-    assert "ann is left out: with it a step would take" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "ann is left out: with it a step would take" in said and said.count("every machine would take part") == 1
 
 
 @pytest.mark.slow
@@ -245,6 +274,7 @@ def test_plan_and_train_find_the_team_by_themselves(lab, jobs, photos, tmp_path)
     size = ["--model", "test_resnet", "--image-size", 32, "--batch-size", 16, "--slice-size", 8]
     outline = json.loads(lab.invoke("ann", "plan", *size, "--json"))
     assert outline["samples_per_second"] >= max(worker["alone"] for worker in outline["workers"]) > 0
+    assert sum(worker["adds"] for worker in outline["workers"]) == pytest.approx(outline["samples_per_second"])
     assert sum(worker["samples"] for worker in outline["workers"]) == 16 and len(outline["what_if"]) >= 3
 
     # A job takes one machine, so that the choice of workers does not depend on timing.

@@ -1,9 +1,24 @@
+from dataclasses import replace
+
 import pytest
+import torch
+import torchvision
 from hypothesis import given
 from hypothesis import strategies as st
 
 from oxteam.team.system.resources import WorkerSpec, worker_specs
-from oxteam.train.planner.cost_model import Candidate, StepSpec, choose, local_steps, predict
+from oxteam.train.core.spec import TrainSpec
+from oxteam.train.planner.compression import Compressions
+from oxteam.train.planner.cost_model import (
+    Candidate,
+    StepSpec,
+    batch_for_everyone,
+    choose,
+    efficient_batch,
+    local_steps,
+    predict,
+)
+from oxteam.train.planner.what_if import outline
 
 GIGABIT, RESNET = 1e9 / 8, StepSpec(128, 32, 45e6)
 
@@ -40,7 +55,37 @@ def test_a_worker_that_is_left_out_is_given_the_reason(other, reason):
 
 
 def test_too_few_micro_batches_suggest_a_batch_size():
-    assert "a batch size of 64" in choose(pair(GIGABIT), StepSpec(32, 32, 1e3)).left_out["slow"]
+    four, step = [Candidate(name, name, 0.03, 0.0, GIGABIT) for name in "abcd"], StepSpec(64, 32, 1e3)
+    assert len(choose(four, step).left_out) == 2 and batch_for_everyone(four, step) == 128
+    assert batch_for_everyone(pair(GIGABIT), StepSpec(32, 32, 1e3)) == 128  # with fewer, the fast one would wait
+    assert batch_for_everyone(pair(0.1), RESNET) is None
+
+
+def test_a_cut_by_sample_uses_every_machine_and_each_adds_its_part():
+    team = [Candidate(str(slowness), str(slowness), 0.02 * slowness, 0.0, GIGABIT) for slowness in (1, 2, 3, 5)]
+    step = StepSpec(64, 32, 1e3, by_sample=True)
+    assert choose(team, step).shares == {"1": 32, "2": 16, "3": 10, "5": 6}
+    found = outline(resnet_compressions(), team, step)
+    assert [worker["adds"] for worker in found["workers"]] == pytest.approx([50, 25, 16, 9.4], rel=0.05)
+
+
+def resnet_compressions():
+    with torch.device("meta"):
+        model = torchvision.models.resnet18()
+    return Compressions(TrainSpec(model, {}, torch.optim.SGD(model.parameters())))
+
+
+@pytest.mark.parametrize("link, expected", [(10 * GIGABIT, None), (GIGABIT / 4, "int4"), (GIGABIT / 20, "low-rank")])
+def test_auto_compresses_no_more_than_pays(link, expected):
+    assert resnet_compressions().best(pair(link, slowness=1), RESNET) == expected
+
+
+def test_a_batch_grows_only_as_far_as_the_team_gains():
+    step, larger = StepSpec(16, 16, 88e6, by_sample=True), range(32, 257, 16)
+    size = efficient_batch(pair(GIGABIT), step, larger)
+    speed, summed = choose(pair(GIGABIT), replace(step, batch_size=size)).samples_per_second, 4 / 0.09
+    assert 16 < size < 256 and speed > 0.85 * summed
+    assert efficient_batch(pair(GIGABIT / 10), step, larger) == 16
 
 
 @given(
@@ -49,10 +94,11 @@ def test_too_few_micro_batches_suggest_a_batch_size():
     ),
     st.integers(1, 300),
     st.floats(1e3, 1e9),
+    st.booleans(),
 )
-def test_a_team_is_never_slower_than_its_best_machine(figures, batch_size, wire_bytes):
+def test_a_team_is_never_slower_than_its_best_machine(figures, batch_size, wire_bytes, by_sample):
     team = [Candidate(str(at), str(machine), *measured) for at, (*measured, machine) in enumerate(figures)]
-    step_spec = StepSpec(batch_size, 32, wire_bytes)
+    step_spec = StepSpec(batch_size, 32, wire_bytes, by_sample=by_sample)
     best = choose(team, step_spec)
     assert best.step_seconds <= min(predict([one], step_spec).step_seconds for one in team)
     assert sum(best.shares.values()) == batch_size

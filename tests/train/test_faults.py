@@ -236,3 +236,37 @@ def test_a_pulled_cable_and_its_return(short_silence, wired_lab, check, tmp_path
     model, result = train(team, tmp_path, callback, epochs=200, dataset=lambda rows: Heavy(rows, 0.02))
     assert result.stopped_early
     check(model, result)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("unreachable, workers", [("b", 3), ("bc", 2)], ids=["one other", "all others"])
+def test_a_machine_that_cannot_reach_others_gets_nobody_evicted(
+    wired_lab, check, tmp_path, capsys, unreachable, workers
+):
+    team, cables = wired_lab
+    team.wait_for(3)
+
+    def rules(verb):
+        for name in unreachable:
+            cables["a"].run("ip", "rule", verb, "to", cables[name].address, "prohibit")
+
+    def block():
+        rules("add")
+        for name in unreachable:  # or they would take half a minute to time out
+            cables["a"].run("ss", "--kill", "dst", cables[name].address)
+
+    said = []
+
+    def is_named():
+        said.append(capsys.readouterr().err)
+        return "".join(said).count("cannot reach each other") == len(unreachable)
+
+    try:
+        callback = StopOnceRecovered(block, workers, is_named)
+        model, result = train(team, tmp_path, callback, epochs=200, dataset=lambda rows: Heavy(rows, 0.02), loaders=0)
+    finally:
+        rules("delete")
+    check(model, result)
+    said = "".join(said) + capsys.readouterr().err
+    assert result.stopped_early and "a and b cannot reach each other" in said and "stopped answering" not in said
+    assert [name for name in "abc" if f"{name} is left out" in said] == ["a"] * (3 - workers)

@@ -127,7 +127,7 @@ def test_a_micro_batch_that_cannot_fit_is_refused_before_training(team_of, tmp_p
         ({"step": F.cross_entropy}, "either loss"),
         ({"dataset": iter([])}, "__len__ and __getitem__"),
         ({"loss": threading.Lock().acquire}, "cannot be sent to the workers"),
-        ({"compress": "zip"}, "Choose from bf16, int4"),
+        ({"compress": "zip"}, "Choose from auto, bf16, int4"),
         ({"transport": "nccl"}, "needs an NVIDIA GPU"),
         ({"sync_every": 0}, "sync_every must be"),
         ({"dataset": [{"a": 1, "b": 2}]}, "Cannot tell inputs from targets"),

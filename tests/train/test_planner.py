@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from oxteam import UserError
 from oxteam.train.core.batches import Batches, cut
 from oxteam.train.planner import local_sizing
-from oxteam.train.planner.load_balance import Throughput, share_out, share_out_in_turn
+from oxteam.train.planner.load_balance import Balancer, Throughput, share_out, share_out_in_turn
 
 
 def throughputs(*seconds_per_sample):
@@ -49,6 +49,24 @@ def test_no_assignment_that_gives_everyone_a_micro_batch_is_faster(seconds, micr
     every = (c for c in itertools.product(range(1, micro_batches + 1), repeat=len(seconds)) if sum(c) == micro_batches)
     assert sorted(micro_batch.index for share in shares.values() for micro_batch in share) == list(range(micro_batches))
     assert duration(counts(shares)) == pytest.approx(min(map(duration, every)))
+
+
+@given(st.lists(st.floats(0.01, 1), min_size=2, max_size=4), st.integers(4, 14), st.integers(1, 5))
+def test_a_cut_by_sample_is_the_fastest_and_holds_each_row_once_even_after_a_loss(seconds, rows, slice_size):
+    def duration(sizes):
+        return max(size * each for size, each in zip(sizes, seconds, strict=True))
+
+    batch = Batches(rows, rows, slice_size, 0, True, by_sample=True).to_share_out(1)
+    balancer, team = Balancer(slice_size), throughputs(*seconds)
+    shares = balancer.share_out(batch, team)
+    cuts = (sorted((0, *ends, rows)) for ends in itertools.combinations(range(1, rows), len(seconds) - 1))
+    best = min(duration([stop - start for start, stop in itertools.pairwise(ends)]) for ends in cuts)
+    assert duration([sum(len(each.rows) for each in share) for share in shares.values()]) == pytest.approx(best)
+    del team["1"]
+    for found in (shares, balancer.share_out(batch, team, held=shares)):
+        slices = sorted(itertools.chain(*found.values()), key=lambda each: each.index)
+        assert sum((each.rows for each in slices), ()) == batch[0].rows
+        assert max(len(each.rows) for each in slices) <= slice_size
 
 
 def test_shares_ignore_an_outlier_and_follow_a_change():

@@ -50,6 +50,13 @@ def test_compression_sends_less_and_learns_as_well(team_of, name, ratio):
     assert lossy.losses == pytest.approx(exact.losses, rel=0.02) and lossy.losses != exact.losses
 
 
+def test_low_rank_sends_less_and_learns_nearly_as_well(team_of):
+    exact, lossy = fit_compressed(team_of(3), None), fit_compressed(team_of(3), "low-rank")
+    assert sum(exact.bytes_sent.values()) / sum(lossy.bytes_sent.values()) > 8
+    assert lossy.losses == pytest.approx(exact.losses, rel=0.02) and lossy.losses != exact.losses
+    assert_same(fit_compressed(team_of(3), "auto").losses, exact.losses)  # on one machine, none pays
+
+
 def test_local_sgd_ends_at_the_weighted_average_of_separate_loops(team_of, tmp_path):
     """Each batch is a micro-batch of 8 and one of 4, so the log tells which rows a worker had."""
     model, (inputs, targets) = mlp(), points(48).tensors

@@ -6,6 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from oxteam.train.core.slice_size import AtMost
+from oxteam.train.planner.cost_model import Candidate, StepSpec, choose
 from oxteam.vision.data.splits import Split
 from oxteam.vision.optimization import PatchAdamW
 from oxteam.vision.timed import deadline, planner, schedule
@@ -42,12 +44,20 @@ def test_more_time_never_tunes_less_and_every_tuning_fits_its_time():
 
 
 @pytest.mark.parametrize("batch_norm", [False, True])
-@pytest.mark.parametrize("workers, networked", [(1, False), (2, False), (1, True), (3, True), (8, True)])
+@pytest.mark.parametrize("workers", [1, 2, 8])
 @pytest.mark.parametrize("images", [100, 20_000, 10**7])
-def test_every_worker_has_a_slice_of_each_batch(images, workers, networked, batch_norm):
-    batch, slice_size = planner.batch_and_slice(images, 30, workers, networked, batch_norm)
+def test_every_worker_has_a_slice_of_each_batch(images, workers, batch_norm):
+    batch, slice_size = planner.batch_and_slice(images, workers, batch_norm)
     assert batch // slice_size >= workers
     assert slice_size >= (32 if batch_norm else 8)
+
+
+@pytest.mark.parametrize("batch_norm", [False, True])
+def test_on_a_network_the_batch_uses_every_machine(batch_norm):
+    team = [Candidate(str(at), str(at), 0.1 * slowness, 0.0, 1e9 / 8, 1e9) for at, slowness in enumerate((1, 1, 2, 3))]
+    batch, slice_size = planner.batch_and_slice_on_a_network(50_000, team, 1.0, 88_000_000, batch_norm)
+    assert not choose(team, StepSpec(batch, slice_size, 88e6, by_sample=not batch_norm)).left_out
+    assert slice_size == 32 if batch_norm else isinstance(slice_size, AtMost)
 
 
 def test_any_beginning_of_the_order_has_every_class():

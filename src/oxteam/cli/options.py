@@ -43,7 +43,7 @@ Processes = Annotated[int | None, Option(min=1, metavar="N", help="Stay on this 
 Device = Annotated[str | None, Option(metavar="D", help="cpu, cuda, cuda:1 or mps.", show_default="the best")]
 TeamName = Annotated[str | None, Option("--team", metavar="TEAM", help="An invite, or a known team's name.")]
 SyncEvery = Annotated[str | None, Option(metavar="N|auto", help="For slow links: average weights every N steps.")]
-Compress = Annotated[str | None, Option(metavar="bf16|int4", help="For slow links: send fewer bits.")]
+Compress = Annotated[str | None, Option(metavar="auto|bf16|int4|low-rank", help="For slow links: send less.")]
 RunOut = Annotated[Path, Option(metavar="RUN", help="The folder for the model, its report and its checkpoint.")]
 MaxSteps = Annotated[int | None, choice("N", "Stop after this step; --resume goes on.", "none", min=1)]
 Resume = Annotated[bool, Option("--resume", help="Carry on from the run's checkpoint.")]

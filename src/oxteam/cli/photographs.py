@@ -64,7 +64,7 @@ def train(
     max_steps: options.MaxSteps = None,
     batch_size: Annotated[int | None, choice("N", "Images a step.", _DEFAULT.batch_size, min=1)] = None,
     slice_size: Annotated[
-        int | None, choice("N", "Images that a worker takes at once.", _DEFAULT.slice_size, min=1)
+        int | None, choice("N", "Images that a worker takes at once.", f"up to {_DEFAULT.slice_size}", min=1)
     ] = None,
     precision: Annotated[
         Precision | None, Option(help="16 bits are faster on a GPU; auto takes what the team has.", show_default="32")

@@ -147,7 +147,7 @@ def plan(
     model: Annotated[str, Option(metavar="NAME", help="Any timm model.")] = ClassifierRecipe.model,
     image_size: Annotated[int | None, Option(min=1, metavar="N", show_default="the model's own")] = None,
     batch_size: Annotated[int, Option(min=1, metavar="N")] = ClassifierRecipe.batch_size,
-    slice_size: Annotated[int, Option(min=1, metavar="N")] = ClassifierRecipe.slice_size,
+    slice_size: Annotated[int | None, Option(min=1, metavar="N", show_default="up to 32")] = None,
     sync_every: options.SyncEvery = None,
     compress: options.Compress = None,
     team: TeamName = None,
@@ -155,6 +155,7 @@ def plan(
 ) -> None:
     """Measure a team, and forecast how fast it would train a model."""
     sync_config = options.parse_sync_config(sync_every, compress, None)
+    slice_size = slice_size or ClassifierRecipe.slice_size
     recipe = ClassifierRecipe(
         model, pretrained=False, image_size=image_size, batch_size=batch_size, slice_size=slice_size
     )

@@ -13,7 +13,7 @@ from oxteam.graphs.events import Event, Graph
 from oxteam.graphs.recipe import TrackingRecipe
 from oxteam.report.progress import say
 from oxteam.train.checkpoint import run_folder
-from oxteam.train.checkpoint.run_folder import CHECKPOINT, MODEL, REPORT, RESULT, STEPS
+from oxteam.train.checkpoint.run_folder import CHECKPOINT, EVENTS, FROZEN, MODEL, REPORT, RESULT, STEPS
 
 _RECIPE, _RECIPE_VERSION = "tracks.json", 1
 _RUN_FILES = (CHECKPOINT, STEPS, MODEL, RESULT, REPORT)
@@ -45,7 +45,9 @@ class TrackingSetup:
         """Call with the folder locked: another run may have used it since it was checked."""
         self.options.check_folder()
         if self.options.overwrite:
-            run_folder.discard(self.options.out, [*_RUN_FILES, *run_folder.event_files(self.options.out)])
+            run_folder.discard(
+                self.options.out, [*_RUN_FILES, *run_folder.files_like(self.options.out, EVENTS, FROZEN)]
+            )
         content = {"version": _RECIPE_VERSION, "recipe": asdict(self.recipe), "data": self.fingerprint()}
         storage.write_json(self.options.out / _RECIPE, content)
 

@@ -5,7 +5,7 @@ Light commands and the team's own processes import this module, so Rich is impor
 
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -101,10 +101,10 @@ class Progress:
         figures = (f"{name} {value:.4f}" for name, value in entry.items() if isinstance(value, float))
         self.status(f"epoch {entry['epoch']}  {'  '.join(figures)}")
 
-    def track(self, title: str, items: Iterable[T], total: int) -> Iterator[T]:
-        self._task = title, 0, total
-        for done, item in enumerate(items, 1):
-            self._task = title, done, total
+    def track(self, title: str, items: Iterable[T], total: int, size: Callable[[T], int] = lambda _: 1) -> Iterator[T]:
+        self._task = title, (done := 0), total
+        for item in items:
+            self._task = title, (done := done + size(item)), total
             if self._line_is_due():
                 self.status(f"{title} {done / total:.0%}")
             yield item

@@ -18,6 +18,7 @@ from oxteam.train.checkpoint.checkpointer import Checkpointer
 from oxteam.train.core import calling, modes, optimizers, sources
 from oxteam.train.core.batchnorm_sync import has_batch_norm
 from oxteam.train.core.precision import parse_precision
+from oxteam.train.core.slice_size import DEFAULT_SLICE_SIZE, AtMost
 from oxteam.train.core.spec import TRAINING, VALIDATION, TrainSpec
 from oxteam.train.core.sync_config import SyncConfig
 from oxteam.train.driver.in_process import in_process_team
@@ -44,7 +45,7 @@ def fit(
     epochs: int | None = None,
     max_steps: int | None = None,
     batch_size: int = sources.DEFAULT_BATCH_SIZE,
-    slice_size: int = 32,
+    slice_size: int | None = None,
     seed: int = 0,
     shuffle: bool = True,
     sampler: Iterable[int] | None = None,
@@ -82,11 +83,13 @@ def fit(
     )
     optimizer = _checked_optimizer(model, optimizer)
     schedule, sync_config = Schedule(scheduler, schedule_every, optimizer), SyncConfig(sync_every, compress, transport)
+    slice_size = DEFAULT_SLICE_SIZE if slice_size is None else slice_size
     sizes = int(batch_size), int(slice_size)
     batching = sources.Batching(*sizes, seed, shuffle, sampler, collate_fn, join_lone=has_batch_norm(model))
     datasets: dict[str, Any] = {}
     collate_fns: dict[str, sources.Collate] = {}
     datasets[TRAINING], collate_fns[TRAINING], batches = sources.for_training(dataset, batching)
+    batches.by_sample = isinstance(slice_size, AtMost)
     figures, validation_slice = ["loss"], 0
     if validation is not None:
         found = sources.for_validation(validation, dataset, batching)

@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from time import monotonic
 from typing import Any, Self
@@ -18,8 +19,10 @@ from oxteam.train.core.batches import MicroBatch, cut, generators_kept
 from oxteam.train.core.precision import FULL
 from oxteam.train.core.spec import TrainSpec
 from oxteam.train.driver.evaluation import QUEUED, joined_outputs, spread
+from oxteam.train.driver.many_machines import ManyMachines
 from oxteam.train.driver.replica_group import ReplicaGroup
 from oxteam.train.driver.scaling import start_scaling
+from oxteam.train.planner.cost_model import Candidate
 from oxteam.train.planner.local_sizing import RunSize
 from oxteam.train.worker import devices
 from oxteam.train.worker.replica import Replica
@@ -61,26 +64,40 @@ class Inference:
     @property
     def rows_per_second(self) -> float:
         """Of late; 0 before any."""
+        if self._is_networked and len(self._recent) == 1:  # the first round went at the pace of the slowest machine
+            return sum(member.speed for member in self._replicas.active.values())
         return sum(rows for rows, _ in self._recent) / (sum(seconds for _, seconds in self._recent) or 1)
+
+    @property
+    def _is_networked(self) -> bool:
+        return not self._replicas.pool.is_local
+
+    def candidates(self) -> list[Candidate]:
+        """The workers of a team of machines, with their speeds at this work and their links. None on one machine."""
+        measured = self._scaling.measured()[0] if isinstance(self._scaling, ManyMachines) else []
+        return [candidate for candidate in measured if candidate.seconds_per_sample < math.inf]
 
     def outputs(self, rows: Sequence[int], title: str, seconds: float = math.inf, at_least: int = 1) -> Any:
         """For `rows`; or for as many of the first as take `seconds`, but `at_least` that many."""
-        micro_batches = cut(rows, self._slice_size)
+        micro_batches = [replace(each, index=each.index * self._slice_size) for each in cut(rows, self._slice_size)]
         results = self._in_rounds(micro_batches, monotonic() + seconds, math.ceil(at_least / self._slice_size))
-        return joined_outputs(list(self._progress.track(title, results, len(micro_batches))))[0]
+        return joined_outputs(list(self._progress.track(title, results, len(rows), lambda result: result.samples)))[0]
 
     def _in_rounds(self, micro_batches: list[MicroBatch], until: float, fewest: int) -> Iterator[m.MicroBatchResult]:
         """Between rounds, new workers join and the clock is read."""
         done = 0
         while done < len(micro_batches):
-            self._scaling.review()
+            self._scaling.review(by_sample=False)
             started, workers = monotonic(), self.workers
             a_second = self.rows_per_second / self._slice_size
             if done >= max(1, fewest) and (until - started) * a_second < workers:
                 return
             affordable = int(a_second * min(_ROUND_SECONDS, 0.7 * (until - started)))
             taken = micro_batches[done : done + max(workers, affordable, fewest - done)]
-            yield from (result for _, result in spread(self._replicas, _INPUT, taken, keep_outputs=True))
+            for name, result in spread(self._replicas, _INPUT, taken, keep_outputs=True, may_split=self._is_networked):
+                if self._is_networked and (result.samples == self._slice_size or not self._replicas.active[name].speed):
+                    self._replicas.active[name].throughput.record(result.samples, result.seconds, 0.0)
+                yield result
             self._recent.append((sum(len(each.rows) for each in taken), monotonic() - started))
             done += len(taken)
 

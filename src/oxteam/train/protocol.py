@@ -1,7 +1,8 @@
 """What the driver of a run and its trainers say to each other."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,7 @@ from oxteam.train.allreduce.tls import Round
 from oxteam.train.core.batches import MicroBatch
 from oxteam.train.core.batchnorm_sync import Buffers, Change
 from oxteam.train.core.findings import Findings, Site
+from oxteam.train.core.frozen import Hashes
 from oxteam.train.core.serialization import Packed
 from oxteam.train.planner.local_sizing import Footprint
 
@@ -48,6 +50,13 @@ class Check:
 
 
 @dataclass(frozen=True)
+class CheckCut:
+    """Try whether these rows give the same gradient however they are cut. Answered with `CutChecked`."""
+
+    trial: MicroBatch
+
+
+@dataclass(frozen=True)
 class UseFindings:
     findings: Findings
 
@@ -58,6 +67,7 @@ class Replace:
 
     spec: Packed | None
     datasets: dict[str, Manifest | None]  # None for one that the driver loads from now on
+    emptied: tuple[str, ...] = ()  # the parameters of `spec` whose values the trainer has already
 
 
 @dataclass(frozen=True)
@@ -98,6 +108,18 @@ class MeasureLink:
 
 
 @dataclass(frozen=True)
+class Ping:
+    """A trainer sends it back at once, even while it computes."""
+
+
+@dataclass(frozen=True)
+class Reach:
+    """A trainer tries this address in the background, and sends the message back if it can connect."""
+
+    address: str
+
+
+@dataclass(frozen=True)
 class LocalStep:
     micro_batches: frozenset[int]
     hyperparameters: Packed
@@ -117,6 +139,8 @@ class Compute:
     likely_next: list[MicroBatch]  # of later steps, and so worth loading ahead
     local_steps: tuple[LocalStep, ...] = ()
     wants_digest: bool = False
+    is_retry: bool = False  # otherwise any gradients that are held are dropped
+    is_early: bool = False  # callbacks have yet to run, and may call the step off: an error is only a failed round
 
 
 @dataclass(frozen=True)
@@ -143,9 +167,31 @@ class Infer:
 
 @dataclass(frozen=True)
 class FetchState:
-    """Send a `ReplicaState` to the trainer at `to`, or else to the driver."""
+    """Send the driver a `ReplicaState`, without the tensors that it has."""
 
-    to: str | None = None
+    known: Hashes
+
+
+@dataclass(frozen=True)
+class ExpectState:
+    """From now on, accept only states and updates that have this ticket. Answered with `Holds`."""
+
+    ticket: int
+
+
+@dataclass(frozen=True)
+class HandOver:
+    """Send a `ReplicaState` to the trainer at `to`. With `updates`, follow it with an `Update` at each commit."""
+
+    to: str
+    ticket: int
+    known: Hashes
+    updates: bool
+
+
+@dataclass(frozen=True)
+class EndHandOver:
+    ticket: int
 
 
 @dataclass(frozen=True)
@@ -153,6 +199,16 @@ class ReplicaState:
     """Weights and optimizer state after the last commit. A trainer adopts it, and tells the driver `CaughtUp`."""
 
     state: Packed
+    ticket: int | None = None  # None for a member, from the driver
+
+
+@dataclass(frozen=True)
+class Update:
+    """From a member to a trainer that is catching up, which applies it and tells the driver `CaughtUp`."""
+
+    ticket: int
+    commit: Commit
+    gradient: NDArray[Any]
 
 
 # From trainers
@@ -169,6 +225,12 @@ class Ready:
 class Checked:
     findings: Findings
     cautions: dict[str, str]
+
+
+@dataclass(frozen=True)
+class CutChecked:
+    by_sample: bool
+    draws: bool = False
 
 
 @dataclass(frozen=True)
@@ -194,8 +256,14 @@ class LinkSpeed:
 
 
 @dataclass(frozen=True)
+class Holds:
+    ticket: int
+    known: Hashes
+
+
+@dataclass(frozen=True)
 class CaughtUp:
-    pass
+    ticket: int | None
 
 
 @dataclass(frozen=True)
@@ -219,6 +287,7 @@ class MicroBatchResult:
     buffers: Change | None = None  # how the micro-batch changed the model's buffers
     outputs: Packed | None = field(default=None, repr=False)
     undone: tuple[str, ...] = ()  # the buffers and parameters that it changed in evaluation mode
+    draws: int | None = 0  # if cut by sample: a digest of one sample's random draws, or None if any was the slice's
 
     @property
     def loss_sum(self) -> float:
@@ -227,6 +296,12 @@ class MicroBatchResult:
     @property
     def weight(self) -> float:
         return self.loss.weight if self.loss else 0.0
+
+
+def depends_on_the_cut(results: Sequence[MicroBatchResult]) -> bool:
+    """Of a batch that was cut by sample: whether its slices show that another cut could have given another step."""
+    draws = {result.draws for result in results}
+    return None in draws or len(draws) > 1 or any(result.buffers for result in results)
 
 
 @dataclass(frozen=True)
@@ -255,3 +330,4 @@ class Inferred:
 @dataclass(frozen=True)
 class PeerUnreachable:
     address: str
+    had_connected: bool

@@ -38,7 +38,7 @@ def lr_after_head(recipe: ClassifierRecipe, network: nn.Module, steps: int) -> f
     """The last block's peak rate, when the head has been fitted already."""
     usual = default_lr(recipe, network)
     if has_batch_norm(network) or not recipe.has_weights:
-        return usual
+        return float(f"{usual * math.sqrt(max(1, recipe.batch_size / 64)):.2g}")
     # A long run moves the weights far enough at a lower rate, and so forgets less of what they knew.
     for_length = min(1, _SHORT_RUN_STEPS / steps) ** (1 / 3)
     return float(f"{_LR_AFTER_HEAD * usual * math.sqrt(recipe.batch_size / 32) * for_length:.2g}")

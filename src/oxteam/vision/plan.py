@@ -7,10 +7,12 @@ import torch
 from oxteam.report.progress import Progress
 from oxteam.team.team import Team
 from oxteam.train.core.batches import cut
+from oxteam.train.core.batchnorm_sync import has_batch_norm
+from oxteam.train.core.slice_size import AtMost
 from oxteam.train.core.spec import TRAINING, TrainSpec
 from oxteam.train.core.sync_config import SyncConfig
+from oxteam.train.driver.many_machines import ManyMachines
 from oxteam.train.driver.replica_group import ReplicaGroup
-from oxteam.train.driver.scaling import ManyMachines
 from oxteam.train.planner import what_if
 from oxteam.train.planner.local_sizing import RunSize
 from oxteam.vision import optimization
@@ -32,5 +34,6 @@ def plan_training(recipe: ClassifierRecipe, sync_config: SyncConfig, team: Team)
     with Progress() as progress, ReplicaGroup(team, spec, lambda text: None) as replicas:
         progress.status("Measuring speeds, memory and links.")
         scaling = ManyMachines(replicas, TRAINING, cut(range(samples), samples)[0], run_size)
-        scaling.gather()
-        return what_if.outline(spec, *scaling.measured(more_timings=2))
+        may_cut = isinstance(recipe.slice_size, AtMost) and sync_config.every == 1
+        scaling.gather(lambda: may_cut and not has_batch_norm(classifier))
+        return what_if.outline(scaling.compressions, *scaling.measured(more_timings=2))

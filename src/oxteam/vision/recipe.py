@@ -1,13 +1,14 @@
 """The choices that decide what a run learns. They are kept with the run, so that a resume makes the same ones."""
 
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Self
 
 from oxteam import storage
 from oxteam.errors import UserError
+from oxteam.train.core.slice_size import DEFAULT_SLICE_SIZE, AtMost
 
 RECIPE = "oxteam.json"
 RECIPE_VERSION = 1
@@ -59,7 +60,7 @@ class ClassifierRecipe:
     epochs: int | None = None
     patience: int | None = None
     batch_size: int = 64
-    slice_size: int = 32
+    slice_size: int = DEFAULT_SLICE_SIZE
     precision: Precision = Precision.full
     lr: float | None = None
     seed: int = 0
@@ -96,6 +97,7 @@ class SavedRun:
 
     def write(self, run: Path) -> None:
         content = {"version": RECIPE_VERSION, "recipe": asdict(self.recipe), "data": self.fingerprint}
+        content |= {"slice_size_is_a_limit": True} if isinstance(self.recipe.slice_size, AtMost) else {}
         content |= {"scale": self.scale} if self.scale else {}
         content |= {"undecided": self.undecided} if self.undecided else {}
         storage.write_json(run / RECIPE, content | ({"encoding": self.encoding} if self.encoding else {}))
@@ -104,4 +106,6 @@ class SavedRun:
     def read(cls, run: Path) -> Self:
         saved = storage.read_json(run / RECIPE, RECIPE_VERSION)
         recipe, undecided = ClassifierRecipe(**saved["recipe"]), tuple(saved.get("undecided", ()))
+        if saved.get("slice_size_is_a_limit"):
+            recipe = replace(recipe, slice_size=AtMost(recipe.slice_size))
         return cls(recipe, saved["data"], saved.get("encoding"), saved.get("scale"), undecided)

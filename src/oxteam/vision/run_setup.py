@@ -11,7 +11,7 @@ from oxteam.errors import UserError
 from oxteam.report.progress import say
 from oxteam.team.system.limits import parse_duration
 from oxteam.train.checkpoint import run_folder
-from oxteam.train.checkpoint.run_folder import CHECKPOINT, MODEL, REPORT, RESULT, STEPS
+from oxteam.train.checkpoint.run_folder import CHECKPOINT, EVENTS, FROZEN, MODEL, REPORT, RESULT, STEPS
 from oxteam.train.core.sync_config import SyncConfig
 from oxteam.vision.data.sources import Sources
 from oxteam.vision.data.splits import DataSplits, read_splits, read_unsplit
@@ -145,7 +145,7 @@ def _run_files(out: Path) -> list[str]:
     folds = _finished_folds(out)
     of_folds = [*folds, PREDICTIONS] if folds else []
     results = [MODEL, TIMM_CONFIG, CALIBRATION, RESULT, REPORT, MISTAKES, SUSPECT_LABELS]
-    return [CHECKPOINT, STEPS, *run_folder.event_files(out), PLAN, FEATURES, *results, *of_folds]
+    return [CHECKPOINT, STEPS, *run_folder.files_like(out, EVENTS, FROZEN), PLAN, FEATURES, *results, *of_folds]
 
 
 def _has_checkpoint(out: Path) -> bool:

@@ -26,6 +26,7 @@ from oxteam.team.transfer.remote_import import DriverModuleFinder
 from oxteam.timeouts import TIMEOUTS
 
 _SHARD_BYTES, _COLD_BYTES = 2**21, 2**25  # a probe cycles through more than the CPU's cache, as gradients do
+_LARGEST_PROBE = 2**27
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,11 @@ class OtherMachine:
 @dataclass(frozen=True)
 class Heartbeat:
     """Has a link of its own, so that it never queues behind a model."""
+
+
+@dataclass(frozen=True)
+class Together:
+    messages: tuple[Any, ...]
 
 
 @dataclass(frozen=True)
@@ -150,9 +156,9 @@ class ExecutorContext:
     def unwrap(self, manifest: Manifest) -> Any:
         return self.fetcher.unwrap(manifest) if self.fetcher else manifest[0]
 
-    def measure_link(self, address: str) -> float:
+    def measure_link(self, address: str, enough_bytes: float = _LARGEST_PROBE) -> float:
         """Bytes a second to the executor at `address`; 0 if it cannot be reached."""
-        link, size = self.network.dial(address), 0
+        link, size = self.network.dial(address, is_counted=False), 0
         with closing(link), suppress(OSError):
             while True:
                 answer = self._probes[link] = Future()
@@ -162,7 +168,8 @@ class ExecutorContext:
                     link.send(Probe(payload[sent % _COLD_BYTES :][:_SHARD_BYTES]))
                 link.send(Probe(None))
                 answer.result(2 * TIMEOUTS.connect)
-                if size and ((seconds := perf_counter() - started) > TIMEOUTS.link_probe or size >= 2**27):
+                seconds = perf_counter() - started
+                if size and (seconds > TIMEOUTS.link_probe or size >= min(enough_bytes, _LARGEST_PROBE)):
                     return size / seconds
                 size = 2 * size or 2**17
         return 0.0
@@ -187,6 +194,9 @@ class ExecutorContext:
                 self._greeting.set_result(message)
             case Closed() if link is self._driver:
                 os._exit(0)
+            case Together(messages):
+                for each in messages:
+                    self._deliver(link, each)
             case Heartbeat():
                 self.network.loop.submit(_send_heartbeats(link))
             case ServiceReply(ticket, value, error):
@@ -194,7 +204,7 @@ class ExecutorContext:
             case Probe(payload):
                 if payload is None:
                     link.send(Probed())
-            case Probed():
+            case Probed() if link in self._probes:
                 self._probes.pop(link).set_result(None)
             case Closed() if link in self._probes:
                 self._probes.pop(link).set_exception(ConnectionError())

@@ -21,8 +21,9 @@ class Closed:
 class Link:
     """One connection. Its methods return at once, and may be called from any thread."""
 
-    def __init__(self, loop: BackgroundLoop) -> None:
-        self._loop = loop
+    def __init__(self, loop: BackgroundLoop, is_counted: bool = True) -> None:
+        self._loop, self._is_counted = loop, is_counted
+        self.has_connected = False
         self._outbox: asyncio.Queue[list[Any]] = asyncio.Queue()
         self._task: asyncio.Task[None] | None = None
 
@@ -61,9 +62,9 @@ class Network:
 
         return self.loop.submit(on_first_free(ports, start)).result()
 
-    def dial(self, address: str) -> Link:
+    def dial(self, address: str, is_counted: bool = True) -> Link:
         """A link that can be written to at once. If `address` never answers, it delivers `Closed`."""
-        link = Link(self.loop)
+        link = Link(self.loop, is_counted)
         self.loop.call(self._open, link, address)
         return link
 
@@ -80,6 +81,7 @@ class Network:
     async def _serve(self, link: Link, peer: Comm | str) -> None:
         try:
             comm = await self._security.connect(peer, deserialize=False) if isinstance(peer, str) else peer
+            link.has_connected = True
             comm.allow_offload = False  # frames are passed on as they are, so there is nothing to offload
             try:
                 async with asyncio.TaskGroup() as both:
@@ -95,7 +97,7 @@ class Network:
     async def _write(self, link: Link, comm: Comm) -> None:
         while True:
             sent = await comm.write(Serialized({}, await link._outbox.get()))
-            self.bytes_sent += sent
+            self.bytes_sent += sent * link._is_counted
 
     async def _read(self, link: Link, comm: Comm) -> None:
         while True:

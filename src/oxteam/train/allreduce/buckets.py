@@ -24,11 +24,11 @@ class Gradients:
 
     def __init__(self, parameters: Sequence[torch.Tensor], device: torch.device, staged: bool) -> None:
         """With `staged`, gradients gather on `device`, and `own` and `total` are copies on the host."""
-        self._parameters = parameters
+        self.parameters = parameters
         wide = any(parameter.dtype in (torch.float64, torch.complex128) for parameter in parameters)
         dtype = torch.float64 if wide else torch.float32
-        self._spans, self._bucket_of, self.buckets = _lay_out(parameters, _BUCKET_BYTES // dtype.itemsize)
-        self._bucket_sizes = np.bincount(self._bucket_of)
+        self.spans, self.bucket_of, self.buckets = _lay_out(parameters, _BUCKET_BYTES // dtype.itemsize)
+        self._bucket_sizes = np.bincount(self.bucket_of)
 
         self._device = device
         self._gathered = torch.zeros(self.buckets[-1].stop, dtype=dtype, device=device)
@@ -89,6 +89,14 @@ class Gradients:
             view.copy_(value)
         self.used[:] = True
 
+    def copy_of_sum(self, exchanged: bool) -> NDArray[Any]:
+        """On the host, before it is scaled."""
+        return (self.total if exchanged else self._gathered).to("cpu", copy=True).numpy()
+
+    def adopt_sum(self, flat: NDArray[Any]) -> None:
+        """Hold another trainer's `copy_of_sum` as this one's own."""
+        self._gathered.copy_(torch.tensor(flat))
+
     def summed(self, scale: float, exchanged: bool) -> list[torch.Tensor]:
         """Each parameter's part of the team's sum, on the device. For a trainer that is alone, that is its own."""
         flat, views = (self._gathered, self._own_views)
@@ -106,16 +114,17 @@ class Gradients:
         """Set each `grad` to the step's gradient. One that no micro-batch used stays None, as in a plain loop."""
         views, sparse_rows = self.summed(scale, exchanged), sparse_rows or {}
         for at in np.flatnonzero(used).tolist():
-            gradient = views[at].to(self._parameters[at].dtype)
-            self._parameters[at].grad = _sparse(gradient, sparse_rows[at]) if at in sparse_rows else gradient
+            gradient = views[at].to(self.parameters[at].dtype)
+            self.parameters[at].grad = _sparse(gradient, sparse_rows[at]) if at in sparse_rows else gradient
 
     def sparse_rows(self) -> dict[int, NDArray[np.int64]]:
         return {at: torch.cat(rows).unique().cpu().numpy() for at, rows in self._rows.items()}
 
     def clear(self) -> None:
         self.used[:] = False
+        self._send = None
         self._rows.clear()
-        for parameter in self._parameters:
+        for parameter in self.parameters:
             parameter.grad = None
 
     def _zero_the_unused(self) -> None:
@@ -144,12 +153,12 @@ class Gradients:
 
         if self._send is None or not self._overlap:
             return
-        bucket = self._bucket_of[at]
+        bucket = self.bucket_of[at]
         self._awaited[bucket] -= 1
         if bucket not in self._unsent:
             # Reentrant checkpointing can deliver one parameter's gradient in several parts.
             self.sent_too_soon, self._overlap = True, False
-        elif not self._awaited[bucket] and self.used[self._bucket_of == bucket].all():
+        elif not self._awaited[bucket] and self.used[self.bucket_of == bucket].all():
             self._release(bucket)
 
     def _release(self, bucket: int) -> None:
@@ -174,7 +183,7 @@ class Gradients:
     def _views(self, flat: torch.Tensor) -> list[torch.Tensor]:
         """Each parameter's part of `flat`, in that parameter's own layout, as fused optimizers require."""
         views = []
-        for parameter, span in zip(self._parameters, self._spans, strict=True):
+        for parameter, span in zip(self.parameters, self.spans, strict=True):
             part = torch.view_as_complex(flat[span].view(-1, 2)) if parameter.is_complex() else flat[span]
             views.append(part.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride()))
         return views

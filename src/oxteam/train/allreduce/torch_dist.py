@@ -85,11 +85,11 @@ class TorchAllReduce(PeerLinks):
             os.environ.update(TORCH_NCCL_ASYNC_ERROR_HANDLING="0", TORCH_NCCL_ENABLE_MONITORING="0")
 
     def use_gradients(self, gradients: Gradients) -> None:
-        """Between steps. The next round must be of a new generation."""
+        """Between steps. The next round that this trainer is in must be of a new generation."""
         self._gradients = gradients
 
     def begin(self, now: Round) -> None:
-        self._peers = self.link_to(now.members)
+        self._peers = self.link_to(now.members, range(len(now.members)))
         if now.generation != self._round.generation:
             self._work.put(None)
             self._work = SimpleQueue()

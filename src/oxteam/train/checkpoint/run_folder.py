@@ -11,6 +11,7 @@ from oxteam import storage
 from oxteam.errors import UserError
 
 CHECKPOINT = "checkpoint.safetensors"
+FROZEN = "frozen-{}.safetensors"  # the part of a checkpoint that is written only once
 STEPS = "steps.jsonl"
 EVENTS = "events.out.tfevents.{}.oxteam"  # TensorBoard's, one for each start
 MODEL = "model.safetensors"
@@ -61,8 +62,9 @@ def discard(folder: Path, names: Iterable[str]) -> None:
             (folder / name).unlink(missing_ok=True)
 
 
-def event_files(folder: Path) -> list[str]:
-    return [path.name for path in folder.glob(EVENTS.format("*"))]
+def files_like(folder: Path, *patterns: str) -> list[str]:
+    """For `EVENTS` and `FROZEN`."""
+    return [path.name for pattern in patterns for path in folder.glob(pattern.format("*"))]
 
 
 def require_same_flags(run: Path, saved: Mapping[str, Any], given: Mapping[str, Any], free: Collection[str]) -> None:

@@ -6,7 +6,7 @@ import random
 import threading
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,15 @@ class MicroBatch:
     seed: int
     cost: float  # in average samples
     batch_size: int  # of the batch that it is a part of
+    by_sample: bool = False  # then `seed` is the batch's, and `index` is the first row's place in the batch
+
+    def part(self, start: int, stop: int) -> "MicroBatch":
+        """Of one whose `index` counts rows."""
+        rows = self.rows[start:stop]
+        return replace(self, index=self.index + start, rows=rows, cost=len(rows))
+
+    def sample_seeds(self, purpose: str) -> list[int]:
+        return [derive_seed(self.seed, purpose, place) for place in range(self.index, self.index + len(self.rows))]
 
 
 def derive_seed(*path: int | str) -> int:
@@ -96,6 +105,7 @@ class Batches:
     sampler: Any = None
     join_lone: bool = False  # BatchNorm needs more than one sample
     costs: NDArray[np.float64] | None = None  # by row
+    by_sample: bool = False  # whether a batch may be cut anywhere; until the check at the start, whether to try that
 
     def __post_init__(self) -> None:
         self._orders: dict[int, NDArray[np.int64]] = {}
@@ -133,8 +143,16 @@ class Batches:
         return True
 
     def micro_batches(self, step: int) -> list[MicroBatch]:
+        """The fixed cut, which depends on the job alone."""
         rows = self._rows_of(step)
         return cut(rows, self.slice_size, self.seed, "step", step, join_lone=self.join_lone, costs=self.costs)
+
+    def to_share_out(self, step: int) -> list[MicroBatch]:
+        """The fixed cut; or else the whole batch, for the load balancer to cut."""
+        if not self.by_sample:
+            return self.micro_batches(step)
+        rows = tuple(self._rows_of(step))
+        return [MicroBatch(0, rows, derive_seed(self.seed, "step", step), len(rows), len(rows), by_sample=True)]
 
     def trial_micro_batch(self) -> MicroBatch:
         """One to measure workers on. Of unequal rows it has the costliest, as memory must hold those too."""

@@ -89,7 +89,7 @@ def unrepeatable(spec: TrainSpec) -> Cautions:
         "dataset": f"The dataset {type(spec.datasets[TRAINING]).__name__} gives other samples each time that the same "
         "slice is loaded, probably from a random generator of its own. Each worker has a copy of that, so draws "
         "repeat, and the model depends on the number of workers. Draw from the global generator of torch, NumPy or "
-        "Python, which fit seeds for each slice; or seed yours from it in __getitem__."
+        "Python, which fit seeds; or seed yours from it in __getitem__."
     }
 
 

@@ -3,6 +3,7 @@
 import pickle
 import random
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,22 @@ _CONSTANTS = {"bernoulli": 1, "rand": 0.5, "randn": 0.5, "exponential": 1}
 def host_draws() -> bytes:
     """Differs between two passes from one seed if Python or NumPy drew more numbers in one of them."""
     return pickle.dumps((random.getstate(), np.random.get_state()))
+
+
+def generator_states(device: torch.device) -> tuple[object, ...]:
+    """Python's and NumPy's, and then torch's."""
+    _, key, *rest = np.random.get_state()
+    states = [torch.get_rng_state()]
+    if device.type in ("cuda", "mps"):
+        states.append(getattr(torch, device.type).get_rng_state(device))
+    return (random.getstate(), np.asarray(key).tobytes(), *rest), *(state.numpy().tobytes() for state in states)
+
+
+def dropout_rate(operator: Any) -> tuple[int, str] | None:
+    """The place and the name of that argument, in a fused kernel that draws for itself."""
+    names = [argument.name for argument in operator._schema.arguments]
+    is_rate = (name in _DROPOUT_RATES or (operator._opname, name) == ("native_dropout", "p") for name in names)
+    return next(compress(enumerate(names), is_rate), None)
 
 
 class ConstantDraws(TorchDispatchMode):
@@ -34,11 +51,11 @@ class ConstantDraws(TorchDispatchMode):
         kind, args, kwargs = operator._opname.removesuffix("_").removesuffix("_like"), list(args), dict(kwargs or {})
         names = [argument.name for argument in operator._schema.arguments]
         # Fused kernels draw for themselves, in the backward pass too.
-        if rates := [name for name in names if name in _DROPOUT_RATES or (kind, name) == ("native_dropout", "p")]:
-            if (at := names.index(rates[0])) < len(args):
-                args[at] = 0.0
-            elif rates[0] in kwargs:
-                kwargs[rates[0]] = 0.0
+        if rate := dropout_rate(operator):
+            if rate[0] < len(args):
+                args[rate[0]] = 0.0
+            elif rate[1] in kwargs:
+                kwargs[rate[1]] = 0.0
             return func(*args, **kwargs)
         result = func(*args, **kwargs)
         if torch.Tag.nondeterministic_seeded in operator.tags:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils import _pytree as pytree
-from torch.utils.data import TensorDataset, default_collate
+from torch.utils.data import Subset, TensorDataset, default_collate
 
 from oxteam.errors import UserError, is_out_of_memory, some
 from oxteam.train.core.batches import MicroBatch, seed_generators
@@ -34,13 +34,27 @@ def load_from(spec: TrainSpec, dataset: str, micro_batch: MicroBatch) -> Any:
 
 
 def load_batch(source: Any, collate: Callable[..., Any] | None, dataset: str, micro_batch: MicroBatch) -> Any:
-    seed_generators(micro_batch.seed)
     is_plain = collate in (None, default_collate) and type(source) is TensorDataset
     if is_plain and all(map(_is_dense, source.tensors)) and min(micro_batch.rows) >= 0:
         with _naming_faults(dataset, lambda: f"rows {some(micro_batch.rows)}"):
             rows = torch.from_numpy(np.array(micro_batch.rows))  # the same batch, without a call for each row
             return [tensor.index_select(0, rows).contiguous() for tensor in source.tensors]
-    return _collated(_samples(source, dataset, micro_batch.rows), collate, dataset, micro_batch.rows)
+    if micro_batch.by_sample:
+        samples = []
+        for row, seed in zip(micro_batch.rows, micro_batch.sample_seeds("data"), strict=True):
+            seed_generators(seed)
+            samples += _samples(source, dataset, [row])
+    else:
+        seed_generators(micro_batch.seed)
+        samples = _samples(source, dataset, micro_batch.rows)
+    return _collated(samples, collate, dataset, micro_batch.rows)
+
+
+def loads_by_sample(source: Any, collate: Callable[..., Any] | None) -> bool:
+    """Whether no code of the user's sees several samples at once. It might mix them, if only now and then."""
+    while type(source) is Subset:
+        source = source.dataset
+    return collate in (None, default_collate) and not getattr(source, "__getitems__", None)
 
 
 def load_trial(spec: TrainSpec, trial: MicroBatch, slice_size: int, is_cut: bool) -> Trial:

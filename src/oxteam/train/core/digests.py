@@ -1,5 +1,6 @@
 """Short summaries of weights, to compare in their stead."""
 
+import hashlib
 import zlib
 from collections.abc import Iterable
 from typing import Any
@@ -30,8 +31,19 @@ def exact(value: Any) -> Any:
     """Of a tensor. Anything else stands for itself."""
     if not isinstance(value, torch.Tensor):
         return repr(value)
-    flat = _stored(value.detach()).cpu().flatten().contiguous()
-    return value.shape, zlib.crc32(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy())  # type: ignore[arg-type]
+    return value.shape, zlib.crc32(_bytes(value))
+
+
+def content_hash(tensor: torch.Tensor) -> str:
+    """Slower than `exact`, and safe to name a tensor by."""
+    digest = hashlib.sha256(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
+    digest.update(_bytes(tensor))
+    return digest.hexdigest()
+
+
+def _bytes(tensor: torch.Tensor) -> Any:
+    flat = _stored(tensor.detach()).cpu().flatten().contiguous()
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
 
 
 def _stored(tensor: torch.Tensor) -> torch.Tensor:

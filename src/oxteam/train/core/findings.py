@@ -25,3 +25,4 @@ class Findings:
     returns_outputs: bool = False  # as the second of a pair, even where they are one number
     merges: Mapping[str, Merge] = field(default_factory=dict)  # by buffer, if not UNION
     written_parameters: frozenset[str] = frozenset()
+    draws: bool = False  # the forward pass draws random numbers, and they can be drawn for each sample by itself

@@ -128,9 +128,6 @@ class TrainSpec:
     def gradient_bytes(self) -> int:
         return sum(parameter.nbytes for parameter in self.trained_parameters())
 
-    def wire_bytes(self, sync_config: SyncConfig) -> float:
-        return sync_config.wire_bytes(sum(p.numel() for p in self.trained_parameters()), self.gradient_bytes())
-
     def state(self) -> dict[str, Any]:
         weights, slots = self.model.state_dict(), {name: self.slot(name) for name in sorted(self.written)}
         return {

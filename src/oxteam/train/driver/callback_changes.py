@@ -62,7 +62,7 @@ class CallbackChanges:
 
     def run(self, calls: Sequence[Callable[[], object]], thorough: bool) -> Changes:
         """Unless `thorough`, changes inside large collections are left for a call that is."""
-        parts = [_JOB, *self._replicas.sent_datasets]
+        parts = [_JOB, *self._replicas.payloads.sent_datasets]
         before = {name: self._known_outline(name, thorough) for name in parts}
         self._thread, self._before = threading.get_ident(), None
         try:
@@ -133,7 +133,7 @@ class CallbackChanges:
         return made
 
     def _loads(self, name: str) -> int:
-        return self._replicas.loads_here[name]
+        return self._replicas.payloads.loads_here[name]
 
 
 class _OnUse(FunctionMode):

@@ -1,8 +1,8 @@
 """Forward passes without gradients. Each row is scored once, by whichever worker is free."""
 
 import itertools
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,15 +14,23 @@ from oxteam.train.core.batches import MicroBatch
 from oxteam.train.core.calling import BySample
 from oxteam.train.core.serialization import unpack
 from oxteam.train.driver.replica_group import ReplicaGroup
+from oxteam.train.driver.replica_handle import ReplicaHandle
 
 QUEUED = 2  # micro-batches a worker: one is decoded while the other is computed
 _tickets = itertools.count()
 
 
 def spread(
-    replicas: ReplicaGroup, dataset: str, micro_batches: Sequence[MicroBatch], keep_outputs: bool
+    replicas: ReplicaGroup,
+    dataset: str,
+    micro_batches: Sequence[MicroBatch],
+    keep_outputs: bool,
+    may_split: bool = False,
 ) -> Iterator[tuple[str, m.MicroBatchResult]]:
-    """Yield each micro-batch's result and its worker, as they finish. A lost worker's share goes to the others."""
+    """Yield each micro-batch's result and its worker, as they finish. A lost worker's share goes to the others.
+
+    With `may_split`, their indices count rows, and the last are cut so that all workers end together.
+    """
     waiting = deque(micro_batches)
     out: dict[int, tuple[str, MicroBatch]] = {}
     while waiting or out:
@@ -30,15 +38,33 @@ def spread(
             # The last micro-batches wait for a free worker, so that a slow one does not sit on two.
             worth_queueing = len(waiting) > depth * len(replicas.active)
             if worth_queueing and sum(name == member.name for name, _ in out.values()) == depth:
-                ticket = next(_tickets)
-                out[ticket] = member.name, waiting.popleft()
-                member.send(m.Infer(ticket, dataset, out[ticket][1], keep_outputs))
+                size = _fair_share(replicas, member, waiting, out.values()) if may_split else len(waiting[0].rows)
+                if not size:
+                    continue
+                if size < len((taken := waiting.popleft()).rows):
+                    waiting.appendleft(taken.part(size, len(taken.rows)))
+                    taken = taken.part(0, size)
+                out[ticket := next(_tickets)] = member.name, taken
+                member.send(m.Infer(ticket, dataset, taken, keep_outputs))
         sender, message = replicas.receive(len(micro_batches[0].rows))
         if isinstance(message, Lost):
             waiting.extend(out.pop(ticket)[1] for ticket, (name, _) in list(out.items()) if name == sender.name)
         elif isinstance(message, m.Inferred) and message.ticket in out:
             del out[message.ticket]
             yield sender.name, message.result
+
+
+def _fair_share(
+    replicas: ReplicaGroup, member: ReplicaHandle, waiting: Sequence[MicroBatch], out: Iterable[tuple[str, MicroBatch]]
+) -> int:
+    """How many more rows it can take, and still end when the whole team could."""
+    speeds, queued = [each.speed for each in replicas.active.values()], Counter[str]()
+    if not all(speeds):
+        return len(waiting[0].rows)
+    for name, micro_batch in out:
+        queued[name] += len(micro_batch.rows)
+    rows = sum(len(each.rows) for each in waiting) + queued.total()
+    return max(round(rows * member.speed / sum(speeds)) - queued[member.name], int(not queued[member.name]))
 
 
 def joined_outputs(results: Sequence[m.MicroBatchResult]) -> tuple[Any, Any]:

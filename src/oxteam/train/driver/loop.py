@@ -1,6 +1,7 @@
 """Leading a run: steps, epochs, validation, callbacks and checkpoints, in their order."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from statistics import fmean
 from threading import Event
@@ -10,13 +11,13 @@ from oxteam.errors import UserError
 from oxteam.report.progress import Progress, StepView, WorkerView
 from oxteam.train.callbacks import Callback, Run
 from oxteam.train.checkpoint.checkpointer import Checkpointer
-from oxteam.train.core import cautions, optimizers, precision
+from oxteam.train.core import cautions, frozen, optimizers, precision
 from oxteam.train.core.spec import TRAINING, VALIDATION
 from oxteam.train.driver.callback_changes import CallbackChanges
 from oxteam.train.driver.interrupts import deferred_interrupt
 from oxteam.train.driver.replica_group import ReplicaGroup
 from oxteam.train.driver.scaling import size_of_run, start_scaling
-from oxteam.train.driver.start_check import check_job
+from oxteam.train.driver.start_check import JobCheck
 from oxteam.train.driver.state import UNKNOWN, TrainState
 from oxteam.train.driver.step import Committed, Stepper
 from oxteam.train.driver.validation import Validator
@@ -32,7 +33,7 @@ class Driver:
     ) -> None:
         self._state, self._replicas, self._checkpointer, self._progress = state, replicas, checkpointer, progress
         self._batches, self._result = state.batches, state.result
-        self._stepper = Stepper(replicas)
+        self._stepper = Stepper(replicas, state.batches)
         self._changes = CallbackChanges(replicas, self._stepper.fetch_state)
         self._validator = Validator(state, replicas, progress, self._pause_if_interrupted)
         self._run = Run(state.spec, state.result, state.batches.epoch_of, self._changes.fetch, state.end_at)
@@ -40,13 +41,13 @@ class Driver:
         self._began = monotonic() - state.result.elapsed
         self._saved = self._position()
         self._interrupted = Event()
+        self._was_changed = False  # by the last step's callbacks
 
     def run(self) -> None:
         if self._state.epochs and (last := self._batches.last_step_of(self._state.epochs)):  # a stream's, on resuming
             self._state.last_step = min(self._state.last_step, last)
         if self._steps_remain() or self._epoch_is_open():
             self._scale()
-            self._cautions |= self._stepper.with_failover(partial(check_job, self._replicas, self._batches))
             if self._state.metrics:
                 self._stepper.with_failover(self._validator.try_metrics)
         self._next_checkpoint = monotonic() + _CHECKPOINT_SECONDS
@@ -62,6 +63,7 @@ class Driver:
                 if not self._steps_remain():
                     break
                 self._step()
+            self._stepper.call_off()
         self._save()
         if self._epoch_is_open():  # after the checkpoint, as an unbroken run would not have validated here
             self._close_epoch()
@@ -82,7 +84,13 @@ class Driver:
     def _scale(self) -> None:
         batches, replicas = self._batches, self._replicas
         run_size = size_of_run(replicas.spec, batches, self._state.last_step - self._state.step)
-        self._scaling = start_scaling(replicas, TRAINING, batches.trial_micro_batch(), run_size)
+        self._check = JobCheck(replicas, batches)
+
+        def check() -> bool:
+            self._cautions |= self._stepper.with_failover(self._check.at_the_start)
+            return batches.by_sample
+
+        self._scaling = start_scaling(replicas, TRAINING, batches.trial_micro_batch(), run_size, check)
         self._result.precision = replicas.spec.precision
         if replicas.spec.precision != precision.FULL:
             self._progress.status(f"Computing in {replicas.spec.precision}, with the weights kept as they are.")
@@ -91,25 +99,39 @@ class Driver:
 
     def _step(self) -> None:
         """Take the steps up to the next exchange: one, unless the user asked for more."""
-        self._stepper.with_failover(self._scaling.review)
+        if not self._stepper.has_begun_early:
+            self._review()
         state, batches, started = self._state, self._batches, monotonic()
         steps = range(state.step + 1, state.step + 1 + self._steps_to_next_exchange())
-        later = batches.upcoming(steps[-1], min(self._stepper.steps_ahead, state.last_step - steps[-1]))
-        advance = state.schedule.after_step
-        committed = self._stepper.take(
-            steps.start, [*map(batches.micro_batches, steps)], [*map(batches.micro_batches, later)], advance
-        )
-        rate = float(optimizers.param_groups(state.spec.optimizer)[0].get("lr") or 0) if self._checkpointer else 0.0
-        advance(steps[-1])
+        committed = self._stepper.take(steps, state.last_step, state.schedule.after_step)
+        seconds = (monotonic() - started) / len(steps)
         # Only now, as a job that fails in its first step needs no warning beside its error.
         self._replicas.caution(self._cautions)
-        seconds = (monotonic() - started) / len(steps)
+        if self._may_begin_early(after=steps[-1]):
+            self._review()
+            self._stepper.begin_early(steps.stop, state.last_step)
+        self._replicas.flush()
+        rate = float(optimizers.param_groups(state.spec.optimizer)[0].get("lr") or 0) if self._checkpointer else 0.0
+        state.schedule.after_step(steps[-1])
+        self._was_changed = False
         for done, step in enumerate(committed, 1):
             self._record(step, started + done * seconds, rate)
             self._call("on_step", thorough=False)
         is_within_bounds = batches.release(state.step - self._stepper.steps_to_replay)
         if monotonic() > self._next_checkpoint or not is_within_bounds:
             self._save(even_without_folder=not self._replicas.pool.is_local)  # it bounds the steps to replay
+
+    def _review(self) -> None:
+        self._stepper.with_failover(partial(self._scaling.review, self._batches.by_sample))
+
+    def _may_begin_early(self, after: int) -> bool:
+        """If a callback then changes something, the step is computed again. That needs the change to be seen."""
+        state = self._state
+        if self._replicas.is_in_process or self._was_changed or state.spec.sync_config.every != 1:
+            return False
+        is_watched = TRAINING in self._replicas.payloads.sent_datasets or not self._calls("on_step")
+        goes_on = after < state.last_step and not self._interrupted.is_set() and not self._batches.ends_epoch(after)
+        return goes_on and is_watched
 
     def _steps_to_next_exchange(self) -> int:
         """An epoch ends with an exchange, and is cut into runs of about equal length."""
@@ -158,13 +180,16 @@ class Driver:
             figures = {f"epoch/{name}": value for name, value in entry.items() if name not in ("epoch", "step")}
             self._checkpointer.events.add(run.step, figures)
 
+    def _calls(self, event: str) -> list[Callable[[], object]]:
+        methods, default = (getattr(callback, event) for callback in self._state.callbacks), getattr(Callback, event)
+        return [partial(method, self._run) for method in methods if getattr(method, "__func__", None) is not default]
+
     def _call(self, event: str, thorough: bool) -> None:
         """Call the callbacks, and pass on what they change."""
-        state, default = self._state, getattr(Callback, event)
-        methods = [getattr(callback, event) for callback in state.callbacks]
-        calls = [partial(method, self._run) for method in methods if getattr(method, "__func__", None) is not default]
-        if not (calls or (thorough and methods)) or not (changes := self._changes.run(calls, thorough)):
+        state, calls = self._state, self._calls(event)
+        if not (calls or (thorough and state.callbacks)) or not (changes := self._changes.run(calls, thorough)):
             return
+        self._was_changed = True
         state.changed.update(changes.in_words())
         if changes.job:
             state.trained = {name: each.requires_grad for name, each in state.spec.named_parameters().items()}
@@ -172,6 +197,9 @@ class Driver:
             raise UserError("A callback changed the dataset's length, which is fixed for a run. Call fit again.")
         if any(state.trained.values()) or not changes.job:
             self._stepper.pass_on(changes)
+            must_check = changes.job and self._batches.by_sample and self._steps_remain()
+            if must_check and not self._stepper.with_failover(self._check.still_allows_cutting_by_sample):
+                self._stepper.fix_the_cut(state.step + 1, "after a callback's change, the gradient depends on the cut")
         elif self._steps_remain():
             raise UserError("A callback left no parameter that requires a gradient.")
 
@@ -190,6 +218,6 @@ class Driver:
         self._stepper.fetch_state()
         self._result.elapsed = monotonic() - self._began
         if self._checkpointer:
-            self._checkpointer.save_checkpoint(self._state.checkpoint())
+            self._checkpointer.save_checkpoint(self._state.checkpoint(), frozen.tensors(self._state.spec))
         self._saved, cost = self._position(), monotonic() - started
         self._next_checkpoint = monotonic() + max(_CHECKPOINT_SECONDS, _CHECKPOINT_COST_RATIO * cost)

@@ -8,10 +8,12 @@ from weakref import WeakKeyDictionary
 
 from oxteam.train import protocol as m
 from oxteam.train.core.batches import MicroBatch
-from oxteam.train.driver.replica_group import ReplicaGroup, ReplicaHandle
+from oxteam.train.driver.replica_group import Disconnected, ReplicaGroup
+from oxteam.train.driver.replica_handle import ReplicaHandle
 from oxteam.train.planner.cost_model import Candidate
 
 _REMEASURE_SECONDS = 120  # a worker that sits out may have been slow only for a while
+_FIRST_TIMINGS = 3  # follow each other at once, as one alone may have been disturbed
 _PROBES = 2  # a machine's link is the best that it shows with this many others, lest a slow one be blamed on it
 
 
@@ -23,6 +25,8 @@ class WorkerProfile:
     fits: bool = True
     warm: bool = False
     timed_at: float | None = None
+    timings: int = 0
+    is_being_timed: bool = False
     loopback: float | None = None
 
 
@@ -40,14 +44,23 @@ class Profiler:
         profile = self.profiles.get(standby, WorkerProfile())
         return profile.estimate is not None and (profile.timed_at is not None or not self._timed or not profile.fits)
 
+    def can_work(self, standby: ReplicaHandle) -> bool:
+        return self.is_done(standby) and self.profiles[standby].fits
+
+    def estimate(self, standby: ReplicaHandle) -> m.MemoryEstimate | None:
+        return self.profiles[standby].estimate
+
     def known(self) -> list[ReplicaHandle]:
         return [*self._replicas.active.values(), *filter(self.is_done, self._replicas.standbys.values())]
 
     def remeasure_idle(self) -> None:
         for standby in self._replicas.standbys.values():
             profile = self.profiles.get(standby, WorkerProfile())
-            if profile.timed_at is not None and monotonic() - profile.timed_at > _REMEASURE_SECONDS:
-                profile.timed_at = monotonic()
+            if profile.timed_at is None or not standby.sat_out or standby.name in self._replicas.catching_up:
+                continue
+            pause = _REMEASURE_SECONDS if profile.is_being_timed or profile.timings >= _FIRST_TIMINGS else 0
+            if monotonic() - profile.timed_at >= pause:
+                profile.timed_at, profile.is_being_timed = monotonic(), True
                 standby.send(m.MeasureSpeed(self._dataset, self._sample))
 
     def measure_again(self) -> None:
@@ -68,10 +81,10 @@ class Profiler:
         return [
             Candidate(
                 member.name,
-                member.executor.worker.machine,
+                member.machine,
                 member.throughput.seconds_per_sample or math.inf,
                 member.throughput.overhead,
-                self._links.get(member.executor.worker.machine, math.inf),
+                self._links.get(member.machine, math.inf),
                 self.profiles[member].loopback or math.inf,
                 member.device == "cpu",
                 self.profiles[member].fits,
@@ -95,34 +108,39 @@ class Profiler:
                 standby.send(m.MeasureSpeed(self._dataset, self._sample))
             case m.Timing(seconds, update_seconds):
                 standby.throughput.record(self._sample.cost, seconds, update_seconds)
-                profile.timed_at = monotonic()
+                profile.timed_at, profile.timings, profile.is_being_timed = monotonic(), profile.timings + 1, False
 
     def _next_to_measure(self) -> tuple[ReplicaHandle, ReplicaHandle] | None:
-        able = sorted(
-            (k for k in self.known() if self.profiles[k].fits), key=lambda k: k.throughput.seconds_per_sample or 0
-        )
+        replicas = self._replicas
+        able = sorted((each for each in self.known() if self.profiles[each].fits), key=lambda each: -each.speed)
         if len(able) < 2:
             return None
-        for one in able:
-            if self.profiles[one].loopback is None:
-                return one, one
-            probed = self._probed.setdefault(machine := one.executor.worker.machine, set())
-            others = (other for other in able if other.executor.worker.machine not in {machine, *probed})
-            if len(probed) < _PROBES and (other := next(others, None)):
-                return one, other
+        if unmeasured := [one for one in able if self.profiles[one].loopback is None]:
+            return unmeasured[0], unmeasured[0]
+        # Under way, a probe holds up the team, and the links of its members are known.
+        enough = 1 if replicas.under_way else _PROBES
+        apart = replicas.cut_off((each.machine, each.speed) for each in able) if replicas.reachability.blocked else ()
+        for one in (each for each in able if len(self._probed.get(each.machine, ())) < enough):
+            done = {one.machine, *self._probed.get(one.machine, ()), *apart}
+            others = [each for each in able if each.machine not in done and replicas.reachability.connects(one, each)]
+            if others and one.machine not in apart:
+                return one, max(others, key=lambda each: replicas.under_way and self._links.get(each.machine, 0))
         return None
 
     def _measure(self, one: ReplicaHandle, other: ReplicaHandle) -> None:
-        speeds = []
-        for sender, receiver in {(one, other), (other, one)}:
+        replicas, speeds = self._replicas, []
+        for sender, receiver in dict.fromkeys([(one, other), (other, one)]):
             sender.send(m.MeasureLink(receiver.executor.address))
-            if (answer := self._replicas.answer_of(sender, m.LinkSpeed)) is None:
+            if (answer := replicas.answer_of(sender, m.LinkSpeed, samples_due=1)) is None:
+                return
+            if not answer.bytes_per_second and one is not other:
+                replicas.reachability.report(sender, receiver, had_connected=False)
+                replicas.answer_of(receiver, Disconnected)
                 return
             speeds.append(answer.bytes_per_second)
         if one is other:
             self.profiles[one].loopback = speeds[0] or math.inf
             return
-        machines = one.executor.worker.machine, other.executor.worker.machine
-        for machine, partner in (machines, machines[::-1]):
+        for machine, partner in ((one.machine, other.machine), (other.machine, one.machine)):
             self._links[machine] = max(self._links.get(machine, 0.0), min(speeds))
             self._probed.setdefault(machine, set()).add(partner)

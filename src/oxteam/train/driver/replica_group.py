@@ -1,58 +1,50 @@
 """The trainers of one run, as its driver sees them: which hold the current state, and the messages that they send."""
 
+import itertools
 import math
 import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from time import monotonic
 from typing import Any, Self, TypeVar
 
 import torch
 
-from oxteam.errors import NoWorkerLeft, UserError, size_in_words
+from oxteam.errors import NoWorkerLeft
 from oxteam.team.cluster.scheduler import WorkerInfo
-from oxteam.team.executors.pool import Arrived, Executor, ExecutorPool, Lost, error_of
+from oxteam.team.executors.pool import Arrived, ExecutorPool, Lost, error_of
 from oxteam.team.executors.runtime import Failed
 from oxteam.team.team import Team, handle_of
-from oxteam.team.transfer.fetch import Manifest
+from oxteam.timeouts import TIMEOUTS
 from oxteam.train import TRAINER_IMPORTS
 from oxteam.train import protocol as m
-from oxteam.train.core import data, precision
-from oxteam.train.core.batches import MicroBatch, generators_kept
+from oxteam.train.allreduce import topology
+from oxteam.train.core import frozen, precision
 from oxteam.train.core.cautions import Cautions
 from oxteam.train.core.findings import Findings
-from oxteam.train.core.serialization import Packed, TooLarge, cut_at_tensors, pack
-from oxteam.train.core.spec import TRAINING, TrainSpec
-from oxteam.train.core.stream import StreamedSamples
+from oxteam.train.core.serialization import pack
+from oxteam.train.core.spec import TrainSpec
+from oxteam.train.driver.catch_up import CatchUp
 from oxteam.train.driver.in_process import InProcessCluster, InProcessPool
+from oxteam.train.driver.payloads import Payloads
+from oxteam.train.driver.reachability import Reachability
+from oxteam.train.driver.replica_handle import ReplicaHandle
 from oxteam.train.driver.watchdog import Watchdog
-from oxteam.train.planner.load_balance import Throughput
 
 T = TypeVar("T")
+Event = tuple[ReplicaHandle, Any]
 
 _ENTRY = "oxteam.train.worker.main:serve"
-_LARGEST_DATASET_SENT = 64_000_000  # to another machine; a larger one is streamed, so that training starts at once
 _LASTING_FAILURE = 10  # for a fault that trying again soon will not mend
 
 
-@dataclass(eq=False)
-class ReplicaHandle:
-    executor: Executor
-    is_set_up: bool = False  # once it has been sent the model
-    ready: m.Ready | None = None  # once it has loaded the model
-    throughput: Throughput = field(default_factory=Throughput)
+@dataclass(frozen=True)
+class Disconnected:
+    """An event: these trainers, if any are left, cannot reach the one that it is of, though that one is alive."""
 
-    @property
-    def name(self) -> str:
-        return self.executor.name
-
-    @property
-    def device(self) -> str:
-        return self.ready.device if self.ready else ""
-
-    def send(self, message: object) -> None:
-        self.executor.send(message)
+    reporters: list[ReplicaHandle]
 
 
 class ReplicaGroup:
@@ -62,73 +54,121 @@ class ReplicaGroup:
         self.team, self.spec, self.notify = handle_of(team), spec, notify
         self.active: dict[str, ReplicaHandle] = {}
         self.standbys: dict[str, ReplicaHandle] = {}
+        self.catching_up: dict[str, CatchUp] = {}  # by standby
         self.on_standby: Callable[[ReplicaHandle, Any], None] = lambda standby, message: None
         self.under_way = False  # until then, every trainer has the state that it was set up with
+        self.compression = spec.sync_config.first_compression
+        self.reachability = Reachability(notify)
         imports = [*TRAINER_IMPORTS, *(name for name in ("torchvision", "timm") if name in sys.modules)]
-        self._held = ExitStack()
-        self._held.enter_context(self.team.cluster.leasing(notify))
-        in_process = isinstance(self.team.cluster, InProcessCluster)
+        self.held = ExitStack()
+        self.held.enter_context(self.team.cluster.leasing(notify))
+        self.is_in_process = in_process = isinstance(self.team.cluster, InProcessCluster)
         self.pool = InProcessPool(notify) if in_process else ExecutorPool(self.team.cluster, _ENTRY, imports, notify)
-        services = {"batch": self._load_for_worker, "trial": self._load_trial, "training_data": self._training_data}
-        self.pool.services |= services  # type: ignore[arg-type]
-        self.sent_datasets: set[str] = set()
-        self.loads_here = Counter[str]()  # by dataset
+        self.payloads = Payloads(spec, self.pool)
         self._topics: set[str] = set()
-        self._spec_manifest: Manifest | None = None
-        self._dataset_manifests: dict[str, Manifest | None] = {}
+        self._tickets, self._commits, self._has_unsent = itertools.count(), 0, False
 
     def __enter__(self) -> Self:
-        self._held.callback(self.pool.close)
+        self.held.callback(self.pool.close)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._held.close()
+        self.held.close()
+
+    @property
+    def everyone(self) -> list[ReplicaHandle]:
+        return [*self.active.values(), *self.standbys.values()]
 
     def start(self, workers: Iterable[WorkerInfo]) -> None:
         self.pool.start(workers)
         for name, executor in self.pool.executors.items():
-            if name not in self.active:
-                self.standbys.setdefault(name, ReplicaHandle(executor))
+            if name not in self.active and name not in self.standbys:
+                self.standbys[name] = ReplicaHandle(executor)
+
+    def wait_for_standbys(
+        self, is_done: Callable[[ReplicaHandle], Any], can_work: Callable[[ReplicaHandle], Any] | None = None
+    ) -> None:
+        """Before step 1. Once one could work, the others are waited for only so long."""
+        deadline = math.inf
+        while waiting := [each for each in self.standbys.values() if not is_done(each)]:
+            if not (self.active or any(map(can_work or is_done, self.standbys.values()))):
+                deadline = math.inf
+            elif monotonic() > (deadline := min(deadline, monotonic() + TIMEOUTS.late_start)):
+                for standby in (each for each in waiting if not each.is_late):
+                    standby.is_late = True
+                    self.notify(
+                        f"{standby.name} is still not ready, {TIMEOUTS.late_start:g} s after the first worker. Its "
+                        "work may hang. The run starts without it, and it joins if it gets ready."
+                    )
+                return
+            elif all(each.is_late for each in waiting):
+                return
+            self._poll()
 
     def settle_precision(self) -> None:
         """Decide what "auto" means, by the workers that were started. They are not measured until then."""
         if self.spec.precision != precision.AUTO:
             return
-        while not all(standby.ready for standby in self.standbys.values()):
-            self.receive()
-        devices = [(each.ready.device, each.ready.precisions) for each in self.standbys.values() if each.ready]
+        self.wait_for_standbys(lambda standby: standby.ready)
+        ready = {each: each.ready for each in self.standbys.values() if each.ready}
+        devices = [(each.device, each.precisions) for each in ready.values()]
         # Autocast leaves a model of any other type as it is, or cannot scale its gradients.
         plain = all(parameter.dtype == torch.float32 for parameter in self.spec.trained_parameters())
         chosen = precision.choose(devices, allow_fp16=not self.spec.sync_config.compress)
         self.spec.precision = chosen if plain else precision.FULL
-        for standby in self.standbys.values():
+        for standby in ready:
             self._on_ready(standby)
 
     def activate(self, standby: ReplicaHandle) -> None:
-        """Between steps. Once the run is under way, the standby first gets the state from a member."""
-        if self.under_way and self.spec.optimizer:
-            machine, caught_up = standby.executor.worker.machine, None
-            peer = min(self.active.values(), key=lambda peer: peer.executor.worker.machine != machine)
-            peer.send(m.FetchState(to=standby.executor.address))
-            try:
-                caught_up = self.answer_of(standby, m.CaughtUp, also_needed=peer)
-            finally:
-                # The lost peer's copy might yet arrive, steps too late, so the standby's process starts again.
-                if not caught_up and standby.name in self.standbys:
-                    del self.standbys[standby.name]
-                    self.pool.stop(standby.executor)
-        if self.standbys.get(standby.name) is standby:
-            self.active[standby.name] = self.standbys.pop(standby.name)
+        """Between steps. Once the run is under way, the standby first catches up, and `admit` then activates it."""
+        if not (self.under_way and self.spec.optimizer):
+            return self._make_member(standby)
+        sources = [each for each in self.active.values() if self.reachability.connects(each, standby)]
+        if sources and standby.name not in self.catching_up:
+            busy = Counter(each.source for each in self.catching_up.values())
+            source = min(sources, key=lambda each: (each.machine != standby.machine, busy[each], -each.speed))
+            # A link that needs compression or local steps could not also carry a whole gradient at each step.
+            in_background = not self.compression and self.spec.sync_config.every == 1
+            self.catching_up[standby.name] = CatchUp(standby, source, next(self._tickets), in_background)
+
+    def admit(self, everyone: bool = False) -> None:
+        """Between steps: activate the standbys that have all but caught up, or wait for `everyone` to."""
+        for name, each in list(self.catching_up.items()):
+            if everyone or each.is_worth_a_wait(self._commits, self.spec.gradient_bytes()):
+                while name in self.catching_up and each.applied < self._commits:
+                    self.receive(1, each.standby)
+                if self.catching_up.pop(name, None):
+                    each.end()
+                    self._make_member(each.standby)
+
+    def deactivate(self, member: ReplicaHandle, reason: str | None = None) -> None:
+        self.standbys[member.name] = self.active.pop(member.name)
+        self._end_catch_ups(member)
+        if reason:
+            member.sat_out = True
+            self.notify(f"{member.name} is left out: {reason}.")
+
+    def cut_off(self, speeds: Iterable[tuple[str, float]]) -> set[str]:
+        """Of the machines of workers with these speeds: those to leave out, so that the rest can sum."""
+        totals: dict[str, float] = {}
+        for machine, speed in speeds:
+            totals[machine] = totals.get(machine, 0.0) + speed
+        holding = {member.machine for member in list(self.active.values())}
+        return topology.cut_off(totals, self.reachability.blocked, self.spec.sync_config.transport == "tls", holding)
 
     def start_over(self) -> bool:
         """With no member left: activate the fastest standby, if any, with the driver's own copy of the state."""
-        while timed := [standby for standby in self.standbys.values() if standby.throughput.seconds_per_sample]:
-            successor = min(timed, key=lambda standby: standby.throughput.seconds_per_sample or 0.0)
+        while timed := [standby for standby in self.standbys.values() if standby.speed]:
+            successor, ticket = max(timed, key=lambda standby: standby.speed), next(self._tickets)
             self.active[successor.name] = self.standbys.pop(successor.name)
-            successor.send(m.ReplicaState(pack(self.spec.state())))
             with suppress(NoWorkerLeft):
-                if self.answer_of(successor, m.CaughtUp):
-                    return True
+                successor.send(m.ExpectState(ticket))
+                while (holds := self.answer_of(successor, m.Holds)) and holds.ticket != ticket:
+                    pass
+                if holds:
+                    successor.send(m.ReplicaState(pack(frozen.leave_out(self.spec.state(), holds.known)), ticket))
+                    if self.answer_of(successor, m.CaughtUp):
+                        return True
         return False
 
     def release_taken_workers(self) -> None:
@@ -139,13 +179,10 @@ class ReplicaGroup:
             if [*self.active] != [member.name]:
                 self.drop(member, "is needed by its owner", failures=0)
 
-    def deactivate(self, member: ReplicaHandle) -> None:
-        self.standbys[member.name] = self.active.pop(member.name)
-
     def begin(self) -> None:
         self.under_way = True
         if self.pool.is_local:
-            self._spec_manifest, self._dataset_manifests = None, {}  # copies that only a newcomer would need
+            self.payloads.forget(True, self.spec.datasets)  # copies that only a newcomer would need
 
     def caution(self, cautions: Cautions) -> None:
         for topic, text in cautions.items():
@@ -154,35 +191,26 @@ class ReplicaGroup:
                 self.notify(f"Warning: {text}")
 
     def use_findings(self, findings: Findings) -> None:
-        self.spec.findings, self._spec_manifest = findings, None
+        self.spec.findings = findings
+        self.payloads.forget(job=True)
         self._tell_everyone(m.UseFindings(findings))
 
-    def replace(self, job: bool, datasets: Collection[str]) -> None:
+    def replace(self, job: bool, datasets: Collection[str], known: frozen.Hashes) -> None:
         """Between steps, and with the driver's state current: send what a callback changed."""
-        manifests = {name: self._wrap_dataset(name) for name in datasets}
-        self._tell_everyone(m.Replace(self._pack_spec() if job else None, manifests))
-        self._spec_manifest = None if job else self._spec_manifest
-        self._dataset_manifests = {name: each for name, each in self._dataset_manifests.items() if name not in datasets}
+        self._tell_everyone(self.payloads.replacement(job, datasets, known))
 
-    def ask(self, question: object, answer_type: type[T]) -> T:
+    def ask(self, question: object, answer_type: type[T], samples_due: float = 0) -> T:
         """Put `question` to the nearest, then fastest, member, and to the next if that one is lost."""
-        here = self.team.machine
-
-        def remoteness(member: ReplicaHandle) -> tuple[bool, float]:
-            return member.executor.worker.machine != here, member.throughput.seconds_per_sample or 0.0
-
         while True:
-            asked = min(self.active.values(), key=remoteness)
+            asked = min(self.active.values(), key=lambda each: (each.machine != self.team.machine, -each.speed))
             asked.send(question)
-            if answer := self.answer_of(asked, answer_type):
+            if answer := self.answer_of(asked, answer_type, samples_due):
                 return answer
 
-    def answer_of(
-        self, asked: ReplicaHandle, answer_type: type[T], also_needed: ReplicaHandle | None = None
-    ) -> T | None:
-        """Wait for it. None if `asked`, or the one `also_needed`, is lost first."""
-        while all(self.pool.executors.get(needed.name) is needed.executor for needed in (asked, also_needed or asked)):
-            sender, message = self.receive()
+    def answer_of(self, asked: ReplicaHandle, answer_type: type[T], samples_due: float = 0) -> T | None:
+        """Wait for it. None if `asked` is lost first."""
+        while self.pool.executors.get(asked.name) is asked.executor:
+            sender, message = self.receive(samples_due, asked)
             if sender is asked and isinstance(message, answer_type):
                 return message
         return None
@@ -191,55 +219,44 @@ class ReplicaGroup:
         for member in self.active.values():
             member.send(message)
 
-    def receive(self, samples_due: float = 0) -> tuple[ReplicaHandle, Any]:
+    def commit(self, commit: m.Commit) -> None:
+        """It leaves with the next message, or at `flush`."""
+        self._commits += 1
+        for member in self.active.values():
+            member.unsent = commit
+        self._has_unsent = True
+        if self.is_in_process:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._has_unsent:
+            self._has_unsent = False
+            for each in self.everyone:
+                each.flush()
+
+    def receive(self, samples_due: float = 0, *also_watched: ReplicaHandle) -> Event:
         """Wait for a trainer's next message. One that dies, freezes or runs out of memory gives `Lost`.
 
-        So does one that hangs, if the most samples that any has to compute are given.
+        So does a member that hangs, if the most samples that any has to compute are given.
         """
-        throughputs = [member.throughput.seconds_per_sample or math.inf for member in self.active.values()]
-        watchdog = Watchdog(samples_due * max(throughputs) if samples_due and throughputs else math.inf)
-        while True:
-            if not (event := self.pool.receive()):
-                if watchdog.time_to_ask():
-                    self.broadcast(m.Idle())
-                if stuck := watchdog.stuck(self.active):
-                    return self.drop(self.active[stuck], "is stuck in its work")
-                continue
-            executor, message = event
-            sender = self.active.get(executor.name) or self.standbys[executor.name]
-            match message:
-                case Arrived():
-                    worker, sender.is_set_up = executor.worker, True
-                    sender.send(m.TrainerSetup(*self._spec_manifests(), worker.name, worker.slot, worker.device))
-                    continue
-                case m.Idle():
-                    watchdog.note_idle(sender.name)
-                    continue
-                case Lost(reason):
-                    return self.drop(sender, reason)
-                case Failed(out_of_memory=True):
-                    return self.drop(sender, "ran out of memory", _LASTING_FAILURE)
-                case Failed() if self.under_way and sender.name in self.standbys:
-                    return self.drop(sender, f"cannot join: {error_of(executor, message)}", _LASTING_FAILURE)
-                case Failed():
-                    raise error_of(executor, message)
-                case m.PeerUnreachable(address):
-                    everyone = (*self.active.values(), *self.standbys.values())
-                    if peer := next((p for p in everyone if p.executor.links and p.executor.address == address), None):
-                        return self.drop(peer, "stopped answering")
-                    continue
-                case m.Ready():
-                    sender.ready = message
-                    if self.spec.precision != precision.AUTO:
-                        self._on_ready(sender)
-                    return sender, message
-            if sender.name in self.standbys:
-                self.on_standby(sender, message)
-            return sender, message
+        watched = self.active | {each.name: each for each in also_watched}
+        slowest = min((each.speed for each in watched.values()), default=0)
+        watchdog = Watchdog(samples_due / slowest if samples_due and slowest else math.inf)
+        while not (event := self._poll()) or isinstance(event[1], m.Idle):
+            if event:
+                watchdog.note_idle(event[0].name)
+            elif watchdog.time_to_ask():
+                for each in (each for each in self.everyone if each.speed):  # a standby could take over too
+                    each.send(m.Idle())
+            elif stuck := watchdog.stuck(watched):
+                return self.drop(watched[stuck], "is stuck in its work")
+        return event
 
     def drop(self, member: ReplicaHandle, reason: str, failures: int = 1) -> tuple[ReplicaHandle, Lost]:
         was_working = self.active.pop(member.name, None) is not None
         self.standbys.pop(member.name, None)
+        self._end_catch_ups(member)
+        self.reachability.forget(member)
         if self.pool.executors.get(member.name) is member.executor:
             self.pool.stop(member.executor, failures)
         if not self.active and (self.under_way or was_working or not self.standbys):
@@ -254,8 +271,63 @@ class ReplicaGroup:
             self.pool.tell_once(f"{member.name} {reason}.")
         return member, Lost(reason)
 
+    def _poll(self) -> Event | None:
+        """None after a moment without an event, or with one that is dealt with here."""
+        self.flush()
+        if not (event := self.pool.receive()):
+            return None
+        executor, message = event
+        sender = self.active.get(executor.name) or self.standbys[executor.name]
+        match message:
+            case Arrived():
+                worker, sender.is_set_up = executor.worker, True
+                sender.send(m.TrainerSetup(*self.payloads.for_newcomer(), worker.name, worker.slot, worker.device))
+                return None
+            case Lost(reason):
+                return self.drop(sender, reason)
+            case Failed(out_of_memory=True):
+                return self.drop(sender, "ran out of memory", _LASTING_FAILURE)
+            case Failed() if self.under_way and sender.name in self.standbys:
+                return self.drop(sender, f"cannot join: {error_of(executor, message)}", _LASTING_FAILURE)
+            case Failed():
+                raise error_of(executor, message)
+            case m.PeerUnreachable() | m.Reach() | m.Ping():
+                return self._on_link_news(sender, message)
+            case m.Ready():
+                sender.ready = message
+                if self.spec.precision != precision.AUTO:
+                    self._on_ready(sender)
+                return sender, message
+        if sender.name in self.catching_up:
+            self.catching_up[sender.name].hear(message, self._commits)
+        if sender.name in self.standbys:
+            self.on_standby(sender, message)
+        return sender, message
+
+    def _on_link_news(self, sender: ReplicaHandle, news: m.PeerUnreachable | m.Reach | m.Ping) -> Event | None:
+        if isinstance(news, m.Ping):
+            reporters = self.reachability.confirm(sender)
+            if sender.name in self.catching_up and self.catching_up[sender.name].source in reporters:
+                self._end_catch_ups(sender)
+            return sender, Disconnected(reporters)
+        for peer in (each for each in self.everyone if each.executor.links and each.executor.address == news.address):
+            if isinstance(news, m.Reach):
+                self.reachability.unblock(sender, peer)
+            else:
+                self.reachability.report(sender, peer, news.had_connected)
+        return None
+
+    def _make_member(self, standby: ReplicaHandle) -> None:
+        self.active[standby.name] = self.standbys.pop(standby.name)
+        if self.under_way:
+            self.notify(f"{standby.name} {'now takes part' if standby.sat_out else 'has joined'}.")
+
+    def _end_catch_ups(self, party: ReplicaHandle) -> None:
+        for name in [name for name, each in self.catching_up.items() if party in (each.standby, each.source)]:
+            self.catching_up.pop(name).end()
+
     def _tell_everyone(self, message: object) -> None:
-        for member in (*self.active.values(), *self.standbys.values()):
+        for member in self.everyone:
             if member.is_set_up:
                 member.send(message)
 
@@ -265,51 +337,3 @@ class ReplicaGroup:
             self.pool.tell_once(f"{standby.name} has no hardware for {name}, and is slower in it than in precision 32.")
         standby.send(m.UsePrecision(name))
         self.on_standby(standby, standby.ready)
-
-    def _training_data(self) -> Manifest:
-        """For a worker's loaders. Its own copy may hold open files by now."""
-        spec = self.spec
-        content = spec.datasets[TRAINING], spec.collate_fns.get(TRAINING), spec.torch_settings.default_dtype
-        try:
-            return self.pool.wrap(pack(content), cut_at_tensors)
-        except Exception as error:
-            raise UserError(f"it cannot be sent ({error})") from error
-
-    def _spec_manifests(self) -> tuple[Manifest, dict[str, Manifest]]:
-        self._spec_manifest = self._spec_manifest or self.pool.wrap(self._pack_spec(), cut_at_tensors)
-        for name in self.spec.datasets.keys() - self._dataset_manifests.keys():
-            self._dataset_manifests[name] = self._wrap_dataset(name)
-        return self._spec_manifest, {name: each for name, each in self._dataset_manifests.items() if each}
-
-    def _pack_spec(self) -> Packed:
-        try:
-            return pack(self.spec)
-        except Exception as error:
-            raise UserError(
-                f"The model, loss or optimizer cannot be sent to the workers: {error}. "
-                "Open files, locks and connections do not travel: open them on first use."
-            ) from error
-
-    def _wrap_dataset(self, name: str) -> Manifest | None:
-        content = self.spec.datasets[name], self.spec.collate_fns.get(name)
-        if isinstance(content[0], StreamedSamples):
-            return None
-        try:
-            packed = pack(content, None if self.pool.is_local else _LARGEST_DATASET_SENT)
-            self.sent_datasets.add(name)
-            return self.pool.wrap(packed, cut_at_tensors)
-        except TooLarge:
-            reason = f"holds over {size_in_words(_LARGEST_DATASET_SENT)}"
-        except Exception as error:
-            reason = f"cannot be sent to workers ({error})"
-        self.pool.tell_once(f"The {name} data {reason}, so they are sent batches from here.")
-        return None
-
-    def _load_for_worker(self, dataset: str, micro_batch: MicroBatch) -> Packed:
-        with generators_kept():
-            self.loads_here[dataset] += 1
-            return pack(data.load_from(self.spec, dataset, micro_batch))
-
-    def _load_trial(self, trial: MicroBatch, slice_size: int, is_cut: bool) -> Packed:
-        with generators_kept():
-            return pack(data.load_trial(self.spec, trial, slice_size, is_cut))

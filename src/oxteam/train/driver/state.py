@@ -50,6 +50,7 @@ class TrainState:
             "callbacks": [[type(callback).__name__, callback.state_dict()] for callback in self.callbacks],
             "changed": sorted(self.changed),
             "trained": self.trained,
+            "by_sample": self.batches.by_sample,
             "result": asdict(self.result) | {"losses": np.array(self.result.losses, dtype=np.float64)},
         }
 
@@ -78,6 +79,7 @@ class TrainState:
             if (at := next((at for at, (name, _) in enumerate(saved) if name == type(callback).__name__), -1)) >= 0:
                 callback.load_state_dict(saved.pop(at)[1])
         self.result = Result(**checkpoint["result"] | {"losses": checkpoint["result"]["losses"].tolist()})
+        self.batches.by_sample = checkpoint.get("by_sample", False)  # a run keeps the cut that it had
         self.batches.skip_to(self.step)
 
     def _settings(self) -> dict[str, Any]:

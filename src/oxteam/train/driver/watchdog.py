@@ -9,21 +9,21 @@ _TIMES_EXPECTED = 20
 
 
 class Watchdog:
-    """Watches one wait. When that is long overdue, the driver asks every worker whether it is idle.
+    """Watches one wait. Each time that it is long overdue, the driver asks every worker whether it is idle.
 
     A worker that only waits for a peer says so, and a hung one says nothing.
     """
 
     def __init__(self, expected_seconds: float) -> None:
-        self._due = monotonic() + max(TIMEOUTS.stuck_step, _TIMES_EXPECTED * expected_seconds)
+        self._patience = max(TIMEOUTS.stuck_step, _TIMES_EXPECTED * expected_seconds)
+        self._due = monotonic() + self._patience
         self._asked = False
         self._idle: dict[str, float] = {}
 
     def time_to_ask(self) -> bool:
-        """True once."""
-        if self._asked or monotonic() < self._due:
+        if monotonic() < self._due:
             return False
-        self._asked = True
+        self._asked, self._idle, self._due = True, {}, monotonic() + self._patience + 2 * TIMEOUTS.stuck_answer
         return True
 
     def note_idle(self, name: str) -> None:

@@ -1,12 +1,11 @@
 """How long a step will take, and so which workers should take part. Pure functions of numbers."""
 
 import math
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 
-from oxteam.train.core.batches import cut
-from oxteam.train.planner.load_balance import Throughput, share_out
+from oxteam.train.planner.load_balance import apportion
 
 # Most of a gradient's bytes belong to the last layers, and are ready for this share of a micro-batch's time.
 _OVERLAP = 0.45
@@ -16,6 +15,11 @@ _TOLERANCE = 1.02  # a worker that costs less than this takes part: the measurem
 _SYNC_SHARE = 0.06  # of the time, that "auto" lets go on exchanges
 _POOLED_STEPS = 8
 MOST_LOCAL_STEPS = 32
+_MEMBERS_TO_SWAP = 3
+_MOST_TIMES_THE_BATCH = 64  # that is ever suggested
+_EFFICIENT = 0.93  # of the workers' summed speeds
+
+UNREACHABLE = "the other workers cannot reach it; check its firewall"
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,13 @@ class StepSpec:
     slice_size: int
     wire_bytes: float  # a gradient, as sent
     sync_every: int = 1
+    by_sample: bool = False
+    coding_bytes: float = 0.0  # compressing takes a worker as long as handling this many more
+
+    @property
+    def unit(self) -> int:
+        """The fewest samples that a worker can take."""
+        return 1 if self.by_sample else min(self.slice_size, self.batch_size)
 
 
 @dataclass(frozen=True)
@@ -52,66 +63,98 @@ class Forecast:
 
 def predict(workers: Sequence[Candidate], spec: StepSpec) -> Forecast:
     """For a team of exactly these `workers`."""
-    size, every = len(workers), spec.sync_every
+    size, every, machines = len(workers), spec.sync_every, len({worker.machine for worker in workers})
     handled = 2 * (size - 1) / size * spec.wire_bytes  # each worker sends this much, and receives it
-    overheads = {w.name: w.update_seconds + w.on_cpu * _CONTENTION * handled / w.loopback / every for w in workers}
-    throughputs = {w.name: Throughput.steady(w.seconds_per_sample, overheads[w.name]) for w in workers}
-    # Between two averages, workers need not keep in step, so the micro-batches of several steps are shared out as one.
-    pooled = min(every, _POOLED_STEPS)
-    micro_batches = share_out(cut(range(pooled * spec.batch_size), min(spec.slice_size, spec.batch_size)), throughputs)
-    shares = {name: round(sum(len(each.rows) for each in share) / pooled) for name, share in micro_batches.items()}
-    busy = {worker.name: overheads[worker.name] + shares[worker.name] * worker.seconds_per_sample for worker in workers}
-
-    neighbours = Counter(worker.machine for worker in workers)
+    crossing = 2 * (machines - 1) / machines * spec.wire_bytes  # and each machine this much
+    work = (_CONTENTION * handled + spec.coding_bytes * (size > 1)) / every
+    overheads = [worker.update_seconds + worker.on_cpu * work / worker.loopback for worker in workers]
+    shares = _shares(workers, overheads, spec)
 
     def transfer(worker: Candidate) -> float:
-        here = neighbours[worker.machine]
-        crossing = 2 * here * (size - here) / size * spec.wire_bytes
         return max(crossing / max(worker.link, 1.0), handled / worker.loopback)
 
-    def wait_after(worker: Candidate) -> float:
-        if every > 1:
-            return transfer(worst_linked) / every
-        last_slice = min(shares[worker.name], spec.slice_size) * worker.seconds_per_sample
-        return max(0.0, transfer(worst_linked) - _OVERLAP * last_slice)
-
     worst_linked = max(workers, key=transfer)
-    last = max(workers, key=lambda worker: busy[worker.name] + wait_after(worker))
-    seconds = busy[last.name] + wait_after(last) + size * _STEP_SECONDS
-    link_bound = len(neighbours) > 1 and wait_after(last) > 0.15 * seconds
+    exchange, ends = transfer(worst_linked), []
+    for worker, overhead, share in zip(workers, overheads, shares, strict=True):
+        last_slice = share / max(1, math.ceil(share / spec.slice_size)) * worker.seconds_per_sample
+        wait = exchange / every if every > 1 else max(0.0, exchange - _OVERLAP * last_slice)
+        ends.append((overhead + share * worker.seconds_per_sample + wait, wait, worker.name))
+    end, wait, last = max(ends)
+    seconds = end + size * _STEP_SECONDS
+    link_bound = machines > 1 and wait > 0.15 * seconds
     link = f"the link of {worst_linked.machine} ({megabits(worst_linked.link)})"
-    bottleneck = link if link_bound else f"computing on {last.name}"
-    return Forecast(seconds, spec.batch_size / seconds, shares, bottleneck, link_bound)
+    by_name = {worker.name: round(share) for worker, share in zip(workers, shares, strict=True)}
+    return Forecast(
+        seconds, spec.batch_size / seconds, by_name, link if link_bound else f"computing on {last}", link_bound
+    )
+
+
+def _shares(workers: Sequence[Candidate], overheads: Sequence[float], spec: StepSpec) -> list[float]:
+    # Between two averages, workers need not keep in step, so the slices of several steps are shared out as one.
+    pooled, unit = min(spec.sync_every, _POOLED_STEPS), spec.unit
+    units, paces = -(-pooled * spec.batch_size // unit), [unit * worker.seconds_per_sample for worker in workers]
+    counts = apportion(units, paces, [pooled * each for each in overheads], [True] * len(workers))
+    last = max(range(len(workers)), key=lambda at: (counts[at] > 0, overheads[at] + counts[at] * paces[at]))
+    short = units * unit - pooled * spec.batch_size  # the last slice, which goes to whoever would be last
+    return [(count * unit - short * (at == last)) / pooled for at, count in enumerate(counts)]
 
 
 def choose(candidates: Sequence[Candidate], spec: StepSpec) -> Forecast:
     """The fastest team that was found among `candidates`, of which one at least must fit. Never slower than any one."""
-    ranked = sorted((c for c in candidates if c.fits), key=lambda candidate: candidate.seconds_per_sample)
-    micro_batches = -(-spec.batch_size // spec.slice_size)
+    ranked = sorted((c for c in candidates if c.fits and c.link), key=lambda candidate: candidate.seconds_per_sample)
+    everyone, most = range(len(ranked)), -(-spec.batch_size // spec.unit)
 
-    def seconds(team: Sequence[Candidate]) -> float:
-        return predict(team, spec).step_seconds
+    @cache
+    def forecast(team: frozenset[int]) -> Forecast:
+        return predict([ranked[at] for at in sorted(team)], spec)
+
+    def seconds(team: frozenset[int]) -> float:
+        return forecast(team).step_seconds
 
     # A second machine may not repay the link where five would, so the search starts from many teams.
-    starts = [ranked[:size] for size in range(1, min(micro_batches, len(ranked)) + 1)] + [[one] for one in ranked]
-    team = min(starts, key=seconds)
+    alone = [frozenset([at]) for at in everyone]
+    team = min([*(frozenset(range(size + 1)) for size in everyone[:most]), *alone], key=seconds)
     while True:
-        added = [[*team, other] for other in ranked if other not in team and len(team) < micro_batches]
-        removed = [[kept for kept in team if kept is not gone] for gone in team if len(team) > 1]
-        swapped = [[*fewer, other] for fewer in removed for other in ranked if other not in team]
-        better = min([team, *added, *removed, *swapped], key=seconds)
-        if better is team:
+        others = [at for at in everyone if at not in team]
+        added = [team | {other} for other in others if len(team) < most]
+        removed = sorted((team - {gone} for gone in sorted(team) if len(team) > 1), key=seconds)
+        swapped = [fewer | {other} for fewer in removed[:_MEMBERS_TO_SWAP] for other in others]
+        if (better := min([team, *added, *removed, *swapped], key=seconds)) is team:
             break
         team = better
-    limit = min(_TOLERANCE * seconds(team), *(seconds([one]) for one in ranked))
-    for other in ranked:
-        if other not in team and len(team) < micro_batches and seconds([*team, other]) <= limit:
-            team = [*team, other]
+    limit = min(_TOLERANCE * seconds(team), *map(seconds, alone))
+    for other in others:
+        if len(team) < most and seconds(team | {other}) <= limit:
+            team |= {other}
 
-    best = predict(team, spec)
-    reasons = {other.name: _why_not(other, team, spec, best) for other in candidates if other not in team}
-    link_bound = best.link_bound or any(predict([*team, o], spec).link_bound for o in ranked if o not in team)
+    best = forecast(team)
+    with_one_more = {ranked[at].name: forecast(team | {at}) for at in everyone if at not in team}
+    outside = (other for other in candidates if other.name not in best.shares)
+    reasons = {other.name: _why_not(other, len(team) >= most, best, with_one_more.get(other.name)) for other in outside}
+    link_bound = any(each.link_bound for each in (best, *with_one_more.values()))
     return replace(best, left_out=reasons, link_bound=link_bound)
+
+
+def batch_for_everyone(candidates: Sequence[Candidate], spec: StepSpec) -> int | None:
+    """The smallest larger batch that was found to use every worker that can work; None if there is none in reason."""
+    able = [candidate for candidate in candidates if candidate.fits and candidate.link]
+    slices = max(spec.batch_size // spec.slice_size + 1, 0 if spec.by_sample else len(able))
+    while (size := slices * spec.slice_size) <= _MOST_TIMES_THE_BATCH * max(spec.batch_size, spec.slice_size):
+        if not choose(able, replace(spec, batch_size=size)).left_out:
+            return size
+        slices += max(1, slices // 8)
+    return None
+
+
+def efficient_batch(candidates: Sequence[Candidate], spec: StepSpec, larger: Iterable[int]) -> int:
+    """The smallest batch with which the team reaches nearly its summed speeds, or else nearly all that it can."""
+    forecasts = {size: choose(candidates, replace(spec, batch_size=size)) for size in (spec.batch_size, *larger)}
+    speeds = {size: each.samples_per_second for size, each in forecasts.items()}
+    if len(forecasts[max(speeds, key=speeds.__getitem__)].shares) == 1:
+        return spec.batch_size
+    summed = sum(1 / candidate.seconds_per_sample for candidate in candidates if candidate.fits and candidate.link)
+    enough = min(_EFFICIENT * summed, max(speeds.values()) / _TOLERANCE)
+    return min(size for size, speed in speeds.items() if speed >= enough)
 
 
 def local_steps(candidates: Sequence[Candidate], spec: StepSpec) -> int:
@@ -127,13 +170,10 @@ def megabits(bytes_per_second: float) -> str:
     return f"{8 * bytes_per_second / 1e6:,.0f} Mbit/s"
 
 
-def _why_not(other: Candidate, team: Sequence[Candidate], spec: StepSpec, best: Forecast) -> str:
-    if not other.fits:
-        return "a slice does not fit in its memory"
-    if not other.link:
-        return "the other workers cannot reach it; check its firewall"
-    if len(team) * spec.slice_size >= spec.batch_size:
-        return f"faster workers take every slice; a batch size of {(len(team) + 1) * spec.slice_size} would use it"
-    worse = predict([*team, other], spec)
+def _why_not(other: Candidate, team_is_full: bool, best: Forecast, worse: Forecast | None) -> str:
+    if worse is None:
+        return UNREACHABLE if other.fits else "a slice does not fit in its memory"
+    if team_is_full:
+        return "other workers take every slice of a batch"
     cause = f"of {worse.bottleneck}" if worse.link_bound else "the others would wait for it"
     return f"with it a step would take {worse.step_seconds:.3g} s, not {best.step_seconds:.3g} s, because {cause}"

@@ -1,45 +1,48 @@
 """Who computes which micro-batches. Pure functions of numbers."""
 
+import heapq
+import itertools
+import math
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from statistics import median
-from typing import Self
 
 from oxteam.errors import count
 from oxteam.train.core.batches import MicroBatch
 
 Shares = dict[str, list[MicroBatch]]
 
+_TIMINGS_KEPT = 9
+_SUDDEN = 0.12  # a change of the last three timings, after which earlier ones no longer count
+_WORTH_A_CHANGE = 1.02  # of shares that are cut by sample, as a change wastes what was loaded ahead
+_WORTH_AN_EARLY_CHANGE = 1.2  # a worker's first steps are the least even
+
 
 class Throughput:
-    """A worker's recent timings. A median of three ignores one hiccup, and follows a real change in two steps.
+    """The median of a worker's recent timings. It ignores one hiccup, and follows a sudden change in two steps.
 
     A sample is one of average cost.
     """
 
     def __init__(self) -> None:
-        self._per_sample: deque[float] = deque(maxlen=3)
-        self._overhead: deque[float] = deque(maxlen=3)
+        self._per_sample: deque[float] = deque(maxlen=_TIMINGS_KEPT)
+        self._overhead: deque[float] = deque(maxlen=_TIMINGS_KEPT)
+        self.seconds_per_sample: float | None = None
+        self.overhead = 0.0  # seconds a step that do not depend on the share: the optimizer's update
 
-    @classmethod
-    def steady(cls, seconds_per_sample: float, overhead: float) -> Self:
-        throughput = cls()
-        throughput.record(1, seconds_per_sample, overhead)
-        return throughput
+    @property
+    def is_settled(self) -> bool:
+        return len(self._overhead) > _TIMINGS_KEPT // 2
 
     def record(self, samples: float, seconds: float, overhead: float) -> None:
         if samples:
             self._per_sample.append(seconds / samples)
+            latest = [*self._per_sample][-3:]
+            if not math.isclose(median(latest), median(self._per_sample), rel_tol=_SUDDEN):
+                self._per_sample = deque(latest, maxlen=_TIMINGS_KEPT)
+            self.seconds_per_sample = median(self._per_sample)
         self._overhead.append(overhead)
-
-    @property
-    def seconds_per_sample(self) -> float | None:
-        return median(self._per_sample) if self._per_sample else None
-
-    @property
-    def overhead(self) -> float:
-        """Seconds a step that do not depend on the share: the optimizer's update."""
-        return median(self._overhead) if self._overhead else 0.0
+        self.overhead = median(self._overhead)
 
 
 def share_out(
@@ -51,9 +54,7 @@ def share_out(
     """
     if len(throughputs) == 1 and not held:
         return {name: sorted(micro_batches, key=lambda each: -each.cost) for name in throughputs}
-    known = [each.seconds_per_sample for each in throughputs.values() if each.seconds_per_sample is not None]
-    assumed = 0.99 * min(known, default=1.0)  # an unmeasured worker gets tried
-    speed = {name: throughput.seconds_per_sample or assumed for name, throughput in throughputs.items()}
+    speed = _paces(throughputs)
     shares = {name: list((held or {}).get(name, [])) for name in throughputs}
     finish = {name: throughputs[name].overhead + speed[name] * sum(s.cost for s in shares[name]) for name in shares}
 
@@ -72,6 +73,82 @@ def share_out(
     for name, micro_batch in zip(in_order, waiting, strict=True):
         shares[name].append(micro_batch)
     return shares
+
+
+def apportion(units: int, paces: Sequence[float], starts: Sequence[float], is_idle: Sequence[bool]) -> list[int]:
+    """How many equal units each worker takes, so that the last finishes soonest. While they last, none stays idle."""
+    workers, counts = range(len(paces)), [0] * len(paces)
+    for at in sorted(itertools.compress(workers, is_idle), key=lambda at: starts[at] + paces[at])[:units]:
+        counts[at] = 1
+    left, ends = units - sum(counts), [starts[at] + paces[at] * counts[at] for at in workers]
+    # If units could be split, all who take any more would finish at `level`. Only the fractions remain to hand out.
+    level, rate, work = 0.0, 0.0, float(left)
+    for at in sorted(workers, key=ends.__getitem__):
+        if rate and ends[at] >= level:
+            break
+        rate, work = rate + 1 / paces[at], work + ends[at] / paces[at]
+        level = work / rate
+    counts = [counts[at] + max(0, int((level - ends[at]) / paces[at] - 1e-6)) for at in workers]
+    heapq.heapify(queue := [(starts[at] + paces[at] * (counts[at] + 1), at) for at in workers])
+    for _ in range(units - sum(counts)):
+        end, at = queue[0]
+        counts[at] += 1
+        heapq.heapreplace(queue, (end + paces[at], at))
+    return counts
+
+
+class Balancer:
+    """`share_out`, which also cuts a batch that may be cut by sample, into slices of at most `slice_size`."""
+
+    def __init__(self, slice_size: int) -> None:
+        self._slice_size = slice_size
+        self._names: list[str] = []
+        self._counts: dict[int, list[int]] = {}  # by the batch's size
+
+    def share_out(
+        self, micro_batches: Sequence[MicroBatch], throughputs: Mapping[str, Throughput], held: Shares | None = None
+    ) -> Shares:
+        if not (batch := micro_batches[0]).by_sample:
+            return share_out(micro_batches, throughputs, held)
+        shares = {name: list((held or {}).get(name, [])) for name in throughputs}
+        taken = {each.index + at for share in shares.values() for each in share for at in range(len(each.rows))}
+        waiting = [place for place in range(len(batch.rows)) if place not in taken]
+        places = iter(waiting)
+        for share, size in zip(shares.values(), self._sizes(len(waiting), throughputs, shares), strict=True):
+            for _, run in itertools.groupby(enumerate(itertools.islice(places, size)), lambda each: each[1] - each[0]):
+                share += self._even_slices(batch, [place for _, place in run])
+        return shares
+
+    def _sizes(self, samples: int, throughputs: Mapping[str, Throughput], held: Shares) -> list[int]:
+        if len(throughputs) == 1:
+            return [samples]
+        paces = _paces(throughputs)
+        starts = [throughputs[name].overhead + paces[name] * sum(each.cost for each in held[name]) for name in held]
+        best = apportion(samples, [*paces.values()], starts, [not share for share in held.values()])
+        if any(held.values()):
+            return best
+        if self._names != [*held]:
+            self._names, self._counts = [*held], {}
+
+        def seconds(counts: Sequence[int]) -> float:
+            return max(start + pace * n for start, pace, n in zip(starts, paces.values(), counts, strict=True))
+
+        worth = _WORTH_A_CHANGE if all(each.is_settled for each in throughputs.values()) else _WORTH_AN_EARLY_CHANGE
+        if seconds(self._counts.setdefault(samples, best)) > worth * seconds(best):
+            self._counts[samples] = best
+        return self._counts[samples]
+
+    def _even_slices(self, batch: MicroBatch, places: Sequence[int]) -> list[MicroBatch]:
+        slices = -(-len(places) // self._slice_size)
+        ends = [places[0] + -(-len(places) * at // slices) for at in range(slices + 1)]
+        return sorted(itertools.starmap(batch.part, itertools.pairwise(ends)), key=lambda each: each.cost)
+
+
+def _paces(throughputs: Mapping[str, Throughput]) -> dict[str, float]:
+    """Seconds a sample."""
+    known = {name: each.seconds_per_sample for name, each in throughputs.items()}
+    assumed = 0.99 * min(filter(None, known.values()), default=1.0)  # an unmeasured worker gets tried
+    return {name: seconds or assumed for name, seconds in known.items()}
 
 
 def share_out_in_turn(

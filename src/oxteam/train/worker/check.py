@@ -84,8 +84,7 @@ def check(replica: LearningReplica, trial: Trial, fits: bool) -> Checked:
     if len(passes) < 3:
         return Checked(findings, warnings)
 
-    types = {each.to_real() for each in watcher.casts | {parameter.dtype for parameter in replica.parameters}}
-    bounds = max(_BOUNDS.get(each, _BOUNDS_OF_16_BITS) for each in types if each.is_floating_point)
+    bounds = rounding_bounds(watcher.casts | {parameter.dtype for parameter in replica.parameters})
     is_conclusive = trial.is_conclusive and constant.is_complete and len({each.draws for each in passes}) == 1
     weighting, adds_up = _weighting(passes, bounds)
     if is_conclusive and not adds_up:
@@ -102,6 +101,16 @@ def check(replica: LearningReplica, trial: Trial, fits: bool) -> Checked:
     if counting := [name for name in counting if spec.slot(name).module not in shared]:
         warnings |= cautions.counting_attributes(counting)
     return Checked(replace(findings, merges=merges, **weighting), warnings)
+
+
+def rounding_bounds(types: set[torch.dtype]) -> tuple[float, float]:
+    real = (each.to_real() for each in types)
+    return max(_BOUNDS.get(each, _BOUNDS_OF_16_BITS) for each in real if each.is_floating_point)
+
+
+def is_rounding(of_value: float, of_gradient: float, bounds: tuple[float, float]) -> bool:
+    """Of relative differences. NaN decides nothing."""
+    return not (of_gradient > bounds[1] or min(of_value, of_gradient) > bounds[0])
 
 
 def _run(
@@ -138,8 +147,7 @@ def _weighting(passes: Sequence[_Pass], bounds: tuple[float, float]) -> tuple[di
         return tuple(each.divisor(site) / total if total else 0.0 for each in slices)
 
     def fit(factors: tuple[float, ...]) -> bool:
-        of_value, of_gradient = gaps(factors)
-        return not (of_gradient > bounds[1] or min(of_value, of_gradient) > bounds[0])  # NaN decides nothing
+        return is_rounding(*gaps(factors), bounds)
 
     if whole.outcome.divisors is None:
         return {}, fit(shares(None))

@@ -5,13 +5,9 @@ micro-batch at a time. Anything else that could change the result raises `Cannot
 """
 
 import inspect
-import pickle
-import random
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -21,8 +17,10 @@ from oxteam.ops.function_mode import FunctionMode
 from oxteam.ops.ghost_norm import ghost_batch_norm
 from oxteam.train.core.batchnorm_sync import BufferTracker, RunningRows
 from oxteam.train.core.calling import Inputs
+from oxteam.train.core.constant_draws import generator_states
 from oxteam.train.core.host_copy import fence
 from oxteam.train.core.precision import without_tf32
+from oxteam.train.worker.trials import without_zero_weights
 
 CHANGES_BUFFERS = "it changes a parameter, or a buffer that is not BatchNorm's"
 _BATCH_NORM = inspect.signature(F.batch_norm)
@@ -49,10 +47,10 @@ def forward(model: nn.Module, inputs: Sequence[Inputs], running: RunningRows) ->
     args, kwargs = pytree.tree_map(lambda *parts: torch.cat(parts), *inputs)
     first = pytree.tree_leaves(inputs[0])[0]
     samples, device = len(first), first.device
-    draws = _generator_states(device)
+    draws = generator_states(device)
     with _NormalizedApart(len(inputs), running):
         leaves, structure = pytree.tree_flatten(model(*args, **kwargs))
-    if _generator_states(device) != draws:
+    if generator_states(device) != draws:
         raise CannotFuse("it draws random numbers")
     if not all(leaf is None or _has_rows(leaf, samples * len(inputs)) for leaf in leaves):
         raise CannotFuse("its output does not have a row for each sample")
@@ -70,7 +68,7 @@ def check(
     """
     pair = [inputs[0], pytree.tree_map(_halved, inputs[1])]
     try:
-        with _without_zero_weights(model), without_tf32():
+        with without_zero_weights(model), without_tf32():
             buffers.others.note_update()
             apart = []
             for args, kwargs in _cloned(pair):
@@ -122,11 +120,6 @@ def _has_rows(leaf: Any, rows: int) -> bool:
     return plain and leaf.shape[:1] == (rows,)
 
 
-def _generator_states(device: torch.device) -> tuple[object, ...]:
-    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
-    return random.getstate(), pickle.dumps(np.random.get_state()), *(state.numpy().tobytes() for state in states)
-
-
 def _cloned(values: Any) -> Any:
     return pytree.tree_map_only(torch.Tensor, torch.clone, values)
 
@@ -154,17 +147,3 @@ def _close(actual: torch.Tensor, expected: torch.Tensor, bound: float, noise: fl
     if actual.shape != expected.shape or not expected.is_floating_point():
         return actual.equal(expected)
     return bool((actual - expected).norm() <= bound * expected.norm() + noise)
-
-
-@contextmanager
-def _without_zero_weights(model: nn.Module) -> Iterator[None]:
-    """A layer that starts from zero, as a new head may, would hide whatever happens before it."""
-    zeros = [parameter.data for parameter in model.parameters() if parameter.requires_grad and not parameter.any()]
-    noise = torch.Generator().manual_seed(0)
-    try:
-        for weights in zeros:
-            weights.copy_(0.05 * torch.randn(weights.shape, generator=noise))
-        yield
-    finally:
-        for weights in zeros:
-            weights.zero_()

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from time import perf_counter
 from typing import Any
@@ -12,7 +13,7 @@ import torch
 from torch import nn
 
 from oxteam.train.allreduce.buckets import Gradients
-from oxteam.train.core import calling, modes, optimizers, precision
+from oxteam.train.core import calling, frozen, modes, optimizers, precision
 from oxteam.train.core.batches import MicroBatch, seed_generators
 from oxteam.train.core.batchnorm_sync import BufferTracker, RunningRows, Snapshot
 from oxteam.train.core.host_copy import fence
@@ -33,6 +34,7 @@ class _Queued:
     figures: loss.Figures
     snapshot: Snapshot | None
     row: int
+    draws: int | None
 
 
 class LearningReplica(Replica):
@@ -93,7 +95,10 @@ class LearningReplica(Replica):
             if not waiting:
                 before_last_backward()
             snapshot = self._backward(outcomes, batch_size, running, keep_buffers)
-            queued += [_Queued(each, outcomes[row].figures, snapshot, row) for row, each in enumerate(taken)]
+            queued += [
+                _Queued(each, outcomes[row].figures, snapshot, row, outcomes[row].draws)
+                for row, each in enumerate(taken)
+            ]
             del outcomes  # or their outputs would stay in memory during the next pass
         if not micro_batches:
             before_last_backward()
@@ -117,8 +122,12 @@ class LearningReplica(Replica):
             fence(self.device)()
             self._has_run = True
         finally:
-            self.buffers.take_changes()
-            self.gradients.clear()
+            self.forget_passes()
+
+    def forget_passes(self) -> None:
+        """All since the last commit, even one that failed midway."""
+        self.buffers.take_changes()
+        self.gradients.clear()
 
     def set_training(self, training: bool) -> None:
         if training != self._is_training:
@@ -151,14 +160,14 @@ class LearningReplica(Replica):
         self.gradients.clear()
         self.buffers.others.note_update()
 
-    def state(self) -> dict[str, Any]:
+    def state(self, known: frozen.Hashes) -> dict[str, Any]:
         self.set_training(True)
         self.spec.loss_scale = self._scaler.state_dict()
-        return self.spec.state()
+        return frozen.leave_out(self.spec.state(), known)
 
     def load_state(self, state: dict[str, Any]) -> None:
         self.set_training(True)
-        self.spec.load_state(state)
+        self.spec.load_state(frozen.put_back(state, self.spec))
         self.buffers.rebase()
         self.use_precision(self.spec.precision)
 
@@ -201,8 +210,7 @@ class LearningReplica(Replica):
         with precision.autocast(self.device, self.spec.precision):
             outputs = fusion.forward(model, inputs, running)
             for micro_batch, output, target in zip(micro_batches, outputs, targets, strict=True):
-                self.seed(micro_batch)
-                outcomes.append(loss.score(self.spec, output, target, micro_batch))
+                outcomes.append(self.seeded(micro_batch, partial(loss.score, self.spec, output, target, micro_batch)))
         if any(_has_gradient(each) is not True for each in outcomes):
             raise fusion.CannotFuse("its loss has a divisor of its own")  # one 0/0 would spoil the others' gradients
         return outcomes, running
@@ -231,7 +239,8 @@ class LearningReplica(Replica):
             self.why_not_fused = fusion.CHANGES_BUFFERS
         size = micro_batch.index, len(micro_batch.rows), micro_batch.cost
         change = snapshot.change(queued.row, len(micro_batch.rows) / micro_batch.batch_size) if snapshot else None
-        return MicroBatchResult(*size, queued.figures.read(), seconds_per_cost * micro_batch.cost, change)
+        seconds = seconds_per_cost * micro_batch.cost
+        return MicroBatchResult(*size, queued.figures.read(), seconds, change, draws=queued.draws)
 
 
 def _weighted(outcome: loss.ForwardResult, batch_size: int) -> torch.Tensor:

@@ -46,6 +46,7 @@ class ForwardResult:
     may_be_void: bool = False  # the weight may be 0, and the loss then 0/0
     divisors: Mapping[Site, Divisor] | None = None  # None if the user stated the weight
     returned_outputs: bool = False  # as the second of a pair
+    draws: int | None = 0  # as in a `MicroBatchResult`
 
 
 def evaluate(spec: TrainSpec, batch: Any, micro_batch: MicroBatch) -> ForwardResult:

@@ -1,5 +1,6 @@
 """The process that computes for one worker during one run. It does as the run's driver says."""
 
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -8,7 +9,7 @@ from typing import Any
 
 import torch
 
-from oxteam.errors import is_out_of_memory
+from oxteam.errors import in_brief, is_out_of_memory
 from oxteam.team.executors.runtime import ExecutorContext, Notice
 from oxteam.team.net.links import Closed, Link
 from oxteam.team.system import malloc
@@ -16,16 +17,19 @@ from oxteam.team.transfer.fetch import Manifest
 from oxteam.train import protocol as m
 from oxteam.train.allreduce.tls import TlsAllReduce
 from oxteam.train.allreduce.torch_dist import TorchAllReduce
-from oxteam.train.core import digests, precision
+from oxteam.train.core import digests, frozen, precision
 from oxteam.train.core.batches import MicroBatch
 from oxteam.train.core.data import BatchLoader, load_trial
 from oxteam.train.core.serialization import pack, unpack
 from oxteam.train.core.spec import TRAINING, TrainSpec
-from oxteam.train.worker import check, devices, memory
+from oxteam.train.worker import check, cut_check, devices, memory
+from oxteam.train.worker.hand_over import HandOvers
 from oxteam.train.worker.learner import LearningReplica
 from oxteam.train.worker.local_sgd import LocalSteps
 from oxteam.train.worker.prefetch import Prefetcher
 from oxteam.train.worker.replica import Replica
+
+_PROBED_GRADIENTS = 4  # a link is timed on no more bytes than this many have
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,8 @@ class Trainer:
         self._done: dict[int, m.MicroBatchResult] = {}  # this step's micro-batches, whose gradients are held
         self._expected: set[int] = set()
         self._overhead, self._bytes_reported = 0.0, 0
-        self._handover: tuple[Link, str] | None = None
+        self._hand_overs = HandOvers(context.network)
+        self._ticket: int | None = None  # of the hand-over that this trainer is to receive
         self._allreduce: TlsAllReduce | TorchAllReduce | None = None
         self._local_steps: LocalSteps | None = None
         self._activations = m.ExpectActivations(0, 0, 0)
@@ -79,6 +84,8 @@ class Trainer:
                 self._expect_activations(message)
             case m.Check():
                 self._check(message)
+            case m.CheckCut(trial):
+                self._send(cut_check.check_cut(self._learner, trial))
             case m.UseFindings(findings):
                 self._learner.spec.findings = findings
                 self._learner.buffers.rebase()
@@ -94,9 +101,9 @@ class Trainer:
                 self._replica.dry_run(dataset, micro_batch)
                 self._send(m.Timing(perf_counter() - started, self._replica.time_update()))
             case m.MeasureLink(address):
-                self._send(m.LinkSpeed(self._context.measure_link(address)))
+                self._send(m.LinkSpeed(self._context.measure_link(address, self._bytes_to_probe())))
             case m.Compute():
-                self._compute(message)
+                self._try_to_compute(message)
             case _Summed():
                 self._report(message.round, message.failure)
             case m.Commit():
@@ -105,11 +112,36 @@ class Trainer:
                 self._send(m.Inferred(ticket, self._replica.infer(dataset, micro_batch, keep_outputs)))
             case m.Idle():
                 self._send(message)
-            case m.FetchState(to):
-                self._hand_over(to)
-            case m.ReplicaState(state):
+            case _:
+                self._transfer_state(message)
+
+    def _transfer_state(self, message: Any) -> None:
+        match message:
+            case m.FetchState(known):
+                self._send(m.ReplicaState(pack(self._learner.state(known))))
+            case m.HandOver():
+                self._hand_overs.begin(message, pack(self._learner.state(message.known)))
+            case m.EndHandOver(ticket):
+                self._hand_overs.end(ticket)
+            case m.ExpectState(ticket):
+                self._ticket = ticket
+                self._learner.set_training(True)
+                self._send(m.Holds(ticket, frozen.hashes(self._learner.spec)))
+            case m.ReplicaState(state, ticket) if ticket in (None, self._ticket):
+                self._drop_step()
                 self._learner.load_state(unpack(state))
-                self._send(m.CaughtUp())
+                if self._allreduce and ticket is not None:
+                    self._network.loop.call(self._allreduce.use_gradients, self._learner.gradients)
+                self._send(m.CaughtUp(ticket))
+            case m.Update(ticket, commit, gradient) if ticket == self._ticket:
+                self._learner.gradients.adopt_sum(gradient)
+                self._learner.commit(commit, exchanged=False)
+                self._send(m.CaughtUp(ticket))
+
+    def _bytes_to_probe(self) -> float:
+        """With nothing to train, the driver is planning a training, whose gradient may be as large as the model."""
+        spec = self._replica.spec
+        return _PROBED_GRADIENTS * (spec.gradient_bytes() or sum(each.nbytes for each in spec.model.parameters()))
 
     def _receive_datasets(self, spec: TrainSpec, manifests: Mapping[str, Manifest | None]) -> None:
         datasets = {name: source for name, source in spec.datasets.items() if name not in manifests}
@@ -135,7 +167,11 @@ class Trainer:
         spec, device = self._replica.spec, self._replica.device
         if order.spec is not None:
             data = {"datasets": spec.datasets, "collate_fns": spec.collate_fns, "loaders": spec.loaders}
-            vars(spec).update(vars(unpack(order.spec)) | data)  # in place, as the loaders hold it
+            self._drop_step()
+            self._learner.set_training(True)
+            self._ticket, new = None, unpack(order.spec)
+            frozen.refill(new, order.emptied, spec)
+            vars(spec).update(vars(new) | data)  # in place, as the loaders hold it
             self._replica = LearningReplica(spec, device, self._batch)
             self._expect_activations(self._activations)
             if self._allreduce:
@@ -177,31 +213,53 @@ class Trainer:
             collective = TorchAllReduce(*parts)
             collective.use(spec.sync_config.transport, self._context.host, device)
             return collective
-        exchange = TlsAllReduce(*parts)
-        if spec.sync_config.compress:
-            exchange.compress_with(spec.sync_config.compress)
-        return exchange
+        return TlsAllReduce(*parts)
 
     def _intercept(self, link: Link, message: Any) -> bool:
         """On the network's thread, which starts on the data while the main thread is still busy."""
         match message:
-            case Closed() if self._handover and link is self._handover[0]:
-                self._send(m.PeerUnreachable(self._handover[1]))
-            case Closed() if self._allreduce and (address := self._allreduce.forget(link)):
-                self._send(m.PeerUnreachable(address))
+            case Closed():
+                if address := self._hand_overs.address_of(link) or (self._allreduce and self._allreduce.forget(link)):
+                    self._send(m.PeerUnreachable(address, link.has_connected))
+            case m.Ping():
+                self._send(message)
+                return True
+            case m.Reach():
+                threading.Thread(target=self._reach, args=(message,), daemon=True).start()
+                return True
             case m.Infer() | m.MeasureSpeed():
                 self._loader.expect(message.dataset, [message.micro_batch])
             case m.Compute():
+                if not message.is_retry:
+                    self._expected.clear()
                 new = [micro_batch for micro_batch in message.micro_batches if micro_batch.index not in self._expected]
                 self._expected.update(micro_batch.index for micro_batch in new)
                 self._loader.expect(TRAINING, new, message.likely_next)
-            case m.Commit():
-                self._expected.clear()
         return self._allreduce is not None and self._allreduce.receive(message)
 
+    def _reach(self, order: m.Reach) -> None:
+        if self._context.measure_link(order.address, enough_bytes=0):
+            self._send(order)
+
+    def _drop_step(self) -> None:
+        if self._order:
+            self._learner.forget_passes()
+        self._order, self._done, self._local_steps = None, {}, None
+
+    def _try_to_compute(self, order: m.Compute) -> None:
+        try:
+            self._compute(order)
+        except Exception as error:
+            if not order.is_early or is_out_of_memory(error):
+                raise
+            self._learner.forget_passes()
+            self._done = {}
+            self._report(order.round.number, in_brief(error))
+
     def _compute(self, order: m.Compute) -> None:
+        if not order.is_retry:
+            self._drop_step()
         self._order = order
-        self._end_handover()
         gradients = self._learner.gradients
         if self._allreduce:
             self._network.loop.call(self._allreduce.begin, order.round)
@@ -269,23 +327,10 @@ class Trainer:
         if exchanged := len(self._order.round.members) > 1:
             assert self._allreduce is not None
             self._network.loop.call(self._allreduce.commit)
+        self._hand_overs.pass_on(commit, partial(self._learner.gradients.copy_of_sum, exchanged))
         (self._local_steps or self._learner).commit(commit, exchanged)
         self._loader.review()
         self._order, self._done, self._local_steps, self._overhead = None, {}, None, perf_counter() - started
-
-    def _hand_over(self, address: str | None) -> None:
-        state = m.ReplicaState(pack(self._learner.state()))
-        if address is None:
-            self._send(state)
-        else:
-            self._end_handover()
-            self._handover = self._network.dial(address), address
-            self._handover[0].send(state)
-
-    def _end_handover(self) -> None:
-        handover, self._handover = self._handover, None
-        if handover:
-            handover[0].close()
 
     @property
     def _learner(self) -> LearningReplica:

@@ -182,7 +182,7 @@ def _idle_seconds() -> float:
 
 
 def _key(micro_batch: MicroBatch) -> tuple[Any, ...]:
-    return micro_batch.rows, micro_batch.seed
+    return micro_batch.rows, micro_batch.seed, micro_batch.by_sample and micro_batch.index
 
 
 def _serve(parent: ParentLink, cache: Any) -> None:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -17,7 +19,7 @@ from oxteam.train.core.host_copy import fence, upload
 from oxteam.train.core.serialization import pack
 from oxteam.train.core.spec import TrainSpec
 from oxteam.train.protocol import MicroBatchResult
-from oxteam.train.worker import devices, loss
+from oxteam.train.worker import devices, loss, sample_draws
 
 _TRIAL_PARAMETERS = 4_000_000
 
@@ -73,14 +75,21 @@ class Replica:
         return upload(self._load(dataset, micro_batch), self.device)
 
     def forward(self, micro_batch: MicroBatch, batch: Any) -> loss.ForwardResult:
-        self.seed(micro_batch)
+        evaluate = partial(self.seeded, micro_batch, partial(loss.evaluate, self.spec, batch, micro_batch))
         if self._uses_kernels and self.spec.precision == precision.FULL:
             with CpuKernels() as kernels:
-                outcome = loss.evaluate(self.spec, batch, micro_batch)
+                outcome = evaluate()
             kernels.restore_order(outcome.output)
             return outcome
         with precision.autocast(self.device, self.spec.precision):
-            return loss.evaluate(self.spec, batch, micro_batch)
+            return evaluate()
+
+    def seeded(self, micro_batch: MicroBatch, compute: Callable[[], loss.ForwardResult]) -> loss.ForwardResult:
+        if not micro_batch.by_sample:
+            self.seed(micro_batch)
+            return compute()
+        outcome, draws = sample_draws.run(compute, micro_batch, self.device, self.spec.findings.draws)
+        return outcome if draws == outcome.draws else replace(outcome, draws=draws)
 
     def seed(self, micro_batch: MicroBatch) -> None:
         """Afresh after loading, so that dropout does not depend on where the batch was loaded."""

@@ -26,6 +26,20 @@ def attributes_kept(spec: TrainSpec) -> Iterator[None]:
             vars(module).update(attributes)
 
 
+@contextmanager
+def without_zero_weights(model: torch.nn.Module) -> Iterator[None]:
+    """A layer that starts from zero, as a new head may, would hide whatever happens before it."""
+    zeros = [parameter.data for parameter in model.parameters() if parameter.requires_grad and not parameter.any()]
+    noise = torch.Generator().manual_seed(0)
+    try:
+        for weights in zeros:
+            weights.copy_(0.05 * torch.randn(weights.shape, generator=noise))
+        yield
+    finally:
+        for weights in zeros:
+            weights.zero_()
+
+
 class AccessWatcher(TorchDispatchMode):
     """Sees each parameter and buffer that a pass uses, even through `.data`. A parameter is tracked before a write."""
 

@@ -4,8 +4,12 @@ Work is counted in forward passes of one image, as that is what the team is meas
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
+
+from oxteam.train.core.slice_size import AtMost
+from oxteam.train.planner.cost_model import Candidate, StepSpec, efficient_batch
 
 SMALL, BASE = "facebook/dinov2-small", "facebook/dinov2-base"
 USUAL_SIZE = 224
@@ -24,7 +28,9 @@ _LEAST_IMAGES_A_CLASS = 30
 _HEAD_SHARE = 0.3
 _LEAST_PASSES_TO_TUNE = 2
 _FEWEST_STEPS, _ENOUGH_STEPS, _MOST_STEPS = 20, 300, 2000
-_STEP_SECONDS_ON_A_NETWORK = 3  # so that exchanging gradients takes a small part of a step
+_FEWEST_STEPS_ON_A_NETWORK = 150  # with 60, the warm-up was too short for the larger rate, and the loss tripled
+_SLICE_ON_A_NETWORK, _LARGEST_BATCH = 16, 256
+_UPDATE_COST = 0.5  # of sending the gradient over loopback, which is how a worker's memory speed is known
 # The share of the blocks to tune, the share of the patches to keep, and the epochs that make them worth their cost.
 _TUNINGS = ((1, 0.7, 15), (1, 0.5, 6), (1, 0.35, 3), (2 / 3, 0.35, 1.5), (1 / 3, 0.35, 0))
 
@@ -41,6 +47,7 @@ class Tuning(NamedTuple):
     blocks: int
     patches: float
     epochs: float
+    passes_an_image: float = 3.0
 
 
 def networks(
@@ -83,7 +90,7 @@ def tuning(passes: float, train: int, monitored: int, blocks: int, drops_patches
         backward = 2 * tuned / blocks if blocks else 2
         if (epochs := passes / (train * kept * (1 + backward) + monitored)) >= enough:
             break
-    return Tuning(tuned, kept, epochs)
+    return Tuning(tuned, kept, epochs, kept * (1 + backward))
 
 
 def epochs_seen(tuning: Tuning) -> float:
@@ -95,13 +102,33 @@ def is_worth_tuning(images: float, batch_size: int) -> bool:
     return images >= _FEWEST_STEPS * batch_size
 
 
-def batch_and_slice(
-    images: float, per_second: float, workers: int, networked: bool, batch_norm: bool
-) -> tuple[int, int]:
-    """For a run that sees `images`, `per_second`, on `workers` of one machine or of a `networked` team."""
+def batch_and_slice(images: float, workers: int, batch_norm: bool) -> tuple[int, int]:
+    """For a run that sees `images`, on `workers` of one machine."""
     least = 32 if batch_norm else 8  # BatchNorm needs that many for its statistics
-    wanted = max(64 if batch_norm else 32, images / _MOST_STEPS, networked * per_second * _STEP_SECONDS_ON_A_NETWORK)
-    batch = max(2 ** round(math.log2(max(16, min(wanted, images / _ENOUGH_STEPS, 256)))), least * workers)
-    # Machines of unequal speeds need several slices each to share a step well, and more machines may come.
-    slices = max(2, workers) * (3 if networked else 1)
-    return batch, least if batch_norm else min(64, max(least, 2 ** int(math.log2(max(1, batch / slices)))))
+    wanted = max(64 if batch_norm else 32, images / _MOST_STEPS)
+    batch = max(2 ** round(math.log2(max(16, min(wanted, images / _ENOUGH_STEPS, _LARGEST_BATCH)))), least * workers)
+    return batch, least if batch_norm else min(64, max(least, 2 ** int(math.log2(max(1, batch / max(2, workers))))))
+
+
+def batch_and_slice_on_a_network(
+    images: float, scoring: Sequence[Candidate], passes_an_image: float, gradient_bytes: int, batch_norm: bool
+) -> tuple[int, int]:
+    """For a team of machines, whose speeds are those of a forward pass.
+
+    A larger batch spreads the exchange over more images, and lets unequal machines take fairer shares. It also leaves
+    fewer steps, so it grows only as far as it must.
+    """
+    batch, slice_size = batch_and_slice(images, 1, batch_norm)
+    slice_size = slice_size if batch_norm else AtMost(max(slice_size, _SLICE_ON_A_NETWORK))
+    team = [
+        replace(
+            each,
+            seconds_per_sample=each.seconds_per_sample * passes_an_image,
+            update_seconds=each.on_cpu * _UPDATE_COST * gradient_bytes / each.loopback,
+        )
+        for each in scoring
+    ]
+    most = int(min(images / _FEWEST_STEPS_ON_A_NETWORK, max(_LARGEST_BATCH, 4 * slice_size * len(team))))
+    step = StepSpec(batch, slice_size, gradient_bytes, by_sample=not batch_norm)
+    larger = range(batch + slice_size, most + 1, slice_size)
+    return efficient_batch(team, step, larger) if team else batch, slice_size

@@ -167,13 +167,7 @@ class TimedTrainer:
         drops_patches = recipe.has_weights and backbones.patch_size(network) is not None
         tuning = planner.tuning(passes, train, len(self._monitored), blocks, drops_patches, chosen)
         epochs = min(tuning.epochs, self._most_epochs())
-        sizes = planner.batch_and_slice(
-            epochs * train,
-            tuning.epochs * train * speed / max(1, passes),
-            stage.inference.workers,
-            not handle_of(self._team).local,
-            has_batch_norm(network),
-        )
+        sizes = self._batch_and_slice(stage, tuning, epochs * train, blocks)
         choices: dict[str, Any] = dict(zip(("batch_size", "slice_size"), sizes, strict=True))
         recipe = replace(recipe, **{name: value for name, value in choices.items() if name in self._undecided})
         affords = planner.is_worth_tuning(tuning.epochs * train, recipe.batch_size)
@@ -189,6 +183,15 @@ class TimedTrainer:
             recipe = replace(recipe, lr=recipe.lr or optimization.lr_after_head(recipe, network, plan.last_step))
         self.recipe = recipe
         plan.text = self._describe(min(planner.epochs_seen(tuning), self._most_epochs()), blocks)
+
+    def _batch_and_slice(self, stage: FrozenStage, tuning: planner.Tuning, seen: float, blocks: int) -> tuple[int, int]:
+        network, team = self.classifier.network, handle_of(self._team)
+        if team.local or team.only:
+            return planner.batch_and_slice(seen, stage.inference.workers, has_batch_norm(network))
+        size = int(sum(each.nbytes for each in network.parameters()) * (tuning.blocks / blocks if blocks else 1))
+        return planner.batch_and_slice_on_a_network(
+            seen, stage.inference.candidates(), tuning.passes_an_image, size, has_batch_norm(network)
+        )
 
     def _most_epochs(self) -> int:
         return self.recipe.epochs or planner.MOST_EPOCHS[self.recipe.has_weights]
@@ -206,6 +209,8 @@ class TimedTrainer:
             text += f"; about {epochs:.1f} epochs of {layers}, with {recipe.augment} augmentation"
         if plan.patches < 1:
             text += f" and {plan.patches:.0%} of each image's patches, then all of them to finish"
+        if plan.last_step:
+            text += f"; batches of {recipe.batch_size}, at a peak rate of {recipe.lr:g}"
         return text + "."
 
     def _tune(self) -> Result:

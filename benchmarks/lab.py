@@ -19,16 +19,16 @@ from slowdown import CORES, busy_loops
 OXTEAM = [sys.executable, "-m", "oxteam"]
 HERE = Path(__file__).parent
 TASK = Task(steps=8, warm_up=3)
+UNEQUAL_TASKS = replace(TASK, steps=13), replace(TASK, steps=4, warm_up=1)
 
 
 class Lab(ExitStack):
-    def __init__(self, rate):
+    def __init__(self, rate, slowness=3):
         super().__init__()
         switch = self.enter_context(namespaces.Switch())
         self.scratch = Path(self.enter_context(tempfile.TemporaryDirectory()))
         self.machines = [switch.add_machine(name) for name in ("fast", "slow")]
-        for machine in self.machines:
-            machine.limit(rate)
+        self.limit(rate)
         invite, one_worker = self.scratch / "invite", ["--threads", "1", "--device", "cpu", "--name"]
         lead = [*OXTEAM, "lead", "--host", self.machines[0].address, "--invite-file", invite, *one_worker, "fast"]
         self.enter_context(self.start(0, lead)).stdout.readline()
@@ -37,7 +37,11 @@ class Lab(ExitStack):
             1, [*no_data, *OXTEAM, "join", invite, "--dedicated", *one_worker, "slow"], stderr=subprocess.PIPE
         )
         self.enter_context(join).stderr.readline()
-        self.enter_context(busy_loops(CORES[1], 2))
+        self.enter_context(busy_loops(CORES[1], slowness - 1))
+
+    def limit(self, rate):
+        for machine in self.machines:
+            machine.limit(rate)
 
     @contextmanager
     def start(self, at, command, **options):
@@ -69,9 +73,8 @@ class Lab(ExitStack):
             lines = logged_steps(scratch)
         return sum(sum(line["samples"].values()) for line in lines[11:]) / (lines[-1]["time"] - lines[10]["time"])
 
-    def alone(self):
+    def alone(self, tasks=UNEQUAL_TASKS):
         """Both at once, each by itself, as the two cores slow each other on some processors."""
-        tasks = replace(TASK, steps=13), replace(TASK, steps=4, warm_up=1)
         with ExitStack() as stack:
             folders = [stack.enter_context(tempfile.TemporaryDirectory()) for _ in tasks]
             commands = [[*train_command(*each), "--processes", "1"] for each in zip(tasks, folders, strict=True)]
@@ -106,11 +109,11 @@ class Lab(ExitStack):
         start, end = (next(at for at, step in printed[0] if step >= each) for each in timed)
         return 32 * sum(start < at <= end for ends in printed for at, _ in ends) / (end - start)
 
-    def accuracy(self, *flags):
+    def accuracy(self, *flags, epochs=6):
         folds = [word for part in ("val", "test") for word in (f"--{part}", weeds() / "fold0" / f"{part}.csv")]
         with tempfile.TemporaryDirectory() as run:
             train = [*OXTEAM, "train", weeds() / "images", "--labels", weeds() / "fold0" / "train.csv", *folds]
-            self.output([*train, *TASK.flags(), "--epochs", "6", "--out", run, *flags])
+            self.output([*train, *TASK.flags(), "--epochs", str(epochs), "--out", run, *flags])
             return json.loads(Path(run, "result.json").read_text())["test"]["accuracy"]
 
 

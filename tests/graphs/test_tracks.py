@@ -157,9 +157,10 @@ class Weighty(torch.utils.data.TensorDataset):
 def test_slices_are_shared_out_by_their_cost():
     costs = relative_costs(Weighty([1, 1, 6, 1, 1, 1, 1]))
     for speeds, expected in [((1, 1), [[2], [0, 1, 3, 4, 5, 6]]), ((3, 1), [[0, 1, 3], [2, 4, 5, 6]])]:
-        shares = share_out(
-            cut(range(7), 1, costs=costs), {str(at): Throughput.steady(s, 0) for at, s in enumerate(speeds)}
-        )
+        team = {name: Throughput() for name in "ab"}
+        for throughput, seconds in zip(team.values(), speeds, strict=True):
+            throughput.record(1, seconds, 0)
+        shares = share_out(cut(range(7), 1, costs=costs), team)
         assert [[piece.index for piece in share] for share in shares.values()] == expected
     assert Batches(7, 4, 1, 0, False, costs=costs).trial_micro_batch().rows == (2,)
     with pytest.raises(UserError, match="a number above 0 for each of its 2 rows"):

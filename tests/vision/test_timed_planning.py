@@ -38,7 +38,7 @@ def test_more_time_never_tunes_less_and_every_tuning_fits_its_time():
     tunings = [planner.tuning(passes, 10_000, 600, 12, True, None) for passes in budgets]
     assert all(a.blocks <= b.blocks and a.patches <= b.patches for a, b in itertools.pairwise(tunings))
     assert (tunings[0].blocks, tunings[-1].blocks) == (4, 12)
-    for passes, (blocks, patches, epochs) in zip(budgets, tunings, strict=True):
+    for passes, (blocks, patches, epochs, _) in zip(budgets, tunings, strict=True):
         assert epochs * (10_000 * patches * (12 + 2 * blocks) / 12 + 600) == pytest.approx(passes)
     assert planner.tuning(10**9, 100, 10, 12, False, 3)[:2] == (3, 1)
 

@@ -117,6 +117,14 @@ class Lab(ExitStack):
             return json.loads(Path(run, "result.json").read_text())["test"]["accuracy"]
 
 
+def fetch_weights():
+    """First, as the lab has no route out."""
+    import timm
+
+    timm.create_model(TASK.model, pretrained=True)
+    os.environ["HF_HUB_OFFLINE"] = "1"
+
+
 def one_round(lab, rate, peers_python, is_first):
     """Speeds and ratios. What is compared runs back to back, as a machine's speed may wander."""
     yield "`oxteam plan`'s forecast", (forecast := lab.forecast())
@@ -152,10 +160,7 @@ def main():
     speeds = {}
     with Lab(args.rate) as lab:
         if args.accuracy:
-            import timm  # the lab has no route out, so the weights are fetched first
-
-            timm.create_model(TASK.model, pretrained=True)
-            os.environ["HF_HUB_OFFLINE"] = "1"
+            fetch_weights()
             for every in ("auto", "1"):
                 print(f"--sync-every {every}: test accuracy {lab.accuracy('--sync-every', every):.4f}", flush=True)
             return

@@ -1,12 +1,11 @@
 """Two equal machines of `lab.py`, with exact and with compressed gradients. Needs root; run nothing else."""
 
 import argparse
-import os
 import sys
 from statistics import fmean, median
 
 import namespaces
-from lab import TASK, Lab
+from lab import TASK, Lab, fetch_weights
 
 AUTO = "--compress", "auto"
 
@@ -22,10 +21,7 @@ def one_round(lab):
 
 
 def accuracies(lab):
-    import timm  # the lab has no route out, so the weights are fetched first
-
-    timm.create_model(TASK.model, pretrained=True)
-    os.environ["HF_HUB_OFFLINE"] = "1"
+    fetch_weights()
     for seed in "012":
         for title, rate, flags in (("exact", "1gbit", ()), ("compressed", "100mbit", AUTO)):
             lab.limit(rate)

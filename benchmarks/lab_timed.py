@@ -10,7 +10,6 @@ import shutil
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from statistics import fmean
 
 import namespaces
 from contenders import weeds
@@ -43,11 +42,7 @@ def feature_speed(out):
 
 def tuning_speed(out, warm_up):
     lines = [json.loads(line) for line in logged(out)][warm_up - 1 :]
-    return (
-        fmean(sum(line["samples"].values()) for line in lines[1:])
-        * (len(lines) - 1)
-        / (lines[-1]["time"] - lines[0]["time"])
-    )
+    return sum(sum(line["samples"].values()) for line in lines[1:]) / (lines[-1]["time"] - lines[0]["time"])
 
 
 def alone(lab, at, team_run, name):

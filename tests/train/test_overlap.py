@@ -3,7 +3,6 @@
 import os
 
 import pytest
-import torch
 import torch.nn.functional as F
 from commands import wait_until
 from torch import nn
@@ -90,7 +89,7 @@ def test_steps_go_on_while_a_newcomer_catches_up(team_of, tmp_path, capsys):
     result = oxteam.fit(model, points(24), optimizer=adamw(model), **settings, **options)
     plain_loop(reference, points(24), adamw(reference), epochs=len(result.losses), **settings)
     assert held_at[1] > held_at[0] + 10
-    torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=0, atol=1e-9)
+    assert_same(model, reference)
 
 
 def test_the_team_waits_for_a_newcomer_only_at_the_end_or_if_it_cannot_keep_up():

@@ -1,8 +1,7 @@
 """For the check at the start: torch's random numbers made constant, so that a sample's do not depend on its place."""
 
-import pickle
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import compress
 from typing import Any
 
@@ -14,18 +13,18 @@ _DROPOUT_RATES = ("dropout_p", "dropout")
 _CONSTANTS = {"bernoulli": 1, "rand": 0.5, "randn": 0.5, "exponential": 1}
 
 
-def host_draws() -> bytes:
+def host_draws() -> Hashable:
     """Differs between two passes from one seed if Python or NumPy drew more numbers in one of them."""
-    return pickle.dumps((random.getstate(), np.random.get_state()))
+    _, key, *rest = np.random.get_state()
+    return random.getstate(), np.asarray(key).tobytes(), *rest
 
 
 def generator_states(device: torch.device) -> tuple[object, ...]:
     """Python's and NumPy's, and then torch's."""
-    _, key, *rest = np.random.get_state()
     states = [torch.get_rng_state()]
     if device.type in ("cuda", "mps"):
         states.append(getattr(torch, device.type).get_rng_state(device))
-    return (random.getstate(), np.asarray(key).tobytes(), *rest), *(state.numpy().tobytes() for state in states)
+    return host_draws(), *(state.numpy().tobytes() for state in states)
 
 
 def dropout_rate(operator: Any) -> tuple[int, str] | None:

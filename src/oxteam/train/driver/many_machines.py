@@ -176,7 +176,7 @@ class ManyMachines:
 
     def _suggest(self, expected: Forecast, candidates: list[Candidate], step: StepSpec) -> None:
         replicas, config = self._replicas, self._replicas.spec.sync_config
-        is_idle = any(each.fits and each.link and each.name in expected.left_out for each in candidates)
+        is_idle = any(each.can_work and each.name in expected.left_out for each in candidates)
         if is_idle and (size := cost_model.batch_for_everyone(candidates, step)):
             replicas.notify(f"With a batch size of {size}, every machine would take part.")
         if not expected.link_bound or config.every != 1 or config.compress:

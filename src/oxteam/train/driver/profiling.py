@@ -119,7 +119,7 @@ class Profiler:
             return unmeasured[0], unmeasured[0]
         # Under way, a probe holds up the team, and the links of its members are known.
         enough = 1 if replicas.under_way else _PROBES
-        apart = replicas.cut_off((each.machine, each.speed) for each in able) if replicas.reachability.blocked else ()
+        apart = replicas.cut_off((each.machine, each.speed) for each in able)
         for one in (each for each in able if len(self._probed.get(each.machine, ())) < enough):
             done = {one.machine, *self._probed.get(one.machine, ()), *apart}
             others = [each for each in able if each.machine not in done and replicas.reachability.connects(one, each)]

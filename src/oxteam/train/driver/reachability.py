@@ -38,7 +38,7 @@ class Reachability:
         for reporter, had_connected in reports:
             self._breaks[way := (reporter.machine, peer.machine)] += 1
             if not had_connected or self._breaks[way] % _BREAKS_TO_GIVE_UP == 0:
-                self.block(reporter, peer)
+                self._block(reporter, peer)
         return [reporter for reporter, _ in reports]
 
     def forget(self, lost: ReplicaHandle) -> None:
@@ -46,7 +46,7 @@ class Reachability:
         for reports in self._reports.values():
             reports[:] = [report for report in reports if report[0] is not lost]
 
-    def block(self, reporter: ReplicaHandle, peer: ReplicaHandle) -> None:
+    def _block(self, reporter: ReplicaHandle, peer: ReplicaHandle) -> None:
         if reporter.machine == peer.machine:
             return
         if self.connects(reporter, peer):

@@ -150,6 +150,8 @@ class ReplicaGroup:
 
     def cut_off(self, speeds: Iterable[tuple[str, float]]) -> set[str]:
         """Of the machines of workers with these speeds: those to leave out, so that the rest can sum."""
+        if not self.reachability.blocked:
+            return set()
         totals: dict[str, float] = {}
         for machine, speed in speeds:
             totals[machine] = totals.get(machine, 0.0) + speed
@@ -175,7 +177,7 @@ class ReplicaGroup:
         """Between steps: leave the workers that the leader has taken away, unless nobody else holds the state."""
         cluster = self.team.cluster
         taken = {worker.name for worker in cluster.workers()} - {worker.name for worker in cluster.granted()}
-        for member in [each for each in (*self.standbys.values(), *self.active.values()) if each.name in taken]:
+        for member in [each for each in self.everyone if each.name in taken]:
             if [*self.active] != [member.name]:
                 self.drop(member, "is needed by its owner", failures=0)
 

@@ -91,10 +91,9 @@ class Rounds:
 
     def _leave_out_the_unreachable(self) -> None:
         replicas = self._replicas
-        if replicas.reachability.blocked:
-            apart = replicas.cut_off((member.machine, member.speed) for member in replicas.active.values())
-            for member in [each for each in replicas.active.values() if each.machine in apart]:
-                replicas.deactivate(member, UNREACHABLE)
+        apart = replicas.cut_off((member.machine, member.speed) for member in replicas.active.values())
+        for member in [each for each in replicas.active.values() if each.machine in apart]:
+            replicas.deactivate(member, UNREACHABLE)
 
     def _new_round(self) -> Round:
         replicas, number, last = self._replicas, next(self._numbers), self._last_whole

@@ -35,6 +35,10 @@ class Candidate:
     on_cpu: bool = True  # then that work is taken from its computing
     fits: bool = True  # a micro-batch, in its memory
 
+    @property
+    def can_work(self) -> bool:
+        return self.fits and self.link > 0
+
 
 @dataclass(frozen=True)
 class StepSpec:
@@ -101,7 +105,7 @@ def _shares(workers: Sequence[Candidate], overheads: Sequence[float], spec: Step
 
 def choose(candidates: Sequence[Candidate], spec: StepSpec) -> Forecast:
     """The fastest team that was found among `candidates`, of which one at least must fit. Never slower than any one."""
-    ranked = sorted((c for c in candidates if c.fits and c.link), key=lambda candidate: candidate.seconds_per_sample)
+    ranked = sorted((c for c in candidates if c.can_work), key=lambda candidate: candidate.seconds_per_sample)
     everyone, most = range(len(ranked)), -(-spec.batch_size // spec.unit)
 
     @cache
@@ -137,7 +141,7 @@ def choose(candidates: Sequence[Candidate], spec: StepSpec) -> Forecast:
 
 def batch_for_everyone(candidates: Sequence[Candidate], spec: StepSpec) -> int | None:
     """The smallest larger batch that was found to use every worker that can work; None if there is none in reason."""
-    able = [candidate for candidate in candidates if candidate.fits and candidate.link]
+    able = [candidate for candidate in candidates if candidate.can_work]
     slices = max(spec.batch_size // spec.slice_size + 1, 0 if spec.by_sample else len(able))
     while (size := slices * spec.slice_size) <= _MOST_TIMES_THE_BATCH * max(spec.batch_size, spec.slice_size):
         if not choose(able, replace(spec, batch_size=size)).left_out:
@@ -152,7 +156,7 @@ def efficient_batch(candidates: Sequence[Candidate], spec: StepSpec, larger: Ite
     speeds = {size: each.samples_per_second for size, each in forecasts.items()}
     if len(forecasts[max(speeds, key=speeds.__getitem__)].shares) == 1:
         return spec.batch_size
-    summed = sum(1 / candidate.seconds_per_sample for candidate in candidates if candidate.fits and candidate.link)
+    summed = sum(1 / candidate.seconds_per_sample for candidate in candidates if candidate.can_work)
     enough = min(_EFFICIENT * summed, max(speeds.values()) / _TOLERANCE)
     return min(size for size, speed in speeds.items() if speed >= enough)
 

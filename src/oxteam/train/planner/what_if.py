@@ -22,7 +22,7 @@ def slow_link_remedies(options: Compressions, candidates: Sequence[Candidate], s
 def outline(options: Compressions, candidates: Sequence[Candidate], step: StepSpec) -> dict[str, Any]:
     """What `oxteam plan --json` prints."""
     best = cost_model.choose(candidates, step)
-    able = [candidate for candidate in candidates if candidate.fits and candidate.link]
+    able = [candidate for candidate in candidates if candidate.can_work]
     fastest = min(able, key=lambda candidate: candidate.seconds_per_sample)
     link = min(fastest.link, 1e9 / 8) if len({candidate.machine for candidate in able}) == 1 else fastest.link
     linked = [replace(candidate, link=min(candidate.link, link)) for candidate in able]

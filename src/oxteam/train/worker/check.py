@@ -6,7 +6,7 @@ BatchNorm and randomness are switched off meanwhile, as they are known to differ
 
 import inspect
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -45,7 +45,7 @@ class _Pass:
     gradient: list[torch.Tensor]
     seen: dict[str, Seen]
     counters: dict[str, int]
-    draws: bytes
+    draws: Hashable
 
     def divisor(self, site: Site | None) -> float:
         """For no site, the weight that the slice gets by default."""

@@ -47,7 +47,7 @@ class Tuning(NamedTuple):
     blocks: int
     patches: float
     epochs: float
-    passes_an_image: float = 3.0
+    passes_an_image: float
 
 
 def networks(

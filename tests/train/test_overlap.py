@@ -11,7 +11,7 @@ from toys import adamw, assert_same, mlp, plain_loop, points, seeded
 from workloads import arm, inject_fault
 
 import oxteam
-from oxteam.train.driver.catch_up import CatchUp
+from oxteam.train.driver.replicas.catch_up import CatchUp
 
 
 class Watched(TensorDataset):

@@ -21,9 +21,9 @@ from oxteam.train.core.precision import parse_precision
 from oxteam.train.core.slice_size import DEFAULT_SLICE_SIZE, AtMost
 from oxteam.train.core.spec import TRAINING, VALIDATION, TrainSpec
 from oxteam.train.core.sync_config import SyncConfig
-from oxteam.train.driver.in_process import in_process_team
 from oxteam.train.driver.loop import Driver
-from oxteam.train.driver.replica_group import ReplicaGroup
+from oxteam.train.driver.replicas.group import ReplicaGroup
+from oxteam.train.driver.replicas.in_process import in_process_team
 from oxteam.train.driver.scaling import suits_this_process, team_or_this_machine
 from oxteam.train.driver.schedulers import Schedule
 from oxteam.train.driver.state import UNKNOWN, TrainState

@@ -20,7 +20,7 @@ from oxteam.train.core.precision import FULL
 from oxteam.train.core.spec import TrainSpec
 from oxteam.train.driver.evaluation import QUEUED, joined_outputs, spread
 from oxteam.train.driver.many_machines import ManyMachines
-from oxteam.train.driver.replica_group import ReplicaGroup
+from oxteam.train.driver.replicas.group import ReplicaGroup
 from oxteam.train.driver.scaling import start_scaling
 from oxteam.train.planner.cost_model import Candidate
 from oxteam.train.planner.local_sizing import RunSize

@@ -12,7 +12,7 @@ from oxteam.train.core.slice_size import AtMost
 from oxteam.train.core.spec import TRAINING, TrainSpec
 from oxteam.train.core.sync_config import SyncConfig
 from oxteam.train.driver.many_machines import ManyMachines
-from oxteam.train.driver.replica_group import ReplicaGroup
+from oxteam.train.driver.replicas.group import ReplicaGroup
 from oxteam.train.planner import what_if
 from oxteam.train.planner.local_sizing import RunSize
 from oxteam.vision import optimization

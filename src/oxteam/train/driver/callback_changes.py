@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 from oxteam.ops.function_mode import FunctionMode
 from oxteam.train.core import digests, modes
 from oxteam.train.core.outline import outline
-from oxteam.train.driver.replica_group import ReplicaGroup
+from oxteam.train.driver.replicas.group import ReplicaGroup
 
 _JOB = "the model or the loss"
 

@@ -13,8 +13,8 @@ from oxteam.train import protocol as m
 from oxteam.train.core.batches import MicroBatch
 from oxteam.train.core.calling import BySample
 from oxteam.train.core.serialization import unpack
-from oxteam.train.driver.replica_group import ReplicaGroup
-from oxteam.train.driver.replica_handle import ReplicaHandle
+from oxteam.train.driver.replicas.group import ReplicaGroup
+from oxteam.train.driver.replicas.handle import ReplicaHandle
 
 QUEUED = 2  # micro-batches a worker: one is decoded while the other is computed
 _tickets = itertools.count()

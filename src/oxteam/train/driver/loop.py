@@ -15,7 +15,7 @@ from oxteam.train.core import cautions, frozen, optimizers, precision
 from oxteam.train.core.spec import TRAINING, VALIDATION
 from oxteam.train.driver.callback_changes import CallbackChanges
 from oxteam.train.driver.interrupts import deferred_interrupt
-from oxteam.train.driver.replica_group import ReplicaGroup
+from oxteam.train.driver.replicas.group import ReplicaGroup
 from oxteam.train.driver.scaling import size_of_run, start_scaling
 from oxteam.train.driver.start_check import JobCheck
 from oxteam.train.driver.state import UNKNOWN, TrainState

@@ -9,8 +9,8 @@ from time import monotonic
 from oxteam.errors import NoWorkerLeft, count
 from oxteam.train.core.batches import MicroBatch
 from oxteam.train.driver.profiling import Profiler
-from oxteam.train.driver.replica_group import ReplicaGroup
-from oxteam.train.driver.replica_handle import ReplicaHandle
+from oxteam.train.driver.replicas.group import ReplicaGroup
+from oxteam.train.driver.replicas.handle import ReplicaHandle
 from oxteam.train.planner import cost_model, local_sizing
 from oxteam.train.planner.compression import Compressions
 from oxteam.train.planner.cost_model import Candidate, Forecast, StepSpec

@@ -6,7 +6,7 @@ from oxteam.errors import count
 from oxteam.team.system import resources
 from oxteam.train import protocol as m
 from oxteam.train.core.batches import MicroBatch
-from oxteam.train.driver.replica_group import ReplicaGroup
+from oxteam.train.driver.replicas.group import ReplicaGroup
 from oxteam.train.planner import local_sizing
 from oxteam.train.planner.load_balance import idle_workers_advice
 

@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary
 
 from oxteam.train import protocol as m
 from oxteam.train.core.batches import MicroBatch
-from oxteam.train.driver.replica_group import Disconnected, ReplicaGroup
-from oxteam.train.driver.replica_handle import ReplicaHandle
+from oxteam.train.driver.replicas.group import Disconnected, ReplicaGroup
+from oxteam.train.driver.replicas.handle import ReplicaHandle
 from oxteam.train.planner.cost_model import Candidate
 
 _REMEASURE_SECONDS = 120  # a worker that sits out may have been slow only for a while

@@ -10,7 +10,7 @@ from oxteam.team.executors.pool import Lost
 from oxteam.train import protocol as m
 from oxteam.train.allreduce.tls import Round
 from oxteam.train.core.batches import MicroBatch
-from oxteam.train.driver.replica_group import Disconnected, ReplicaGroup
+from oxteam.train.driver.replicas.group import Disconnected, ReplicaGroup
 from oxteam.train.planner.cost_model import UNREACHABLE
 from oxteam.train.planner.load_balance import Balancer, Shares, share_out_in_turn
 

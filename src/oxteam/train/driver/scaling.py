@@ -9,10 +9,10 @@ from oxteam.team.team import Team
 from oxteam.train import protocol as m
 from oxteam.train.core.batches import Batches, MicroBatch
 from oxteam.train.core.spec import TRAINING, TrainSpec
-from oxteam.train.driver.in_process import in_process_team
 from oxteam.train.driver.many_machines import ManyMachines
 from oxteam.train.driver.one_machine import OneMachine
-from oxteam.train.driver.replica_group import ReplicaGroup
+from oxteam.train.driver.replicas.group import ReplicaGroup
+from oxteam.train.driver.replicas.in_process import in_process_team
 from oxteam.train.planner import local_sizing
 
 _TRIALS, _LONGEST_TRIAL_SECONDS = 3, 2.0  # the first may be slow, as it loads the kernels

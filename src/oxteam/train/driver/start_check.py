@@ -10,7 +10,7 @@ from oxteam.train import protocol as m
 from oxteam.train.core import cautions, data, gradient_hooks
 from oxteam.train.core.batches import Batches
 from oxteam.train.core.spec import TRAINING
-from oxteam.train.driver.replica_group import ReplicaGroup
+from oxteam.train.driver.replicas.group import ReplicaGroup
 
 _MOST_ROWS, _FEWEST_ROWS = 16, 3  # in the trial batch
 _ROWS_TO_CUT = 7

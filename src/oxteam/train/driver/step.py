@@ -17,7 +17,7 @@ from oxteam.train.core.serialization import pack, unpack
 from oxteam.train.driver.callback_changes import Changes
 from oxteam.train.driver.drift import DriftCheck
 from oxteam.train.driver.param_groups import Groups, Hyperparameters
-from oxteam.train.driver.replica_group import ReplicaGroup
+from oxteam.train.driver.replicas.group import ReplicaGroup
 from oxteam.train.driver.rounds import Reports, Rounds, Work
 
 T = TypeVar("T")

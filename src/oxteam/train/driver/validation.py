@@ -15,7 +15,7 @@ from oxteam.train.core.batches import MicroBatch, cut, generators_kept
 from oxteam.train.core.serialization import pack, unpack
 from oxteam.train.core.spec import VALIDATION
 from oxteam.train.driver import evaluation
-from oxteam.train.driver.replica_group import ReplicaGroup
+from oxteam.train.driver.replicas.group import ReplicaGroup
 from oxteam.train.driver.state import TrainState
 
 

@@ -26,12 +26,12 @@ from oxteam.train.core.cautions import Cautions
 from oxteam.train.core.findings import Findings
 from oxteam.train.core.serialization import pack
 from oxteam.train.core.spec import TrainSpec
-from oxteam.train.driver.catch_up import CatchUp
-from oxteam.train.driver.in_process import InProcessCluster, InProcessPool
-from oxteam.train.driver.payloads import Payloads
-from oxteam.train.driver.reachability import Reachability
-from oxteam.train.driver.replica_handle import ReplicaHandle
-from oxteam.train.driver.watchdog import Watchdog
+from oxteam.train.driver.replicas.catch_up import CatchUp
+from oxteam.train.driver.replicas.handle import ReplicaHandle
+from oxteam.train.driver.replicas.in_process import InProcessCluster, InProcessPool
+from oxteam.train.driver.replicas.payloads import Payloads
+from oxteam.train.driver.replicas.reachability import Reachability
+from oxteam.train.driver.replicas.watchdog import Watchdog
 
 T = TypeVar("T")
 Event = tuple[ReplicaHandle, Any]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from oxteam.train import protocol as m
-from oxteam.train.driver.replica_handle import ReplicaHandle
+from oxteam.train.driver.replicas.handle import ReplicaHandle
 
 _MOST_BACKLOG_BYTES = 1_000_000_000  # of updates, that the member may have to hold
 _LEAST_UPDATE_BYTES = 100_000

@@ -11,7 +11,7 @@ from time import monotonic
 from oxteam.timeouts import TIMEOUTS
 from oxteam.train import protocol as m
 from oxteam.train.allreduce.topology import Pairs
-from oxteam.train.driver.replica_handle import ReplicaHandle
+from oxteam.train.driver.replicas.handle import ReplicaHandle
 
 _BREAKS_TO_GIVE_UP = 3  # a connection that once worked is dialled again
 

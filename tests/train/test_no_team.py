@@ -42,6 +42,32 @@ def test_the_model_is_the_one_that_a_team_gives(team_of):
     assert results[0].history[-1] == pytest.approx(results[1].history[-1])
 
 
+@pytest.mark.parametrize(
+    ("width", "options", "sizes"),
+    [
+        (8, {"batch_size": 64}, {64}),
+        (8, {"batch_size": 600}, {200}),
+        (8, {"batch_size": 64, "slice_size": 32}, {32}),
+        (20_000, {"batch_size": 64}, {32}),
+    ],
+)
+def test_a_small_model_takes_large_slices_unless_they_need_much_memory(tmp_path, width, options, sizes):
+    def loss(output, target):
+        with (tmp_path / "sizes").open("a") as file:
+            print(len(target), file=file)
+        return F.cross_entropy(output, target)
+
+    def forget_the_trials(run):
+        if run.step == 1:
+            (tmp_path / "sizes").unlink()
+
+    torch.manual_seed(0)
+    data = torch.utils.data.TensorDataset(torch.randn(1200, 4), torch.randint(3, (1200,)))
+    model = nn.Sequential(nn.Linear(4, width), nn.ReLU(), nn.Linear(width, 3))
+    fit(model, data, loss=loss, max_steps=2, callbacks=[forget_the_trials], **options)
+    assert set(map(int, (tmp_path / "sizes").read_text().split())) == sizes
+
+
 def test_the_callers_generators_modes_and_hooks_are_left_alone():
     def seed():
         random.seed(5), np.random.seed(5), torch.manual_seed(5)

@@ -91,6 +91,7 @@ class Driver:
             return batches.by_sample
 
         self._scaling = start_scaling(replicas, TRAINING, batches.trial_micro_batch(), run_size, check)
+        self._stepper.allow_slices_of(self._scaling.largest_slice)
         self._result.precision = replicas.spec.precision
         if replicas.spec.precision != precision.FULL:
             self._progress.status(f"Computing in {replicas.spec.precision}, with the weights kept as they are.")

@@ -40,6 +40,7 @@ class ManyMachines:
         self, replicas: ReplicaGroup, dataset: str, sample: MicroBatch, run_size: local_sizing.RunSize
     ) -> None:
         self._replicas, self._slice_size = replicas, len(sample.rows)
+        self.largest_slice = run_size.slice_size
         self._selective = replicas.spec.optimizer is not None and replicas.team.only is None
         self._profiler = Profiler(replicas, dataset, sample, timed=self._selective)
         self.compressions = Compressions(replicas.spec)

@@ -25,6 +25,7 @@ class OneMachine:
         self._told: list[object] = []  # the members that have the settings
         every = replicas.spec.sync_config.every
         self.sync_every = 1 if every == "auto" else every
+        self.largest_slice = run_size.slice_size
 
     def gather(self, check: Callable[[], bool]) -> None:
         replicas = self._replicas
@@ -36,6 +37,8 @@ class OneMachine:
         local_sizing.check_fit(estimate.footprint, len(self._sample.rows), sharing, estimate.free_memory, place)
         self._activations = estimate.activations(len(self._sample.rows), sharing)
         self._send_settings()
+        if replicas.is_in_process:
+            self.largest_slice = local_sizing.largest_slice(estimate.footprint, self._run_size.slice_size)
         if self._wanted is not None:
             assert first.ready is not None
             gpus = (

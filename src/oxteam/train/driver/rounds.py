@@ -46,6 +46,9 @@ class Rounds:
         self._attempt: _Attempt | None = None
         self.bytes_sent: Counter[str] = Counter()
 
+    def allow_slices_of(self, samples: int) -> None:
+        self._balancer = Balancer(samples)
+
     def begin_early(self, work: Work) -> None:
         """Until it is finished, call `settle` before any other wait for the members, which would miss its reports."""
         self._send(work, {}, is_early=True)

@@ -54,6 +54,10 @@ class Stepper:
     def steps_to_replay(self) -> int:
         return sum(len(work.steps) for work, _ in self._steps_to_replay)
 
+    def allow_slices_of(self, samples: int) -> None:
+        """Where batches are cut by sample."""
+        self._rounds.allow_slices_of(samples)
+
     def begin_early(self, step: int, last_step: int) -> None:
         """Have the members compute `step` while the driver logs the one before it, and calls the callbacks."""
         self._early = self._work(range(step, step + 1), last_step, lambda _: None)

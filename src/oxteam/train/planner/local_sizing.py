@@ -13,6 +13,7 @@ _START_SECONDS_PER_PROCESS = 1.0
 SMALL_MODEL_BYTES = 8_000_000  # of weights; no larger model is tried in the driver's own process
 _SHORT_STEP_SECONDS = 0.01  # the messages of a step on two workers take half as long
 _SHORT_RUN_SECONDS = 5.0  # as long as a team takes to start
+_SMALL_PASS_BYTES, _SMALL_PASS_SAMPLES = 4_000_000, 256  # a smaller pass spends most of its time in Python
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,12 @@ def fastest_count(seconds_per_slice: Mapping[int, float], run_size: RunSize) -> 
 def needs_no_workers(seconds_per_slice: float, run_size: RunSize) -> bool:
     step = seconds_per_slice * run_size.slices_per_step
     return step <= _SHORT_STEP_SECONDS or step * run_size.steps <= _SHORT_RUN_SECONDS
+
+
+def largest_slice(footprint: Footprint, slice_size: int) -> int:
+    """For a small model's batches, where they may be cut anywhere. By size and not by time, so that a run repeats."""
+    fitting = footprint.per_sample and _SMALL_PASS_BYTES // footprint.per_sample
+    return max(slice_size, min(fitting, _SMALL_PASS_SAMPLES))
 
 
 def check_fit(footprint: Footprint, slice_size: int, workers: int, memory: int, device: str) -> None:

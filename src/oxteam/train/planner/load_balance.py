@@ -110,6 +110,8 @@ class Balancer:
     ) -> Shares:
         if not (batch := micro_batches[0]).by_sample:
             return share_out(micro_batches, throughputs, held)
+        if len(throughputs) == 1 and not held:
+            return {name: self._even_slices(batch, range(len(batch.rows))) for name in throughputs}
         shares = {name: list((held or {}).get(name, [])) for name in throughputs}
         taken = {each.index + at for share in shares.values() for each in share for at in range(len(each.rows))}
         waiting = [place for place in range(len(batch.rows)) if place not in taken]
@@ -120,8 +122,6 @@ class Balancer:
         return shares
 
     def _sizes(self, samples: int, throughputs: Mapping[str, Throughput], held: Shares) -> list[int]:
-        if len(throughputs) == 1:
-            return [samples]
         paces = _paces(throughputs)
         starts = [throughputs[name].overhead + paces[name] * sum(each.cost for each in held[name]) for name in held]
         best = apportion(samples, [*paces.values()], starts, [not share for share in held.values()])

@@ -95,6 +95,7 @@ FIXED = {
     "a squeeze": (lambda m, h: h[:, None].squeeze().flatten(1), {}),
     "one draw for all": (lambda m, h: h * torch.rand(12), {}),
     "samples in the second dimension": (lambda m, h: F.dropout(h.T).T, {}),
+    "Python's draws": (lambda m, h: h * (1 + 1e-12 * random.gauss()), {}),
     "NumPy's draws": (lambda m, h: h * torch.tensor(np.random.rand(len(h), 1)), {}),
     "dropout that is recomputed": (lambda m, h: checkpoint(dropout, m, h, use_reentrant=False), {}),
     "a collate_fn": (dropout, {"collate_fn": mixed_now_and_then}),

@@ -9,22 +9,32 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from oxteam.train.core.batches import seed_generators
+
 _DROPOUT_RATES = ("dropout_p", "dropout")
 _CONSTANTS = {"bernoulli": 1, "rand": 0.5, "randn": 0.5, "exponential": 1}
 
 
 def host_draws() -> Hashable:
     """Differs between two passes from one seed if Python or NumPy drew more numbers in one of them."""
-    _, key, *rest = np.random.get_state()
-    return random.getstate(), np.asarray(key).tobytes(), *rest
+    # Their next numbers, as their states are slow to read. Each also keeps a spare normal number.
+    return random.random(), random.gauss(), np.random.random_sample(), np.random.standard_normal()
 
 
-def generator_states(device: torch.device) -> tuple[object, ...]:
-    """Python's and NumPy's, and then torch's."""
+def watch_draws(seed: int, device: torch.device) -> Callable[[], tuple[bool, bool]]:
+    """Seeds the host's generators. Returns a function to call once: has Python or NumPy drawn since, and has torch?"""
+    seed_generators(seed)
+    untouched = host_draws()
+    seed_generators(seed)
+    states = _torch_states(device)
+    return lambda: (host_draws() != untouched, _torch_states(device) != states)
+
+
+def _torch_states(device: torch.device) -> list[bytes]:
     states = [torch.get_rng_state()]
     if device.type in ("cuda", "mps"):
         states.append(getattr(torch, device.type).get_rng_state(device))
-    return host_draws(), *(state.numpy().tobytes() for state in states)
+    return [state.numpy().tobytes() for state in states]
 
 
 def dropout_rate(operator: Any) -> tuple[int, str] | None:

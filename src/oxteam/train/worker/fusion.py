@@ -17,7 +17,7 @@ from oxteam.ops.function_mode import FunctionMode
 from oxteam.ops.ghost_norm import ghost_batch_norm
 from oxteam.train.core.batchnorm_sync import BufferTracker, RunningRows
 from oxteam.train.core.calling import Inputs
-from oxteam.train.core.constant_draws import generator_states
+from oxteam.train.core.constant_draws import watch_draws
 from oxteam.train.core.host_copy import fence
 from oxteam.train.core.precision import without_tf32
 from oxteam.train.worker.trials import without_zero_weights
@@ -47,10 +47,10 @@ def forward(model: nn.Module, inputs: Sequence[Inputs], running: RunningRows) ->
     args, kwargs = pytree.tree_map(lambda *parts: torch.cat(parts), *inputs)
     first = pytree.tree_leaves(inputs[0])[0]
     samples, device = len(first), first.device
-    draws = generator_states(device)
+    has_drawn = watch_draws(0, device)
     with _NormalizedApart(len(inputs), running):
         leaves, structure = pytree.tree_flatten(model(*args, **kwargs))
-    if generator_states(device) != draws:
+    if any(has_drawn()):
         raise CannotFuse("it draws random numbers")
     if not all(leaf is None or _has_rows(leaf, samples * len(inputs)) for leaf in leaves):
         raise CannotFuse("its output does not have a row for each sample")

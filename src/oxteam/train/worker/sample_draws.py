@@ -14,7 +14,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from oxteam.train.core.batches import MicroBatch
-from oxteam.train.core.constant_draws import dropout_rate, generator_states
+from oxteam.train.core.constant_draws import dropout_rate, watch_draws
 
 T = TypeVar("T")
 
@@ -39,13 +39,13 @@ def run(compute: Callable[[], T], micro_batch: MicroBatch, device: torch.device,
 
     Watching every operator takes time, so that is done only for a model that `draws`.
     """
-    before, mode = generator_states(device), _SampleDraws(micro_batch) if draws else None
+    has_drawn, mode = watch_draws(micro_batch.seed, device), _SampleDraws(micro_batch) if draws else None
     with mode or nullcontext():
         result = compute()
-    after = generator_states(device)
+    by_host, by_torch = has_drawn()
     if mode is None:
-        return result, 0 if after == before else None
-    return result, mode.digest if after[0] == before[0] else None
+        return result, None if by_host or by_torch else 0
+    return result, None if by_host else mode.digest
 
 
 def is_random(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:

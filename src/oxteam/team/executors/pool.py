@@ -76,7 +76,7 @@ class ExecutorPool:
         self.is_local = cluster.is_local
         self._blob_server = BlobServer()
         self.services: dict[str, Callable[..., Any]] = {
-            name: getattr(self._blob_server, name) for name in ("blob", "file", "module")
+            name: getattr(self._blob_server, name) for name in ("blob", "blobs", "file", "files", "module")
         } | {"install_line": remote_import.install_line}
         self._cluster, self._entry, self._imports, self._notify = cluster, entry, imports, notify
         own = remote_import.own_names()

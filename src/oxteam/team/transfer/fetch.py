@@ -6,7 +6,7 @@ with a hash, and the content follows only if the executor's cache does not hold 
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
@@ -18,6 +18,8 @@ Manifest = Sequence[Any]  # pieces in order: each is content, or the hash of con
 Stamp = tuple[int, int]  # a file's size and modification time
 
 _WORTH_HASHING = 32_768
+_FILES_A_REQUEST = 32
+_BYTES_A_REPLY = 2**20  # of files that are not needed yet, as the driver's orders queue behind them
 
 
 class SharedFiles:
@@ -38,6 +40,11 @@ class SharedFiles:
         """The file's content, or None if the file itself can be opened here."""
         return self.fetcher.file(self.paths[number]) if self.fetcher else None
 
+    def fetch_ahead(self, numbers: Iterable[int]) -> None:
+        """Does not block."""
+        if self.fetcher:
+            self.fetcher.fetch_ahead(self.paths[number] for number in numbers)
+
     @classmethod
     def offers(cls, path: str) -> bool:
         return any(path in files._offered for files in cls._live)
@@ -55,6 +62,17 @@ class BlobServer:
 
     def blob(self, digest: str) -> bytes:
         return bytes(self._content[digest]())
+
+    def blobs(self, digests: Iterable[str]) -> dict[str, bytes]:
+        """The first of them, as many as make one reply."""
+        found: dict[str, bytes] = {}
+        for digest in digests:
+            if sum(map(len, found.values())) < _BYTES_A_REPLY:
+                found[digest] = self.blob(digest)
+        return found
+
+    def files(self, stamps: dict[str, Stamp | None]) -> dict[str, str | None]:
+        return {path: self.file(path, stamp) for path, stamp in stamps.items()}
 
     def file(self, path: str, their_stamp: Stamp | None) -> str | None:
         """The file's hash, or None if the executor sees the very same file at that path."""
@@ -83,11 +101,23 @@ class BlobFetcher:
         self._ask = ask
         self._cache = BlobCache()
         self._digests: dict[str, str | None] = {}  # by path, so that the driver is asked once and not in every epoch
+        self._ahead: dict[str, Future[None]] = {}
+        self._thread = ThreadPoolExecutor(1, "oxteam-fetch")
+        self._cache_has_room = True
 
     def unwrap(self, manifest: Manifest) -> bytes:
         return b"".join(self._blob(piece) if isinstance(piece, str) else piece for piece in manifest)
 
+    def fetch_ahead(self, paths: Iterable[str]) -> None:
+        """Bring files into the cache, many to a request: a request costs more than a small photograph does."""
+        new = [path for path in paths if path not in self._digests and path not in self._ahead]
+        for start in range(0, len(new), _FILES_A_REQUEST):
+            some = new[start : start + _FILES_A_REQUEST]
+            self._ahead |= dict.fromkeys(some, self._thread.submit(self._fetch_together, some))
+
     def file(self, path: str) -> bytes | None:
+        if coming := self._ahead.pop(path, None):
+            wait([coming])  # an error may be another file's; this one's own is raised below
         if path not in self._digests:
             self._digests[path] = self._ask("file", path, stamp_of(path)).result()
         return None if (digest := self._digests[path]) is None else self._blob(digest)
@@ -95,6 +125,16 @@ class BlobFetcher:
     def module(self, name: str) -> remote_import.ModuleSource | None:
         found = self._ask("module", name).result()
         return found and remote_import.ModuleSource(found[0], found[1], self._blob(found[2]))
+
+    def _fetch_together(self, paths: Sequence[str]) -> None:
+        digests = self._ask("files", {path: stamp_of(path) for path in paths}).result()
+        self._digests |= digests
+        missing = [digest for digest in digests.values() if digest and not self._cache.touch(digest)]
+        while missing and self._cache_has_room:
+            for digest, content in (found := self._ask("blobs", missing).result()).items():
+                self._cache.put(digest, content)
+                self._cache_has_room = self._cache.touch(digest)
+            missing = [digest for digest in missing if digest not in found]
 
     def _blob(self, digest: str) -> bytes:
         if (content := self._cache.get(digest)) is None:

@@ -50,6 +50,7 @@ class ImageCache:
     def prefetch(self, numbers: Iterable[int]) -> None:
         """Start to decode these, and drop earlier prefetches that were never read."""
         wanted = [number for number in dict.fromkeys(numbers) if not self._holds(number)][: self._most_ahead]
+        self._files.fetch_ahead(wanted)
         with self._lock:
             for number in wanted:
                 started = self._ahead.pop(number, None)

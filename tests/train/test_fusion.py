@@ -46,13 +46,14 @@ def finish(replica, results):
     return Commit(scale, replica.gradients.used.copy(), buffers, None)
 
 
-def train(model, dataset, loss, device, samples_a_pass):
+def train(model, dataset, loss, device, samples_a_pass, last_two=False, samples=36):
     """Three steps of four micro-batches of 8 and one of 4. Returns the replica, the losses, and the passes' sizes."""
     replica, losses, sizes = replica_of(model, dataset, loss, device, samples_a_pass), [], []
+    replica.fuses_last_two = last_two
     replica.spec.model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
     for step in range(3):
         sizes.clear()
-        results = replica.compute(cut(range(36), 8, step), 36)()
+        results = replica.compute(cut(range(samples), 8, step), samples)()
         replica.commit(finish(replica, results), exchanged=False)
         losses += [result.loss_sum for result in results]
     return replica, losses, sizes
@@ -145,6 +146,27 @@ def test_fused_micro_batches_give_the_same_model(device, case):
     fused, apart = (train(model, points(36), loss, device, samples) for samples in (24, 0))
     assert (fused[2], apart[2]) == ([24, 8, 4], [8, 8, 8, 8, 4])
     assert_alike(fused, apart)
+
+
+@pytest.mark.parametrize("case", FUSED)
+def test_on_a_slow_link_the_last_two_are_fused(device, case):
+    model, loss = FUSED[case]
+    fused, apart = (train(model, points(36), loss, device, 0, last_two, samples=32) for last_two in (True, False))
+    assert (fused[2], apart[2]) == ([8, 8, 16], [8, 8, 8, 8])
+    assert_alike(fused, apart)
+
+
+@pytest.mark.slow
+def test_the_cpu_kernels_give_the_same_gradient_fused(device):
+    model = seeded(lambda: timm.create_model("resnet10t", num_classes=3, zero_init_last=False)).float()
+    images, gradients = torch.randn(16, 3, 64, 64, generator=torch.Generator().manual_seed(0)), []
+    for last_two in (True, False):
+        replica = replica_of(model, TensorDataset(images, torch.arange(16) % 3), F.cross_entropy, device, 0)
+        replica.fuses_last_two = last_two
+        replica.compute(cut(range(16), 8, 0), 16)()
+        assert replica.why_not_fused is None
+        gradients.append(torch.cat([each.flatten() for each in replica.gradients.take_own()]))
+    assert (gradients[0] - gradients[1]).norm() < 0.01 * gradients[1].norm()
 
 
 @pytest.mark.slow

@@ -141,6 +141,7 @@ class Compute:
     wants_digest: bool = False
     is_retry: bool = False  # otherwise any gradients that are held are dropped
     is_early: bool = False  # callbacks have yet to run, and may call the step off: an error is only a failed round
+    is_link_slow: bool = False  # one micro-batch's backward pass is too short to hide the exchange
 
 
 @dataclass(frozen=True)

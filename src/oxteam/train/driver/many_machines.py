@@ -21,6 +21,7 @@ _REVIEW_COST_RATIO = 50  # its thread shares the GIL with the step's, so a revie
 _WORTH_A_CHANGE = 1.05  # catching up costs time, and measurements wander
 _REVIEWS_TO_AGREE = 3
 _WORTH_SUGGESTING = 1.1
+_WORTH_HIDING = 0.05  # of a step, spent waiting for the exchange
 
 
 @dataclass(frozen=True)
@@ -156,6 +157,7 @@ class ManyMachines:
         if replicas.under_way and choice.compression != replicas.compression:
             replicas.notify(f"Gradients are now sent with {choice.compression or 'no'} compression.")
         self._step_spec, replicas.compression = choice.step_spec, choice.compression
+        replicas.is_link_slow = best.waiting_share > _WORTH_HIDING
         self._next_review = monotonic() + max(_REVIEW_SECONDS, _REVIEW_COST_RATIO * choice.took_seconds)
         for newcomer in sorted(choice.newcomers, key=lambda each: each.name):
             if reason := best.left_out.get(newcomer.name):

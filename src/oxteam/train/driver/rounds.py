@@ -86,7 +86,7 @@ class Rounds:
         divide = share_out_in_turn if work.local_steps else self._balancer.share_out
         shares = divide(list(itertools.chain(*work.steps)), throughputs, held)
         now, later = self._new_round(), [self._balancer.share_out(step, throughputs) for step in work.later_steps]
-        rest = work.local_steps, work.wants_digest, bool(held), is_early
+        rest = work.local_steps, work.wants_digest, bool(held), is_early, self._replicas.is_link_slow
         for name, member in members.items():
             likely_next = [micro_batch for step in later for micro_batch in step[name]]
             member.send(m.Compute(now, shares[name], first[0].batch_size, likely_next, *rest))

@@ -63,6 +63,7 @@ class Forecast:
     bottleneck: str
     link_bound: bool = False
     left_out: dict[str, str] = field(default_factory=dict)  # and why
+    waiting_share: float = 0.0  # of a step, that goes on waiting for other machines' gradients
 
 
 def predict(workers: Sequence[Candidate], spec: StepSpec) -> Forecast:
@@ -85,12 +86,12 @@ def predict(workers: Sequence[Candidate], spec: StepSpec) -> Forecast:
         ends.append((overhead + share * worker.seconds_per_sample + wait, wait, worker.name))
     end, wait, last = max(ends)
     seconds = end + size * _STEP_SECONDS
-    link_bound = machines > 1 and wait > 0.15 * seconds
+    waiting_share = wait / seconds if machines > 1 else 0.0
+    link_bound = waiting_share > 0.15
     link = f"the link of {worst_linked.machine} ({megabits(worst_linked.link)})"
     by_name = {worker.name: round(share) for worker, share in zip(workers, shares, strict=True)}
-    return Forecast(
-        seconds, spec.batch_size / seconds, by_name, link if link_bound else f"computing on {last}", link_bound
-    )
+    bottleneck = link if link_bound else f"computing on {last}"
+    return Forecast(seconds, spec.batch_size / seconds, by_name, bottleneck, link_bound, waiting_share=waiting_share)
 
 
 def _shares(workers: Sequence[Candidate], overheads: Sequence[float], spec: StepSpec) -> list[float]:

@@ -59,6 +59,8 @@ class LearningReplica(Replica):
         self.gradients = Gradients(self.parameters, device, staged)
         self.buffers = BufferTracker(spec, device)
         self._samples_a_pass = 0
+        # A CPU gains nothing from one longer pass, but gradients can then travel during twice as much computing.
+        self.fuses_last_two = False
         self._fusion_checked = False
         self.why_not_fused: str | None = "it has a step function" if spec.loss is None else None
         self._forward_done = fence(device)
@@ -189,7 +191,10 @@ class LearningReplica(Replica):
         alike = len(list(next(groupby(waiting, lambda each: len(each.rows)))[1]))
         # The check needs the gradients for itself.
         may_fuse &= self.why_not_fused is None and (self._fusion_checked or not self.gradients.used.any())
-        if may_fuse and (count := min(alike, self._samples_a_pass // size)) > 1:
+        count = min(alike, self._samples_a_pass // size)
+        if self.fuses_last_two and not waiting[0].by_sample and (len(waiting) == 2 or not self._fusion_checked):
+            count = max(count, min(alike, 2))
+        if may_fuse and count > 1:
             try:
                 outcomes, running = self._fused_forward([waiting[at] for at in range(count)])
                 return [waiting.popleft() for _ in range(count)], outcomes, running
@@ -207,7 +212,7 @@ class LearningReplica(Replica):
             fusion.check(model, inputs, self.buffers, self.gradients.take_own)
             self._fusion_checked = True
         running, outcomes = self.buffers.running_rows(len(inputs)), []
-        with precision.autocast(self.device, self.spec.precision):
+        with self._computing():
             outputs = fusion.forward(model, inputs, running)
             for micro_batch, output, target in zip(micro_batches, outputs, targets, strict=True):
                 outcomes.append(self.seeded(micro_batch, partial(loss.score, self.spec, output, target, micro_batch)))

@@ -182,10 +182,10 @@ class Trainer:
 
     def _expect_activations(self, expected: m.ExpectActivations) -> None:
         self._activations = expected
-        if self._replica.device.type != "cuda":
-            if expected.size > malloc.LARGE_ACTIVATIONS:
-                malloc.hand_back_large_blocks()
-        elif isinstance(self._replica, LearningReplica) and expected.size:
+        on_gpu = self._replica.device.type == "cuda"
+        if not on_gpu and expected.size > malloc.LARGE_ACTIVATIONS:
+            malloc.hand_back_large_blocks()
+        if on_gpu and isinstance(self._replica, LearningReplica) and expected.size:
             # Half the room, as the size is an estimate.
             self._replica.fuse_up_to(expected.samples * (expected.room // 2 // expected.size))
 
@@ -274,12 +274,13 @@ class Trainer:
             self._done |= self._local_steps.take(order.local_steps, waiting)
             waiting = []
         send = partial(gradients.send_when_whole, self._contribute)
-        why_not_fused = self._learner.why_not_fused
+        why_not_fused, expected = self._learner.why_not_fused, self._activations
+        self._learner.fuses_last_two = order.is_link_slow and not alone and 0 < 4 * expected.size <= expected.room
         results = self._learner.compute(waiting, order.batch_size, (lambda: None) if alone else send)
         if not alone:
             gradients.send_the_rest()
         self._done |= {result.index: result for result in results()}
-        if self._learner.why_not_fused != why_not_fused:
+        if self._learner.why_not_fused != why_not_fused and self._learner.device.type == "cuda":
             reason = self._learner.why_not_fused
             self._send(
                 Notice(

@@ -75,14 +75,10 @@ class Replica:
         return upload(self._load(dataset, micro_batch), self.device)
 
     def forward(self, micro_batch: MicroBatch, batch: Any) -> loss.ForwardResult:
-        evaluate = partial(self.seeded, micro_batch, partial(loss.evaluate, self.spec, batch, micro_batch))
-        if self._uses_kernels and self.spec.precision == precision.FULL:
-            with CpuKernels() as kernels:
-                outcome = evaluate()
-            kernels.restore_order(outcome.output)
-            return outcome
-        with precision.autocast(self.device, self.spec.precision):
-            return evaluate()
+        with self._computing() as restore_order:
+            outcome = self.seeded(micro_batch, partial(loss.evaluate, self.spec, batch, micro_batch))
+        restore_order(outcome.output)
+        return outcome
 
     def seeded(self, micro_batch: MicroBatch, compute: Callable[[], loss.ForwardResult]) -> loss.ForwardResult:
         if not micro_batch.by_sample:
@@ -95,6 +91,16 @@ class Replica:
         """Afresh after loading, so that dropout does not depend on where the batch was loaded."""
         seed_generators(model_seed := derive_seed(micro_batch.seed, "model"))
         devices.seed(self.device, model_seed)
+
+    @contextmanager
+    def _computing(self) -> Iterator[Callable[[Any], None]]:
+        """In the run's precision. Yields what puts outputs into the order in memory that torch would have given."""
+        if self._uses_kernels and self.spec.precision == precision.FULL:
+            with CpuKernels() as kernels:
+                yield kernels.restore_order
+        else:
+            with precision.autocast(self.device, self.spec.precision):
+                yield lambda outputs: None
 
     @contextmanager
     def _evaluating(self) -> Iterator[list[str]]:

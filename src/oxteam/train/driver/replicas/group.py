@@ -58,6 +58,7 @@ class ReplicaGroup:
         self.on_standby: Callable[[ReplicaHandle, Any], None] = lambda standby, message: None
         self.under_way = False  # until then, every trainer has the state that it was set up with
         self.compression = spec.sync_config.first_compression
+        self.is_link_slow = False  # by the forecast, the members wait for the exchange
         self.reachability = Reachability(notify)
         imports = [*TRAINER_IMPORTS, *(name for name in ("torchvision", "timm") if name in sys.modules)]
         self.held = ExitStack()

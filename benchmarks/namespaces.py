@@ -41,6 +41,17 @@ class Machine:
     def limit(self, rate):
         limit("eth0", rate, self.prefix)
 
+    def drop_inbound(self, but=None):
+        """As a desktop's firewall does. `but` is a TCP port. Needs nftables."""
+        allowed = f"tcp dport {but} accept;" if but else ""
+        rules = f"type filter hook input priority 0; policy drop; iif lo accept; ct state established accept; {allowed}"
+        self.run("nft", f"table inet firewall {{ chain inbound {{ {rules} }}; }}")
+
+    def readdress(self, address):
+        """As DHCP may. `self.address` stays the first."""
+        self.run("ip", "address", "flush", "dev", "eth0")
+        self.run("ip", "address", "add", f"{address}/24", "dev", "eth0")
+
 
 class Switch(ExitStack):
     """Everything is removed on leaving. The addresses are from the range that is set aside for benchmarks."""

@@ -5,16 +5,21 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import platformdirs
 from safetensors import SafetensorError, safe_open
 
 from oxteam.errors import UserError
+from oxteam.timeouts import TIMEOUTS
+
+T = TypeVar("T")
 
 
 def cache_folder() -> Path:
@@ -77,9 +82,23 @@ def replacing(path: Path, private: bool = False) -> Iterator[Path]:
             draft.chmod(usual_mode)  # safetensors ignores the umask
             with draft.open("rb+") as file:
                 os.fsync(file.fileno())
-            draft.replace(path)
+            replace(draft, path)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
+
+
+def replace(draft: Path, path: Path) -> None:
+    _once_free(lambda: draft.replace(path))
+
+
+def _once_free(use: Callable[[], T]) -> T:
+    """Windows refuses to replace a file that a reader or a virus scanner has open, or to open one being replaced."""
+    deadline = time.monotonic() + TIMEOUTS.file_in_use
+    while sys.platform == "win32" and time.monotonic() < deadline:
+        with suppress(PermissionError):
+            return use()
+        time.sleep(0.05)
+    return use()
 
 
 def write_text(path: Path, text: str, private: bool = False) -> None:
@@ -93,7 +112,7 @@ def write_json(path: Path, content: Mapping[str, Any], private: bool = False) ->
 
 def read_json(path: Path, newest_version: int) -> dict[str, Any]:
     try:
-        content: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
+        content: dict[str, Any] = json.loads(_once_free(lambda: path.read_text(encoding="utf-8")))
         check_version(path, content["version"], newest_version)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise damaged(path, error) from error

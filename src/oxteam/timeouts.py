@@ -18,6 +18,9 @@ class Timeouts:
 
     # Connections within a team.
     connect: float = 8  # to open a TLS connection to a busy machine; a probe or a worker's registration gets twice this
+    dial: float = 1.25  # for the first packets of a connection, one of which may be lost; a firewall is then assumed
+    search: float = 2  # for a leader to answer a search on the subnet
+    address_check: float = 1  # between a leader's looks at its own address
     long_poll: float = 2  # the leader answers this soon even without news, so after long_poll + connect it is lost
     bulk_call: float = 300  # replaces long_poll + connect for a call that carries files
     retry: float = 1  # between attempts to reach a lost leader
@@ -39,12 +42,14 @@ class Timeouts:
     rendezvous: float = 60  # for all workers to join a Gloo or NCCL group; over executor_silence, for the same reason
     stuck_step: float = 60  # the least time before a driver asks which workers of a late step are idle
     stuck_answer: float = 5  # after the last such answer, a worker that has given none counts as hung
+    team_return: float = 120  # that a run which has lost every worker waits for one, as after its machine has slept
     late_start: float = 60  # that a run waits for its other workers, once one is ready; they can still join later
     unreachable_retry: float = 60  # between tries, in the background, of two machines that could not connect
 
     # Processes on one machine.
     job_stop: float = 5  # between asking a job to end and killing it
     daemon_stop: float = 10  # the same for a machine's daemon; over job_stop, as it first ends its jobs
+    file_in_use: float = 10  # on Windows, for another program to close a file that is to be replaced
     owner_check: float = 2  # between measurements of how much of the machine its owner uses
 
     # Browsers and federations.

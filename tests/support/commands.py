@@ -53,9 +53,9 @@ def run(command, **options):
     return subprocess.CompletedProcess(command, process.returncode, out, err)
 
 
-def oxteam(*words, in_process=False, **options):
+def oxteam(*words, in_process=False, prefix=(), **options):
     """`in_process` saves the seconds that a command takes to import torch. Its one option is `invoke`'s `team`."""
-    return _run_in_process(words, **options) if in_process else run([*OXTEAM, *words], **options)
+    return _run_in_process(words, **options) if in_process else run([*prefix, *OXTEAM, *words], **options)
 
 
 def _run_in_process(words, team=None):

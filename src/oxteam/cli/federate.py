@@ -1,8 +1,8 @@
 """federate run, predict, serve and join."""
 
 import functools
+import io
 import json
-import os
 import signal
 import sys
 import threading
@@ -20,6 +20,7 @@ from oxteam.cli.options import AsJson, Encoding, print_table, stop_on_sigterm
 from oxteam.errors import UserError
 from oxteam.federate.job import party_name
 from oxteam.report.progress import say
+from oxteam.team.system.processes import take_standard_input
 
 app = typer.Typer(no_args_is_help=True, help="Train one model on data that its owners cannot share.")
 
@@ -182,8 +183,9 @@ def join(
     """Take part with one table, in training or in scoring. The same command resumes."""
     stop_on_sigterm()
     if attached:  # to `run` or `predict`, which sends the invite and holds the pipe open while it lives
-        invite, yes, timeout = sys.stdin.readline(), True, 0
-        threading.Thread(target=_end_with_input, daemon=True).start()
+        pipe = take_standard_input()
+        invite, yes, timeout = pipe.readline().decode(), True, 0
+        threading.Thread(target=_end_with_input, args=(pipe,), daemon=True).start()
     choices: dict[str, Any] = {"columns": columns, "model": model, "personal": personal, "label_epsilon": label_epsilon}
     party = federate.Party(file, labels=not no_labels, encoding=encoding, **choices)
     if dry_run:
@@ -197,8 +199,8 @@ def join(
     _show(result, as_json)
 
 
-def _end_with_input() -> None:
-    os.read(0, 1)
+def _end_with_input(pipe: io.FileIO) -> None:
+    pipe.read()
     signal.raise_signal(signal.SIGINT)
 
 

@@ -35,11 +35,13 @@ def doctor(team: TeamName = None, as_json: AsJson = False) -> None:
         return
     rows = [_row(machine) for machine in found["machines"]]
     print_table(("machine", "Python", "torch", "cores", "free memory", "free disk", "devices"), rows)
-    if speeds := {(link["from"], link["to"]): f"{link['megabits']:,.0f}" for link in found["links"]}:
+    if speeds := {(link["from"], link["to"]): _speed(link) for link in found["links"]}:
         names = sorted({name for pair in speeds for name in pair})
         print()
         rows = [[a, *(speeds.get((a, b), "") for b in names)] for a in names]
         print_table(["Mbit/s, from row to column", *names], rows)
+    if found["firewall"]:
+        print(f"\nThis machine leads. If others cannot join it, open its port: {found['firewall']}")
     print(f"\n{count(len(found['findings']), 'problem') if found['findings'] else 'No problem'} found.")
     for finding in found["findings"]:
         print(f"\n{finding['machine']}: {finding['problem']}\n  {finding['cure']}")
@@ -82,6 +84,10 @@ def hire(
     stop_on_sigterm()
     with suppress(KeyboardInterrupt):
         batch_systems.run_batch_jobs(request, invite.token(), workers, lambda job: print(job, flush=True))
+
+
+def _speed(link: dict[str, Any]) -> str:
+    return f"{link['megabits']:,.0f}" + ", relayed" * (link["route"] == "relay")
 
 
 def _row(machine: dict[str, Any]) -> list[object]:

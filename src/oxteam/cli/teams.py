@@ -1,6 +1,7 @@
 """lead, join, invite, revoke, status and plan."""
 
 import json
+import platform
 import sys
 import threading
 from contextlib import ExitStack, suppress
@@ -29,7 +30,7 @@ Threads = Annotated[int | None, Option(min=1, metavar="N", help="Be one worker w
 @app.command()
 def lead(
     host: Annotated[str | None, choice("ADDR", "The address that others dial.", "found")] = None,
-    port: Annotated[int | None, choice("N", "The first of 32 ports.", 7340)] = None,
+    port: Annotated[int | None, choice("N", "The port that members dial.", 7340)] = None,
     invite_file: Annotated[Path | None, Option(metavar="FILE", help="Write the invite here too.")] = None,
     name: Name = None,
     threads: Threads = None,
@@ -41,6 +42,7 @@ def lead(
     key: Annotated[Path | None, Option(metavar="FILE", help="That certificate's key, if it is apart.")] = None,
 ) -> None:
     """Start a team, and print the line that other machines join it with."""
+    from oxteam.team.net import addresses
     from oxteam.team.team import Team
 
     stop_on_sigterm()
@@ -54,16 +56,27 @@ def lead(
                 say(f"To lend a browser's GPU to kernels, open: {team.browser_link}")
             return team.page
 
-        token, where = team.invite(), team.status()
-        if invite_file:
-            storage.write_text(invite_file, token + "\n", private=True)
-        say(f"Leading the team {where['team']} at {where['leader']}. {_TRUST}")
+        def invite_others() -> None:
+            token = team.invite()
+            if invite_file:
+                storage.write_text(invite_file, token + "\n", private=True)
+            say(f"On each other machine, within {INVITE_HOURS:.0f} hours, run:")
+            print(f"oxteam join {token}", flush=True)
+            _show_setup_line(token)
+
+        where = team.status()
+        say(f"Leading the team {where['team']} at {(address := where['leader'])}. {_TRUST}")
+        line = addresses.firewall_line(platform.system(), int(address.rpartition(":")[2]))
+        say(f"Only this machine needs an open port. If others cannot reach it: {line}")
         page = show_links()
-        say(f"On each other machine, within {INVITE_HOURS:.0f} hours, run:")
-        print(f"oxteam join {token}", flush=True)
+        invite_others()
         present = set(team.workers)
         while not threading.Event().wait(0.5):
-            if page != team.page:
+            if address != (address := team.status()["leader"]):
+                say(f"This machine's address has changed. Now leading at {address}. Members on its subnet follow.")
+                page = show_links()
+                invite_others()
+            elif page != team.page:
                 say("The links have changed, after a revocation.")
                 page = show_links()
             before, present = present, set(team.workers)
@@ -112,7 +125,15 @@ def invite(hours: Annotated[float, Option(metavar="H", help="How long it lasts."
 
     token = TeamAuthority().invite(hours).token()
     say(f"{_TRUST}\nFor {hours:g} hours, any machine can run `oxteam join` with:")
-    print(token)
+    print(token, flush=True)
+    _show_setup_line(token)
+
+
+def _show_setup_line(token: str) -> None:
+    from oxteam.team.auth.authority import TeamAuthority
+
+    say("Or, on one that has only uv (https://docs.astral.sh/uv), paste this into sh or PowerShell:")
+    say(TeamAuthority().setup_line(token))
 
 
 @app.command()

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
@@ -189,7 +190,8 @@ def _supervise(process: "subprocess.Popen[str]", invite: str) -> None:
     """Send the invite by pipe, as other users can see a command line. The party ends when that pipe closes."""
     assert process.stdin
     assert process.stderr
-    print(invite, file=process.stdin, flush=True)
+    with suppress(OSError):  # it has ended already, and its reason is read below
+        print(invite, file=process.stdin, flush=True)
     stderr = ""
     for line in process.stderr:
         stderr += line
@@ -211,4 +213,5 @@ def _stop_parties(processes: dict[str, "subprocess.Popen[str]"], threads: list[t
         if thread.ident:
             thread.join(10)
     for process in processes.values():
-        process.__exit__(None, None, None)
+        with suppress(OSError):
+            process.__exit__(None, None, None)

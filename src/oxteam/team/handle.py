@@ -3,6 +3,8 @@
 from contextlib import ExitStack
 from dataclasses import dataclass
 
+from distributed.comm import get_address_host
+
 from oxteam.team.auth.credentials import Membership
 from oxteam.team.cluster.client import Cluster
 from oxteam.team.cluster.scheduler import WorkerInfo
@@ -25,6 +27,10 @@ class TeamHandle:
     def local(self) -> LocalCluster | None:
         """The cluster, if it is this machine alone and so can be resized."""
         return self.cluster if isinstance(self.cluster, LocalCluster) else None
+
+    def leads(self, worker: WorkerInfo) -> bool:
+        """Whether it is on the leader's machine."""
+        return self.membership is not None and get_address_host(worker.address) == self.membership.host
 
     def granted(self) -> list[WorkerInfo]:
         """The workers that may be used now."""

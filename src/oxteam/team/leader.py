@@ -1,10 +1,11 @@
-"""Leading a team: starting the scheduler, the enrolment server, the queue and the pages; and revoking members."""
+"""Leading a team: starting its services, keeping them at this machine's address, and revoking members."""
 
 import errno
 import pkgutil
 import socket
 import ssl
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -21,13 +22,18 @@ from oxteam.team.auth.authority import TeamAuthority, check_name
 from oxteam.team.auth.credentials import Membership
 from oxteam.team.auth.enrol_server import EnrolServer
 from oxteam.team.cluster.scheduler import TeamScheduler
+from oxteam.team.install.installer import Installer
+from oxteam.team.install.line import FOR_INSTALLER
 from oxteam.team.jobs.dispatcher import Dispatcher
-from oxteam.team.net import addresses
-from oxteam.team.net.dask_tls import LOOPBACK, TeamSecurity, quieten_dask
+from oxteam.team.net import addresses, discovery, leader_port
+from oxteam.team.net.dask_tls import LOOPBACK, quieten_dask
 from oxteam.team.net.event_loop import BackgroundLoop
+from oxteam.team.net.relay import Relay
+from oxteam.team.net.routing import FOR_RELAY, FOR_SCHEDULER, RoutedSecurity
 from oxteam.team.page import plugin
 from oxteam.team.page.server import serve
 from oxteam.team.page.state import PageState
+from oxteam.timeouts import TIMEOUTS
 
 
 @dataclass(frozen=True)
@@ -40,68 +46,121 @@ class WebOptions:
     key: Path | None
 
 
-def lead(
-    host: str | None, port: int | None, name: str | None, web: WebOptions, cleanup: ExitStack
-) -> tuple[Membership, dict[str, str]]:
-    """Lead this machine's team until `cleanup` closes. What is not given is as it was last time.
+class Leader:
+    """Leads this machine's team until `cleanup` closes. What is not given is as it was last time."""
 
-    Returns the leader's own membership, and the addresses of "page" and "browser" without their tokens.
-    """
-    authority = TeamAuthority()
-    try:
-        lock = FileLock(storage.private_folder(authority.folder) / "leading.lock", mode=0o600, thread_local=False)
-        cleanup.enter_context(lock.acquire(blocking=False))
-    except Timeout:
-        raise UserError("This machine already leads a team. Stop that `oxteam lead` first, or use it.") from None
-    last = authority.read() if authority.exists() else {}
+    def __init__(
+        self, host: str | None, port: int | None, name: str | None, web: WebOptions, cleanup: ExitStack
+    ) -> None:
+        self._authority = authority = TeamAuthority()
+        try:
+            lock = FileLock(storage.private_folder(authority.folder) / "leading.lock", mode=0o600, thread_local=False)
+            cleanup.enter_context(lock.acquire(blocking=False))
+        except Timeout:
+            raise UserError("This machine already leads a team. Stop that `oxteam lead` first, or use it.") from None
+        last = authority.read() if authority.exists() else {}
+        host = _bindable(host or _usual_host(last.get("host")))
+        port = last.get("port", addresses.DEFAULT_PORT) if port is None else port or open_port(host)
+        if not 0 < port <= 65536 - addresses.PORTS // 4:
+            raise UserError(f"The port must be from 1 to {65536 - addresses.PORTS // 4}, not {port}.")
+        name, self._installer = check_name(name or last.get("name") or credentials.machine_name()), Installer()
+        identity = authority.open_at(host, port, name, self._installer.digest)
+        self.membership = _own_membership(authority)
+        self._links: dict[str, str] = {}  # by page, without their tokens
+        self._page_tls = _page_context(identity, web)
+        self._start_services(identity, web, cleanup)
+
+        self._listening = cleanup.enter_context(ExitStack())  # all that is bound to the leader's address
+        try:
+            self._listen(host)
+        except OSError as error:
+            cause = "the port is in use" if error.errno == errno.EADDRINUSE else error.strerror
+            raise UserError(f"Cannot listen at {host}:{port}: {cause}. Choose another --port or --host.") from error
+        credentials.lock_name(self.membership.pin, name, cleanup)
+        self.membership.save()
+
+        ending = threading.Event()
+        follower = threading.Thread(target=self._follow_address, args=(ending,), name="oxteam-address", daemon=True)
+        follower.start()
+        cleanup.callback(follower.join)
+        cleanup.callback(ending.set)
+
+    def link(self, page: str) -> str | None:
+        """The address of "page" or "browser"."""
+        return f"{self._links[page]}{self._authority.page_token(page)}/" if page in self._links else None
+
+    def _start_services(self, identity: tls.Identity, web: WebOptions, cleanup: ExitStack) -> None:
+        quieten_dask()
+        authority, relay = self._authority, Relay()
+        scheduler = TeamScheduler(RoutedSecurity(identity, self.membership.leader))
+        scheduler.revoke(authority.revoked())
+        dispatcher = Dispatcher(authority.folder, scheduler.workers, self.membership.name)
+        cleanup.callback(dispatcher.lifecycle.store.close)
+        gateway: plugin.PagePlugin | None = pkgutil.resolve_name(plugin.BROWSERS)() if web.admit_browsers else None
+        scheduler.services |= {**dispatcher.services(), **relay.services(), **(gateway.services if gateway else {})}
+        scheduler.on_change = dispatcher.review_soon
+        self._loop = loop = BackgroundLoop("oxteam-leader")
+        cleanup.callback(loop.close)
+        loop.submit(scheduler.open(evict_silent=True)).result()
+        cleanup.callback(lambda: loop.submit(scheduler.shutdown()).result())
+        loop.submit(dispatcher.run())
+        self._acceptors: dict[bytes, leader_port.Acceptor] = {
+            leader_port.TLS_HANDSHAKE: EnrolServer(authority, identity, scheduler).accept,
+            FOR_SCHEDULER: scheduler.accept,
+            FOR_RELAY: relay.accept,
+            FOR_INSTALLER: self._installer.accept,
+        }
+        state = PageState(authority, dispatcher, gateway.list_clients if gateway else list)
+        self._shared_pages: dict[str, dict[str, Any]] = {}
+        if web.share_status:
+            self._shared_pages["page"] = {"handlers": {}, "state": state}
+        else:
+            port = self._open_page("page", LOOPBACK, None, cleanup, handlers={}, state=state)
+            self._links["page"] = f"http://{LOOPBACK}:{port}/"
+        if gateway:
+            self._shared_pages["browser"] = {"handlers": gateway.handlers, "package": gateway.package}
+            self._shared_pages["browser"] |= gateway.settings
+
+    def _listen(self, host: str) -> None:
+        async def open_port() -> Callable[[], None]:
+            return leader_port.serve(host, self.membership.port, self._acceptors)
+
+        self._listening.callback(self._loop.call, self._loop.submit(open_port()).result())
+        context, certified = self._page_tls
+        for page, settings in self._shared_pages.items():
+            port = self._open_page(page, host, context, self._listening, **settings)
+            self._links[page] = f"https://{certified or host}:{port}/"
+        self._listening.enter_context(discovery.answering_searches(self.membership.pin, host, self.membership.port))
+
+    def _open_page(
+        self, page: str, host: str, context: ssl.SSLContext | None, cleanup: ExitStack, **settings: Any
+    ) -> int:
+        ports, token = addresses.ports_after(self.membership.port)[::-1], partial(self._authority.page_token, page)
+        server, port = self._loop.submit(serve(host, ports, context, token, **settings)).result()
+        cleanup.callback(self._loop.call, server.stop)
+        return port
+
+    def _follow_address(self, ending: threading.Event) -> None:
+        """When the address is gone, move to the one that took its place on the same network."""
+        own = self.membership
+        interface, is_listening = addresses.interface_of(own.host), True
+        while interface and not ending.wait(TIMEOUTS.address_check):
+            if is_listening and own.host in addresses.own_addresses():
+                continue
+            for successor in addresses.on_the_network_of(own.host, interface)[:1]:
+                is_listening = False
+                self._listening.close()
+                with suppress(OSError, UserError):  # it may have changed again, so this is tried again
+                    self._listen(successor.host)
+                    self._authority.open_at(successor.host, own.port, own.name, self._installer.digest)
+                    own.host, interface, is_listening = successor.host, successor.name, True
+                    own.save()
+
+
+def _usual_host(last: str | None) -> str:
     own = addresses.own_addresses()
-    host = _bindable(host or (last["host"] if last.get("host") in own else own[0]), own)
-    port = last.get("port", addresses.DEFAULT_PORT) if port is None else port or open_port(host)
-    if not 0 < port <= 65536 - addresses.PORTS // 4:
-        raise UserError(f"The port must be from 1 to {65536 - addresses.PORTS // 4}, not {port}.")
-    name = check_name(name or last.get("name") or credentials.machine_name())
-    identity = authority.open_at(host, port, name)
-
-    quieten_dask()
-    scheduler = TeamScheduler(TeamSecurity(identity))
-    scheduler.revoke(authority.revoked())
-    dispatcher = Dispatcher(authority.folder, scheduler.workers)
-    cleanup.callback(dispatcher.lifecycle.store.close)
-    gateway: plugin.PagePlugin | None = pkgutil.resolve_name(plugin.BROWSERS)() if web.admit_browsers else None
-    scheduler.services |= {**dispatcher.services(), **(gateway.services if gateway else {})}
-    scheduler.on_change = dispatcher.review_soon
-    loop = BackgroundLoop("oxteam-leader")
-    cleanup.callback(loop.close)
-    enrol_server = EnrolServer(authority, identity, scheduler)
-    try:
-        server = loop.submit(enrol_server.open(host, port)).result()
-    except OSError as error:
-        cause = "the port is in use" if error.errno == errno.EADDRINUSE else error.strerror
-        raise UserError(f"Cannot listen at {host}:{port}: {cause}. Choose another --port or --host.") from error
-    ports = addresses.ports_after(port)
-    enrol_server.scheduler_address = loop.submit(scheduler.open(host, ports, evict_silent=True)).result()
-    cleanup.callback(lambda: loop.submit(scheduler.shutdown()).result())
-    cleanup.callback(loop.call, server.close)
-    loop.submit(dispatcher.run())
-
-    context, certified = _page_context(identity, web)
-
-    def open_page(page: str, is_shared: bool, handlers: Mapping[str, Any], **settings: Any) -> str:
-        where, token = host if is_shared else LOOPBACK, partial(authority.page_token, page)
-        serving = serve(where, ports[::-1], context if is_shared else None, token, handlers, **settings)
-        web_server, its_port = loop.submit(serving).result()
-        cleanup.callback(loop.call, web_server.stop)
-        return f"https://{certified or host}:{its_port}/" if is_shared else f"http://{LOOPBACK}:{its_port}/"
-
-    state = PageState(authority, dispatcher, gateway.list_clients if gateway else list)
-    links = {"page": open_page("page", web.share_status, {}, state=state)}
-    if gateway:
-        links["browser"] = open_page("browser", True, gateway.handlers, package=gateway.package, **gateway.settings)
-
-    membership = _own_membership(authority)
-    credentials.lock_name(membership.pin, name, cleanup)
-    membership.save()
-    return membership, links
+    successors = [each.host for each in addresses.on_the_network_of(last)] if last else []
+    return last if last in own else [*successors, *own][0]
 
 
 def _page_context(identity: tls.Identity, web: WebOptions) -> tuple[ssl.SSLContext, str | None]:
@@ -128,9 +187,10 @@ def _own_membership(authority: TeamAuthority) -> Membership:
     return Membership(record["team"], record["name"], record["host"], record["port"], pin, identity)
 
 
-def _bindable(host: str, own: list[str]) -> str:
+def _bindable(host: str) -> str:
     with suppress(OSError), socket.socket() as trial:
         trial.bind((host, 0))
         if (address := trial.getsockname()[0]) != "0.0.0.0":
             return str(address)
-    raise UserError(f"--host must be one IPv4 address of this machine, which others will dial: {some(own)}.")
+    own = some(addresses.own_addresses())
+    raise UserError(f"--host must be one IPv4 address of this machine, which others will dial: {own}.")

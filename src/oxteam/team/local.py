@@ -8,8 +8,7 @@ from oxteam import tls
 from oxteam.errors import UserError
 from oxteam.team.cluster.client import Cluster
 from oxteam.team.cluster.scheduler import TeamScheduler, WorkerInfo
-from oxteam.team.net import addresses
-from oxteam.team.net.dask_tls import LOOPBACK, TeamSecurity, quieten_dask
+from oxteam.team.net.dask_tls import TeamSecurity, quieten_dask
 from oxteam.team.net.event_loop import BackgroundLoop
 from oxteam.team.node.supervisor import DaemonProcess
 from oxteam.team.system.resources import WorkerSpec
@@ -31,10 +30,10 @@ class LocalCluster(Cluster):
         scheduler, loop = TeamScheduler(TeamSecurity(identity)), BackgroundLoop("oxteam-scheduler")
         cleanup.callback(loop.close)
         # A paused driver (Ctrl-Z, a closed lid) must not lose its workers.
-        self._address = loop.submit(scheduler.open(LOOPBACK, addresses.ANY_PORT, evict_silent=False)).result()
+        address = loop.submit(scheduler.open(evict_silent=False)).result()
         cleanup.callback(lambda: loop.submit(scheduler.shutdown()).result())
         cleanup.callback(self._daemon.stop)
-        super().__init__(identity, lambda: self._address, cleanup)
+        super().__init__(TeamSecurity(identity), address, cleanup)
         self.grow_to(workers or 1)
 
     @contextmanager
@@ -49,7 +48,7 @@ class LocalCluster(Cluster):
         while self._size < size:
             self._size += 1
             spec = WorkerSpec(f"worker-{self._size}", self.device, self.threads)
-            self._daemon.send(scheduler=self._address, identity=asdict(self.security.identity), worker=vars(spec))
+            self._daemon.send(scheduler=self._scheduler, identity=asdict(self.security.identity), worker=vars(spec))
 
     def workers(self) -> list[WorkerInfo]:
         workers = super().workers()

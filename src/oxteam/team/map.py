@@ -17,6 +17,7 @@ from oxteam.team.executors.pool import Arrived, Executor, ExecutorPool, Lost, Wo
 from oxteam.team.executors.runtime import ExecutorContext, Failed
 from oxteam.team.local import LocalCluster
 from oxteam.team.system import resources
+from oxteam.team.transfer import pickling
 from oxteam.team.transfer.fetch import Manifest
 
 _CHUNK_SECONDS = 0.05  # quick items travel together, as a round trip costs a millisecond
@@ -46,10 +47,10 @@ def serve(context: ExecutorContext) -> None:
         except Exception as error:
             pickled = None
             with suppress(Exception):
-                pickled = cloudpickle.dumps(error)
+                pickled = pickling.dumps(error)
             context.send(Raised(pickled, Failed.of(error)))
         else:
-            context.send(Done(cloudpickle.dumps(answers), perf_counter() - started))
+            context.send(Done(pickling.dumps(answers), perf_counter() - started))
 
 
 def map_over(cluster: Cluster, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
@@ -118,7 +119,7 @@ class _MapRun:
 
 def _pickled(value: object) -> bytes:
     try:
-        return bytes(cloudpickle.dumps(value))
+        return pickling.dumps(value)
     except Exception as error:
         raise UserError(f"The function or an item cannot be sent to the workers: {error}.") from error
 

@@ -17,6 +17,7 @@ from oxteam.team.cluster.client import Cluster
 from oxteam.team.handle import TeamHandle
 from oxteam.team.local import LocalCluster
 from oxteam.team.map import map_over
+from oxteam.team.net.routing import SCHEDULER, RoutedSecurity
 from oxteam.team.node import supervisor
 from oxteam.team.system.limits import NodeLimits
 
@@ -31,7 +32,7 @@ class Team(AbstractContextManager["Team"]):
 
     def __init__(self, handle: TeamHandle) -> None:
         self._handle, self._closed = handle, False
-        self._links: dict[str, str] = {}
+        self._leader: leader.Leader | None = None
         atexit.register(self.close)
 
     @classmethod
@@ -72,13 +73,13 @@ class Team(AbstractContextManager["Team"]):
         limits = NodeLimits(threads, device, dedicated=True)
         web = leader.WebOptions(share_page, browsers, *(Path(file) if file else None for file in (certificate, key)))
         with ExitStack() as cleanup:
-            membership, links = leader.lead(host, port, name, web, cleanup)
-            cluster = _cluster_of(membership, cleanup)
+            leading = leader.Leader(host, port, name, web, cleanup)
+            cluster = _cluster_of(membership := leading.membership, cleanup)
             if work:
                 supervisor.Supervisor(membership, limits, cleanup)
                 cluster.wait_until(lambda listed: any(w.machine == membership.name for w in listed), _START_SECONDS)
             team = cls(TeamHandle(cluster, membership, cleanup.pop_all()))
-            team._links = links
+            team._leader = leading
             return team
 
     @property
@@ -139,7 +140,7 @@ class Team(AbstractContextManager["Team"]):
         return handle_of(self).cluster
 
     def _link(self, page: str) -> str | None:
-        return f"{self._links[page]}{TeamAuthority().page_token(page)}/" if page in self._links else None
+        return self._leader.link(page) if self._leader else None
 
     def _require_leading(self) -> None:
         certificate = TeamAuthority().read()["authority"]["certificate"]
@@ -160,4 +161,6 @@ def one_worker_of(team: Team, worker: str) -> Team:
 
 
 def _cluster_of(membership: Membership, cleanup: ExitStack) -> Cluster:
-    return Cluster(membership.identity, lambda: membership.greet()[0], cleanup, membership.name)
+    return Cluster(
+        RoutedSecurity(membership.identity, membership.leader), SCHEDULER, cleanup, membership.name, membership.greet
+    )

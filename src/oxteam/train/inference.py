@@ -1,7 +1,6 @@
 """A model's outputs for a whole dataset, computed across a team or in this process."""
 
 import math
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -28,7 +27,7 @@ from oxteam.train.worker import devices
 from oxteam.train.worker.replica import Replica
 
 _INPUT = "input"
-_ROUND_SECONDS = 30
+_ROUND_SECONDS, _ROUND_SECONDS_ON_A_NETWORK = 30, 600
 
 
 class Inference:
@@ -39,7 +38,7 @@ class Inference:
     ) -> None:
         self._spec, self._team = TrainSpec(model, {_INPUT: dataset}, precision=precision), team
         self._rows, self._slice_size, self._progress = len(dataset), slice_size, progress
-        self._recent: deque[tuple[int, float]] = deque(maxlen=2)  # rows and seconds, by round
+        self._rounds: list[tuple[int, float]] = []  # the rows and the seconds of each
 
     def __enter__(self) -> Self:
         with ExitStack() as held:
@@ -64,9 +63,10 @@ class Inference:
     @property
     def rows_per_second(self) -> float:
         """Of late; 0 before any."""
-        if self._is_networked and len(self._recent) == 1:  # the first round went at the pace of the slowest machine
+        if self._is_networked and len(self._rounds) == 1:  # the first round went at the pace of the slowest machine
             return sum(member.speed for member in self._replicas.active.values())
-        return sum(rows for rows, _ in self._recent) / (sum(seconds for _, seconds in self._recent) or 1)
+        recent = self._rounds[1:] if self._is_networked else self._rounds[-2:]
+        return sum(rows for rows, _ in recent) / (sum(seconds for _, seconds in recent) or 1)
 
     @property
     def _is_networked(self) -> bool:
@@ -92,14 +92,26 @@ class Inference:
             a_second = self.rows_per_second / self._slice_size
             if done >= max(1, fewest) and (until - started) * a_second < workers:
                 return
-            affordable = int(a_second * min(_ROUND_SECONDS, 0.7 * (until - started)))
+            longest = _ROUND_SECONDS_ON_A_NETWORK if self._is_networked else _ROUND_SECONDS
+            affordable = int(a_second * min(longest, 0.7 * (until - started)))
             taken = micro_batches[done : done + max(workers, affordable, fewest - done)]
-            for name, result in spread(self._replicas, _INPUT, taken, keep_outputs=True, may_split=self._is_networked):
-                if self._is_networked and (result.samples == self._slice_size or not self._replicas.active[name].speed):
-                    self._replicas.active[name].throughput.record(result.samples, result.seconds, 0.0)
+            rows = 0
+            for result in self._round(taken, until if self._is_networked and done >= max(1, fewest) else math.inf):
+                rows += result.samples
                 yield result
-            self._recent.append((sum(len(each.rows) for each in taken), monotonic() - started))
+            self._rounds.append((rows, monotonic() - started))
+            if rows < sum(len(each.rows) for each in taken):
+                return
             done += len(taken)
+
+    def _round(self, micro_batches: list[MicroBatch], until: float) -> Iterator[m.MicroBatchResult]:
+        """Unequal machines wait for each other at a round's end. So theirs are long, and others can join during one."""
+        for name, result in spread(self._replicas, _INPUT, micro_batches, True, self._is_networked, until):
+            if self._is_networked:
+                if result.samples == self._slice_size or not self._replicas.active[name].speed:
+                    self._replicas.active[name].throughput.record(result.samples, result.seconds, 0.0)
+                self._scaling.review(by_sample=False)
+            yield result
 
 
 def infer(model: nn.Module, dataset: Any, slice_size: int, team: Team, progress: Progress, title: str) -> Any:

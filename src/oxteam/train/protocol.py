@@ -252,11 +252,6 @@ class Timing:
 
 
 @dataclass(frozen=True)
-class LinkSpeed:
-    bytes_per_second: float
-
-
-@dataclass(frozen=True)
 class Holds:
     ticket: int
     known: Hashes

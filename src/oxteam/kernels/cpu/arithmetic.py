@@ -45,6 +45,8 @@ def _of_floats(b: Builder, op: str, *args: Operand) -> Operand:
             return b.op("fcmp oeq", b.intrinsic("fabs", x), float("inf"))
         case "narrow":
             return b.cast("fpext", b.cast("fptrunc", x, "float"), x.element)
+        case "hypot" if x.element == "float":  # Windows has no hypotf
+            return b.cast("fptrunc", _from_library(b, op, *(b.cast("fpext", arg, "double") for arg in args)), "float")
         case "exp":
             return VectorMath(b, x).exp()
         case "log":

@@ -21,6 +21,7 @@ from oxteam.kernels.cpu.function import Header
 from oxteam.kernels.cpu.plan import BlockLayout
 from oxteam.kernels.faults import CellFault
 from oxteam.kernels.ir import Program
+from oxteam.team.system.processes import result_of
 
 _CELLS_A_THREAD = 50_000  # without a loop, fewer cells finish before another thread wakes
 _overflowed: WeakSet[Program] = WeakSet()
@@ -89,7 +90,7 @@ class _CpuTile:
             for report in reports[:own]:
                 work(report)
             for other in others:
-                other.result()
+                result_of(other)
         except BaseException:
             self._stop.set()
             wait(others)

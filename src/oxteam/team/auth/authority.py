@@ -15,6 +15,7 @@ from filelock import FileLock
 from oxteam import storage, tls
 from oxteam.errors import UserError, some
 from oxteam.team import INVITE_HOURS
+from oxteam.team.install.line import setup_line
 
 REGISTRY_VERSION = 1
 
@@ -40,14 +41,17 @@ class TeamAuthority:
             raise UserError("This machine leads no team. Run this on the leader, or start one with `oxteam lead`.")
         return storage.read_json(self._path, REGISTRY_VERSION)
 
-    def open_at(self, host: str, port: int, name: str) -> tls.Identity:
-        """Record where the leader listens, founding the team if need be. Returns the leader's own identity."""
+    def open_at(self, host: str, port: int, name: str, installer: str) -> tls.Identity:
+        """Record where the leader listens, and its installer's hash, founding the team if need be.
+
+        Returns the leader's own identity.
+        """
         if not self.exists():
             ca = tls.Authority.create()
             founded = {"authority": asdict(ca), "identity": asdict(ca.new_identity()), "team": name}
             self._write({"version": REGISTRY_VERSION, **founded, "invites": {}, "members": {}})
         with self._changing() as record:
-            record |= {"host": host, "port": port, "name": name}
+            record |= {"host": host, "port": port, "name": name, "installer": installer}
         return tls.Identity(**record["identity"])
 
     def invite(self, hours: float = INVITE_HOURS) -> tls.Invite:
@@ -57,8 +61,16 @@ class TeamAuthority:
         with self._changing() as record:
             record["invites"] = {key: ends for key, ends in record["invites"].items() if ends > time.time()}
             record["invites"][hashlib.sha256(secret).hexdigest()] = time.time() + 3600 * hours
+        return self.invite_with(secret)
+
+    def invite_with(self, secret: bytes) -> tls.Invite:
+        record = self.read()
         pin = tls.pin_of(ssl.PEM_cert_to_DER_cert(record["identity"]["certificate"]))
         return tls.Invite(record["host"], record["port"], pin, secret)
+
+    def setup_line(self, invite: str) -> str:
+        record = self.read()
+        return setup_line(record["host"], record["port"], record.get("installer", ""), invite)
 
     def check_invite(self, secret: bytes) -> None:
         if self.read()["invites"].get(hashlib.sha256(secret).hexdigest(), 0) < time.time():

@@ -6,11 +6,12 @@ import os
 import re
 import socket
 import ssl
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from filelock import FileLock, Timeout
 
@@ -19,7 +20,7 @@ from oxteam.errors import UserError, some
 from oxteam.team.auth import versions
 from oxteam.team.auth.authority import check_name
 from oxteam.team.auth.enrol_server import LINE_BYTES, NameTaken
-from oxteam.team.net import addresses
+from oxteam.team.net import addresses, discovery
 from oxteam.timeouts import TIMEOUTS
 
 MEMBERSHIP_VERSION = 1
@@ -29,14 +30,26 @@ class LeaderUnreachable(UserError):
     pass
 
 
-@dataclass(frozen=True)
+class Seen(NamedTuple):
+    """This machine's address: as it knows it, and as the leader sees it. A router between the two may change it."""
+
+    own_host: str
+    by_leader: str
+
+
+@dataclass
 class Membership:
+    """`host` and `port` are the leader's, and follow it."""
+
     team: str
     name: str
     host: str
     port: int
     pin: str
     identity: tls.Identity
+
+    def __post_init__(self) -> None:
+        self._interface: str | None = None  # through which the leader was last reached
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
@@ -46,13 +59,23 @@ class Membership:
 
     def save(self) -> None:
         content = {"version": MEMBERSHIP_VERSION, **asdict(self)}
-        storage.write_json(_file(self.pin, self.name), content, private=True)
+        path = _file(self.pin, self.name)
+        with FileLock(storage.private_folder(path.parent) / ".saving", mode=0o600):
+            storage.write_json(path, content, private=True)
 
-    def greet(self, to_work: bool = False) -> tuple[str, str]:
-        """Contact the enrolment server. Returns the scheduler's address, and this machine's own on that network."""
-        request = {"name": self.name, "to_work": to_work}
-        answer, own_host = _ask_leader(self.host, self.port, self.pin, self.identity.context(server=False), request)
-        return answer["scheduler"], own_host
+    def leader(self) -> tuple[str, int]:
+        return self.host, self.port
+
+    def greet(self, to_work: bool = False) -> Seen:
+        """Contact the enrolment server, wherever it now is, and store its address."""
+        request, context = {"name": self.name, "to_work": to_work}, self.identity.context(server=False)
+        places = _places(self.pin, self.leader(), self._interface)
+        answer, own_host, (self.host, self.port) = _find_and_ask(places, self.pin, context, request)
+        self._interface = addresses.interface_of(own_host)
+        if any(each.leader() != self.leader() for each in stored() if (each.pin, each.name) == (self.pin, self.name)):
+            with suppress(UserError, OSError):  # a full disk need not stop the work
+                self.save()
+        return Seen(own_host, answer["host"])
 
 
 def machine_name() -> str:
@@ -152,11 +175,36 @@ def _names(wanted: str | None) -> Iterator[str]:
 def _enrol(invite: tls.Invite, name: str) -> Membership:
     key = tls.new_key()
     request = {"name": name, "secret": invite.secret.hex(), "public_key": tls.public_part(key)}
-    answer, _ = _ask_leader(invite.host, invite.port, invite.pin.hex(), None, request)
+    pin = invite.pin.hex()
+    answer, _, place = _find_and_ask(_places(pin, (invite.host, invite.port)), pin, None, request)
     identity = tls.Identity(answer["authority"], answer["certificate"], key)
-    membership = Membership(answer["team"], name, invite.host, invite.port, invite.pin.hex(), identity)
+    membership = Membership(answer["team"], name, *place, pin, identity)
     membership.save()
     return membership
+
+
+def _places(pin: str, last: tuple[str, int], interface: str | None = None) -> Iterator[tuple[str, int]]:
+    """Where the leader may be. Another process may have stored its new address, or been given it in an invite."""
+    yield last
+    yield from (each.leader() for each in stored() if each.pin == pin)
+    yield from discovery.search(pin, addresses.on_the_network_of(last[0], interface))
+
+
+def _find_and_ask(
+    places: Iterable[tuple[str, int]], pin: str, context: ssl.SSLContext | None, request: dict[str, Any]
+) -> tuple[Any, str, tuple[str, int]]:
+    """The answer, this machine's address, and the leader's."""
+    failures: dict[tuple[str, int], UserError] = {}
+    for place in (each for each in places if each not in failures):
+        try:
+            answer, own_host = _ask_leader(*place, pin, context, request)
+        except UserError as error:
+            failures[place] = error
+            continue
+        if "refusal" in answer:
+            raise (NameTaken if answer["name_taken"] else UserError)(answer["refusal"])
+        return answer, own_host, place
+    raise next(iter(failures.values()))
 
 
 def _ask_leader(
@@ -166,7 +214,7 @@ def _ask_leader(
         with tls.connect_pinned(host, port, bytes.fromhex(pin), TIMEOUTS.enrolment, context) as connection:
             connection.sendall(json.dumps(request | {"versions": versions.installed()}).encode() + b"\n")
             with connection.makefile("rb") as answers:
-                answer, own_host = json.loads(answers.readline(LINE_BYTES)), connection.getsockname()[0]
+                return json.loads(answers.readline(LINE_BYTES)), connection.getsockname()[0]
     except tls.PinMismatch as error:
         problem = f"The machine at {host}:{port} is not the leader that gave this invite."
         raise UserError(f"{problem} Ask the leader for a new one.") from error
@@ -174,12 +222,11 @@ def _ask_leader(
         reason = getattr(error, "strerror", None) or "no answer"
         raise LeaderUnreachable(
             f"Cannot reach the leader at {host}:{port} ({reason}). Check that `oxteam lead` is running there, that "
-            f"both machines are on one network, and that firewalls admit TCP ports {port} to "
-            f"{addresses.ports_after(port)[-1]}. If the leader has several addresses, give it --host."
+            f"both machines are on one network, and that the leader's firewall admits TCP port {port}. If the leader "
+            "has several addresses, give it --host. If its address has changed, give a new invite here."
+            + f" {addresses.LOCAL_NETWORK_ON_A_MAC}"
+            * (sys.platform == "darwin")
         ) from error
-    if "refusal" in answer:
-        raise (NameTaken if answer["name_taken"] else UserError)(answer["refusal"])
-    return answer, own_host
 
 
 def _file(pin: str, name: str) -> Path:

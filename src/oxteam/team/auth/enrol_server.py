@@ -1,10 +1,11 @@
-"""The leader's enrolment server: the one port that a machine with no certificate may talk to.
+"""The leader's enrolment server: the one service that a machine with no certificate may talk to.
 
 An exchange is one line of JSON each way. Nothing that arrives here is unpickled.
 """
 
 import asyncio
 import json
+import socket
 import ssl
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -29,14 +30,12 @@ class EnrolServer:
     def __init__(self, authority: TeamAuthority, identity: tls.Identity, scheduler: "TeamScheduler") -> None:
         self._authority, self._identity, self._scheduler = authority, identity, scheduler
         self._versions = versions.installed()
-        self.scheduler_address: str | None = None
+        self._context = identity.context(server=True)
+        self._context.verify_mode = ssl.CERT_OPTIONAL
 
-    async def open(self, host: str, port: int) -> asyncio.Server:
-        context = self._identity.context(server=True)
-        context.verify_mode = ssl.CERT_OPTIONAL
-        return await asyncio.start_server(
-            self._serve, host, port, ssl=context, ssl_handshake_timeout=TIMEOUTS.enrolment, limit=LINE_BYTES
-        )
+    async def accept(self, connection: socket.socket) -> None:
+        protocol = asyncio.StreamReaderProtocol(asyncio.StreamReader(LINE_BYTES), self._serve)
+        await asyncio.get_running_loop().connect_accepted_socket(lambda: protocol, connection, ssl=self._context)
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with suppress(Exception):  # garbage gets no answer
@@ -46,6 +45,7 @@ class EnrolServer:
                     answer = await self._answer(request, tls.peer_serial(writer.get_extra_info("ssl_object")))
                 except UserError as refusal:
                     answer = {"refusal": str(refusal), "name_taken": isinstance(refusal, NameTaken)}
+                answer["host"] = writer.get_extra_info("peername")[0]
                 writer.write(json.dumps(answer).encode() + b"\n")
                 await writer.drain()
         writer.close()
@@ -59,9 +59,8 @@ class EnrolServer:
             if serial in revoked:
                 raise UserError(f"{name} was revoked from the team. It needs a new invite from the leader.")
         if problem := versions.mismatch(name, request["versions"], self._versions):
-            raise UserError(problem)
-        if self.scheduler_address is None:
-            raise ConnectionError  # still starting
+            team = self._authority.invite_with(secret).token() if serial is None else self._authority.read()["team"]
+            raise UserError(f"{problem}\nOr let uv set it up, with this one line:\n{self._authority.setup_line(team)}")
 
         namesakes = [worker for worker in self._scheduler.workers() if worker.machine == name]
         if (serial is None or request["to_work"]) and any(worker.serial != serial for worker in namesakes):
@@ -73,4 +72,4 @@ class EnrolServer:
         if request["to_work"]:
             for stale in namesakes:  # Dask would refuse the returning worker until they timed out
                 await self._scheduler.evict(stale)
-        return {"scheduler": self.scheduler_address}
+        return {}

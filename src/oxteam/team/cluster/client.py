@@ -7,18 +7,18 @@ from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequenc
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, aclosing, closing, contextmanager, suppress
 from dataclasses import replace
+from time import monotonic
 from typing import Any
 
 from distributed.core import send_recv
 
-from oxteam import tls
 from oxteam.errors import UserError
 from oxteam.team.cluster.lease import Lease
 from oxteam.team.cluster.scheduler import WorkerInfo
-from oxteam.team.net import addresses
 from oxteam.team.net.dask_tls import TeamSecurity, quieten_dask
 from oxteam.team.net.event_loop import BackgroundLoop
 from oxteam.team.net.rpc import RpcClient
+from oxteam.team.system.processes import WAKE_SECONDS
 from oxteam.timeouts import TIMEOUTS
 
 _QUIET_WAIT_SECONDS = 3  # for a free worker, before the user is told of the wait
@@ -30,31 +30,34 @@ class Cluster:
     is_local = False
 
     def __init__(
-        self, identity: tls.Identity, find_scheduler: Callable[[], str], cleanup: ExitStack, machine: str = ""
+        self,
+        security: TeamSecurity,
+        scheduler: str,
+        cleanup: ExitStack,
+        machine: str = "",
+        find_leader: Callable[[], object] = lambda: None,
     ) -> None:
         quieten_dask()
-        self._machine, self._scheduler = machine, ""
+        self.security, self._scheduler, self._machine = security, scheduler, machine
         self._lease: tuple[Lease, Future[None]] | None = None
         self._lease_users = 0
-        self.security = TeamSecurity(identity)
         self._workers: list[WorkerInfo] | None = None
         self._changed = threading.Condition()
         self._loop = BackgroundLoop("oxteam-worker-list")
         cleanup.callback(self._loop.close)
-        self._loop.submit(self._follow(find_scheduler))
+        self._loop.submit(self._follow(find_leader))
 
     def workers(self) -> list[WorkerInfo]:
         return self.wait_until(lambda workers: True, 2 * TIMEOUTS.connect)
 
     def wait_until(self, condition: Callable[[list[WorkerInfo]], bool], seconds: float | None) -> list[WorkerInfo]:
         """Returns the worker list once it meets `condition`, or the time is up."""
+        deadline = monotonic() + (math.inf if seconds is None else seconds)
         with self._changed:
-            self._changed.wait_for(lambda: self._workers is not None and condition(self._workers), seconds)
+            while (self._workers is None or not condition(self._workers)) and (left := deadline - monotonic()) > 0:
+                self._changed.wait(min(left, WAKE_SECONDS))
             if self._workers is None:
-                raise UserError(
-                    "The leader answers, but its scheduler does not. Check that its firewall admits the "
-                    f"{addresses.PORTS - 1} TCP ports after the leader's own."
-                )
+                raise UserError("The leader has stopped answering. Check that `oxteam lead` is still running.")
             return self._workers
 
     @contextmanager
@@ -86,7 +89,7 @@ class Cluster:
 
     def rpc_client(self) -> RpcClient:
         """A new connection to the leader's services."""
-        return RpcClient(lambda: self._scheduler, self.security)
+        return RpcClient(self._scheduler, self.security)
 
     def granted(self) -> list[WorkerInfo]:
         """The workers that a training may use now, each with the threads and the device that it may."""
@@ -132,21 +135,22 @@ class Cluster:
             calling.cancel()
         raise TimeoutError
 
-    async def _follow(self, find_scheduler: Callable[[], str]) -> None:
+    async def _follow(self, find_leader: Callable[[], object]) -> None:
         while True:
             with suppress(OSError, UserError):
-                self._scheduler = await asyncio.to_thread(find_scheduler)
                 async with aclosing(follow_workers(self._scheduler, self.security)) as updates:
                     async for workers in updates:
                         with self._changed:
                             self._workers = sorted(workers, key=lambda worker: (worker.machine, worker.slot))
                             self._changed.notify_all()
             await asyncio.sleep(TIMEOUTS.retry)
+            with suppress(UserError):
+                await asyncio.to_thread(find_leader)
 
 
 async def follow_workers(scheduler: str, security: TeamSecurity) -> AsyncGenerator[list[WorkerInfo], None]:
     """Yield the workers at each change and every few seconds, applying revocations. OSError: the leader is lost."""
-    with closing(RpcClient(lambda: scheduler, security)) as rpc:
+    with closing(RpcClient(scheduler, security)) as rpc:
         answer = None
         while True:
             answer = (await rpc.call("workers", answer)).body

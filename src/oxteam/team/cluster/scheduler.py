@@ -1,6 +1,7 @@
 """A team's Dask scheduler, which also publishes the list of workers and of revoked certificates."""
 
 import asyncio
+import socket
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,8 +10,7 @@ from typing import Any
 import dask
 from distributed import Scheduler, SchedulerPlugin
 
-from oxteam.team.net.addresses import on_first_free
-from oxteam.team.net.dask_tls import DASK_SETTINGS, UNUSED_HTTP_PORT, TeamSecurity
+from oxteam.team.net.dask_tls import DASK_SETTINGS, LOOPBACK, UNUSED_HTTP_PORT, TeamSecurity, adopt
 from oxteam.team.net.rpc import LongPoll, Service, handler_for
 from oxteam.timeouts import TIMEOUTS
 
@@ -47,30 +47,25 @@ class TeamScheduler(SchedulerPlugin):
         self.services: dict[str, Service] = {"workers": lambda call: self._polls.answer(self._listing, call.body)}
         self.on_change: Callable[[], None] = lambda: None
 
-    async def open(self, host: str, ports: Sequence[int], evict_silent: bool) -> str:
-        """Returns the scheduler's address."""
-
-        async def start(port: int) -> Scheduler:
-            with dask.config.set(DASK_SETTINGS):
-                scheduler = Scheduler(
-                    host=host,
-                    port=port,
-                    protocol="tls",
-                    security=self._security,
-                    dashboard=False,
-                    dashboard_address=UNUSED_HTTP_PORT,
-                    worker_ttl=TIMEOUTS.worker_silence if evict_silent else 1e8,
-                    plugins=[self],
-                )
-            scheduler.handlers["oxteam"] = handler_for(self.services)
-            try:
-                await scheduler.start()
-            except RuntimeError as error:
-                raise error.__cause__ or error from None
-            return scheduler
-
-        self._scheduler = await on_first_free(ports, start)
+    async def open(self, evict_silent: bool) -> str:
+        """Returns the scheduler's address, on loopback. Other machines reach it through `accept`."""
+        with dask.config.set(DASK_SETTINGS):
+            scheduler = Scheduler(
+                host=LOOPBACK,
+                port=0,
+                protocol="tls",
+                security=self._security,
+                dashboard=False,
+                dashboard_address=UNUSED_HTTP_PORT,
+                worker_ttl=TIMEOUTS.worker_silence if evict_silent else 1e8,
+                plugins=[self],
+            )
+        scheduler.handlers["oxteam"] = handler_for(self.services)
+        self._scheduler = await scheduler.start()
         return str(self._scheduler.address)
+
+    async def accept(self, connection: socket.socket) -> None:
+        adopt(self._scheduler.listener, connection)
 
     async def shutdown(self) -> None:
         """Not named `close`, which is a hook that Dask calls on its plugins while it closes."""

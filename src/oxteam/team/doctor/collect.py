@@ -1,17 +1,19 @@
 """Examining each machine of a team, and timing the link between each pair."""
 
 import itertools
+import platform
 from contextlib import closing
 from dataclasses import asdict
 from typing import Any
 
 from oxteam.errors import UserError
 from oxteam.team.auth import credentials, versions
+from oxteam.team.auth.authority import TeamAuthority
 from oxteam.team.doctor import findings
 from oxteam.team.doctor.facts import Facts, examine
 from oxteam.team.doctor.findings import Finding
 from oxteam.team.executors.pool import Arrived, ExecutorPool, Lost
-from oxteam.team.executors.runtime import ExecutorContext, Failed
+from oxteam.team.executors.runtime import ExecutorContext, Failed, LinkSpeed
 from oxteam.team.net import addresses
 from oxteam.team.team import Team, handle_of
 
@@ -27,9 +29,10 @@ def serve(context: ExecutorContext) -> None:
 def diagnose(team: str | None) -> dict[str, Any]:
     """What `oxteam doctor --json` prints. With no team, or no leader, it is of this machine alone."""
     facts: dict[str, Facts] = {}
-    links: dict[tuple[str, str], float] = {}
+    links: dict[tuple[str, str], LinkSpeed] = {}
     found: list[Finding] = []
-    here = _HERE
+    here, authority = _HERE, TeamAuthority()
+    port = authority.read()["port"] if authority.exists() else None
     if team or credentials.is_known():
         try:
             with Team.connect(team) as connected:
@@ -44,7 +47,11 @@ def diagnose(team: str | None) -> dict[str, Any]:
     )
     return {
         "machines": [_describe(name, each) for name, each in facts.items()],
-        "links": [{"from": source, "to": target, "megabits": speed} for (source, target), speed in links.items()],
+        "links": [
+            {"from": source, "to": target, "megabits": link.megabits, "route": link.route}
+            for (source, target), link in links.items()
+        ],
+        "firewall": port and addresses.firewall_line(platform.system(), port),
         "findings": [asdict(finding) for finding in found],
     }
 
@@ -55,11 +62,11 @@ def _describe(name: str, facts: Facts) -> dict[str, Any]:
     return described | trial
 
 
-def _examine_team(team: Team, facts: dict[str, Facts], links: dict[tuple[str, str], float]) -> list[Finding]:
+def _examine_team(team: Team, facts: dict[str, Facts], links: dict[tuple[str, str], LinkSpeed]) -> list[Finding]:
     membership = handle_of(team).membership
     assert membership is not None
     workers = {worker.machine: worker for worker in handle_of(team).cluster.workers()}
-    ports, found = [membership.port, *addresses.ports_after(membership.port)], []
+    port, found = membership.port, []
     with closing(ExecutorPool(handle_of(team).cluster, f"{__name__}:serve", (), lambda text: None)) as pool:
 
         def next_event() -> tuple[str, Any]:
@@ -68,7 +75,7 @@ def _examine_team(team: Team, facts: dict[str, Facts], links: dict[tuple[str, st
             executor, message = event
             name = executor.worker.machine
             if isinstance(message, Lost):
-                found.append(findings.unreachable(name, _HERE, executor.worker.system, ports))
+                found.append(findings.unreachable(name, _HERE, executor.worker.system, port))
             elif isinstance(message, Failed):
                 pool.stop(executor)
                 found.append(Finding(name, f"It could not be examined: {message.text}", "Install oxteam there again."))
@@ -84,6 +91,6 @@ def _examine_team(team: Team, facts: dict[str, Facts], links: dict[tuple[str, st
             if all(executor.name in pool.executors for executor in pair):
                 pair[0].send(pair[1].address)
                 while pair[0].name in pool.executors and (source, target) not in links:
-                    if isinstance(speed := next_event()[1], float):
-                        links[source, target] = 8 * speed / 1e6
-    return [*found, *findings.of_links(links, {name: each.system for name, each in facts.items()}, ports)]
+                    if isinstance(link := next_event()[1], LinkSpeed):
+                        links[source, target] = link
+    return [*found, *findings.of_links(links, {name: each.system for name, each in facts.items()}, port)]

@@ -1,11 +1,14 @@
 """From facts to problems and their cures. Pure functions."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from oxteam.errors import size_in_words, some
 from oxteam.team.auth import versions
 from oxteam.team.doctor.facts import Facts
+from oxteam.team.executors.runtime import LinkSpeed
+from oxteam.team.net import addresses
+from oxteam.team.net.routing import Route
 
 _LEAST_MEMORY, _LEAST_DISK = 2_000_000_000, 5_000_000_000
 _SLOW_MEGABITS = 300
@@ -41,28 +44,27 @@ def of_machine(name: str, facts: Facts, reference: Mapping[str, str]) -> Iterato
         yield Finding(name, problem, _STAY_AWAKE.get(facts.system, "Turn sleep off."))
 
 
-def of_links(
-    links: Mapping[tuple[str, str], float], systems: Mapping[str, str], ports: Sequence[int]
-) -> Iterator[Finding]:
-    """`links` are megabits a second from one machine to another; 0 where it cannot be reached."""
+def of_links(links: Mapping[tuple[str, str], LinkSpeed], systems: Mapping[str, str], port: int) -> Iterator[Finding]:
+    """`links` are from one machine to another."""
     for name, system in systems.items():
-        if cut_off := [source for (source, target), speed in links.items() if target == name and not speed]:
-            yield unreachable(name, some(cut_off), system, ports)
+        inward = {source: link for (source, target), link in links.items() if target == name}
+        if cut_off := [source for source, link in inward.items() if not link.bytes_per_second]:
+            yield unreachable(name, some(cut_off), system, port)
+        elif relayed := [source for source, link in inward.items() if link.route == Route.relay]:
+            problem = f"Its traffic with {some(relayed)} goes through the leader. That works, but is slower."
+            yield Finding(name, problem, _open_ports(name, system, port))
         # A machine is blamed only for the best that it does with any other.
-        best = max((speed for pair, speed in links.items() if name in pair), default=0)
+        best = max((link.megabits for pair, link in links.items() if name in pair), default=0)
         if 0 < best < _SLOW_MEGABITS:
             cure = "Use a cable, and a gigabit switch. Failing that, train with --sync-every auto or --folds."
             yield Finding(name, f"Its link carries {best:,.0f} Mbit/s at best, too little for gradients.", cure)
 
 
-def unreachable(name: str, source: str, system: str, ports: Sequence[int]) -> Finding:
-    low, high = ports[0], ports[-1]
-    how = {
-        "Windows": "netsh advfirewall firewall add rule name=oxteam dir=in action=allow protocol=TCP "
-        f"localport={low}-{high}",
-        "Darwin": "allow incoming connections for Python in System Settings, Network, Firewall",
-    }.get(
-        system.partition(" ")[0], f"sudo ufw allow {low}:{high}/tcp; or: sudo firewall-cmd --add-port={low}-{high}/tcp"
-    )
-    problem = f"It cannot be reached from {source}; a firewall is the usual cause."
-    return Finding(name, problem, f"Open TCP ports {low} to {high} on {name}: {how}")
+def unreachable(name: str, source: str, system: str, port: int) -> Finding:
+    problem = f"It cannot be reached from {source}, even through the leader."
+    return Finding(name, problem, _open_ports(name, system, port))
+
+
+def _open_ports(name: str, system: str, port: int) -> str:
+    how = addresses.firewall_line(system.partition(" ")[0], port, whole_range=True)
+    return f"Open TCP ports {port} to {addresses.ports_after(port)[-1]} on {name}: {how}"

@@ -17,6 +17,7 @@ from typing import Any
 
 from oxteam.team.executors.runtime import ExecutorContext
 from oxteam.team.net.dask_tls import TeamSecurity, quieten_dask
+from oxteam.team.net.routing import Call, Endpoint, RoutedSecurity
 from oxteam.team.system import resources
 from oxteam.tls import Identity
 
@@ -31,13 +32,20 @@ class ExecutorSpec:
     scratch: str
 
 
+@dataclass(frozen=True)
+class TeamNews:
+    revoked: frozenset[str] = frozenset()
+    leader: Endpoint | None = None  # None in a team of this machine alone
+
+
 class Launcher:
     """Starts and stops the executors of one machine. Safe to call from several threads."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._running: dict[int, tuple[Any, Connection]] = {}
-        self._revoked: frozenset[str] = frozenset()
+        self._addresses: dict[int, str] = {}
+        self._news = TeamNews()
 
     def preload(self, imports: Sequence[str]) -> Any:
         """Start importing `imports` for later executors; only the first call does. Returns a multiprocessing context.
@@ -62,16 +70,25 @@ class Launcher:
             for pid in [pid for pid, (process, _) in self._running.items() if not process.is_alive()]:
                 self._end(pid)
             self._running[executor.pid] = executor, ours
-            ours.send(self._revoked)
-        return executor.pid, ours.recv()
+            ours.send(self._news)
+        address = self._addresses[executor.pid] = ours.recv()
+        return executor.pid, address
 
-    def revoke(self, serials: frozenset[str]) -> None:
+    def tell(self, news: TeamNews) -> None:
         with self._lock:
-            if serials != self._revoked:
-                self._revoked = serials
+            if news != self._news:
+                self._news = news
                 for _, pipe in self._running.values():
                     with suppress(OSError):
-                        pipe.send(serials)
+                        pipe.send(news)
+
+    def pass_on(self, call: Call) -> None:
+        """To the executor that it is for, if there is one."""
+        with self._lock:
+            for pid, (_, pipe) in self._running.items():
+                if self._addresses.get(pid) == call.address:
+                    with suppress(OSError):
+                        pipe.send(call)
 
     def stop(self, pid: int | None = None) -> None:
         """End the executor `pid`, or all of them, even if frozen or busy."""
@@ -81,6 +98,7 @@ class Launcher:
 
     def _end(self, pid: int) -> None:
         executor, pipe = self._running.pop(pid)
+        self._addresses.pop(pid, None)
         if executor.is_alive():
             executor.kill()
         executor.join()
@@ -90,13 +108,18 @@ class Launcher:
 
 def _run(spec: ExecutorSpec, parent: Connection) -> None:
     quieten_dask()
-    security = TeamSecurity(spec.identity)
-    security.guard.revoke(parent.recv())
+    news = parent.recv()
+    security = RoutedSecurity(spec.identity, lambda: news.leader) if news.leader else TeamSecurity(spec.identity)
+    security.guard.revoke(news.revoked)
 
     def follow_parent() -> None:
+        nonlocal news
         with suppress(EOFError, OSError):
             while True:
-                security.guard.revoke(parent.recv())
+                if isinstance(message := parent.recv(), Call):
+                    context.network.answer(message)
+                else:
+                    security.guard.revoke((news := message).revoked)
         os._exit(1)
 
     entry = pkgutil.resolve_name(spec.entry)

@@ -179,7 +179,7 @@ class ExecutorPool:
     def _lose(self, executor: Executor, reason: str) -> tuple[Executor, Lost]:
         self.stop(executor)
         if not executor.has_answered and not self.is_local:
-            reason += f" (at {executor.worker.address}; check that its firewall admits the team's ports)"
+            reason += f" (at {executor.worker.address}, neither directly nor through the leader)"
         return executor, Lost(reason)
 
     def _stop(self, executor: Executor, started: Future[tuple[int, str]]) -> None:
@@ -197,4 +197,7 @@ class ExecutorPool:
         silent = [executor for executor in linked if executor.silent_for > TIMEOUTS.executor_silence]
         # If all are silent, they are more likely inside a long call that holds the GIL, and nobody could take over.
         someone_lives = any(executor.silent_for < TIMEOUTS.executor_silence / 2 for executor in linked)
+        if silent and not someone_lives and not self.is_local:  # unless the leader too has lost sight of them
+            sessions = {worker.session for worker in self._cluster.workers()}
+            return next((executor for executor in silent if executor.worker.session not in sessions), None)
         return silent[0] if silent and someone_lives else None

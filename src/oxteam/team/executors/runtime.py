@@ -21,6 +21,7 @@ from oxteam.errors import UserError, is_out_of_memory
 from oxteam.team.net.dask_tls import TeamSecurity
 from oxteam.team.net.links import Closed, Link, Network
 from oxteam.team.net.pending import PendingRequests
+from oxteam.team.net.routing import Route
 from oxteam.team.transfer.fetch import BlobFetcher, Manifest, SharedFiles
 from oxteam.team.transfer.remote_import import DriverModuleFinder
 from oxteam.timeouts import TIMEOUTS
@@ -79,6 +80,16 @@ class Probe:
 @dataclass(frozen=True)
 class Probed:
     pass
+
+
+@dataclass(frozen=True)
+class LinkSpeed:
+    bytes_per_second: float  # 0 if the other end cannot be reached
+    route: Route | None = None
+
+    @property
+    def megabits(self) -> float:
+        return 8 * self.bytes_per_second / 1e6
 
 
 @dataclass(frozen=True)
@@ -156,8 +167,8 @@ class ExecutorContext:
     def unwrap(self, manifest: Manifest) -> Any:
         return self.fetcher.unwrap(manifest) if self.fetcher else manifest[0]
 
-    def measure_link(self, address: str, enough_bytes: float = _LARGEST_PROBE) -> float:
-        """Bytes a second to the executor at `address`; 0 if it cannot be reached."""
+    def measure_link(self, address: str, enough_bytes: float = _LARGEST_PROBE) -> LinkSpeed:
+        """To the executor at `address`."""
         link, size = self.network.dial(address, is_counted=False), 0
         with closing(link), suppress(OSError):
             while True:
@@ -170,9 +181,9 @@ class ExecutorContext:
                 answer.result(2 * TIMEOUTS.connect)
                 seconds = perf_counter() - started
                 if size and (seconds > TIMEOUTS.link_probe or size >= min(enough_bytes, _LARGEST_PROBE)):
-                    return size / seconds
+                    return LinkSpeed(size / seconds, self.network.route_to(address))
                 size = 2 * size or 2**17
-        return 0.0
+        return LinkSpeed(0.0)
 
     def _set_up_imports(self, greeting: SameMachine | OtherMachine) -> None:
         warnings.showwarning = lambda message, *_, **__: self.send(Notice(str(message)))

@@ -17,25 +17,25 @@ from oxteam.errors import UserError
 from oxteam.team.auth.credentials import Membership
 from oxteam.team.jobs.records import Resources
 from oxteam.team.jobs.task import AgentContext, Task
-from oxteam.team.net.dask_tls import TeamSecurity
-from oxteam.team.net.rpc import RpcClient
+from oxteam.team.net.routing import RoutedSecurity
 from oxteam.timeouts import TIMEOUTS
 
 
 class Agent:
     def __init__(
-        self, membership: Membership, security: TeamSecurity, capacity: Resources, is_away: Callable[[], bool]
+        self, membership: Membership, security: RoutedSecurity, capacity: Resources, is_away: Callable[[], bool]
     ) -> None:
         folder = storage.private_folder(storage.cache_folder() / "jobs") / f"{membership.pin[:16]}-{membership.name}"
         shutil.rmtree(folder, ignore_errors=True)  # what a killed agent left
-        self._scheduler, self._connected = "", asyncio.Event()
-        connect = partial(RpcClient, lambda: self._scheduler, security, retrying=True)
+        self._connected, connect = asyncio.Event(), partial(security.rpc_client, retrying=True)
+        self._ports: dict[str, bool] = {}
         self._context = AgentContext(membership.team, membership.name, "", capacity, folder, connect)
         self._is_away = is_away
         self._tasks: dict[str, Task] = {}
 
-    def connect(self, scheduler: str, own_host: str) -> None:
-        self._scheduler, self._context.host = scheduler, own_host
+    def connect(self, own_host: str, is_open: bool, leader_is_open: bool) -> None:
+        """A machine is open if any of its ports can be reached, as the ranks of a script need."""
+        self._context.host, self._ports = own_host, {"is_open": is_open, "leader_is_open": leader_is_open}
         self._connected.set()
 
     async def run(self) -> None:
@@ -45,7 +45,8 @@ class Agent:
         about = {"machine": context.machine, "agent": uuid.uuid4().hex, "capacity": asdict(context.capacity)}
         while True:
             with suppress(UserError):
-                known = (await rpc.call("assignments", about | {"away": self._is_away(), "known": known})).body
+                now = self._ports | {"away": self._is_away(), "known": known}
+                known = (await rpc.call("assignments", about | now)).body
                 await self._reconcile(known)
                 continue
             await asyncio.sleep(TIMEOUTS.long_poll)

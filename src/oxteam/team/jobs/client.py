@@ -4,7 +4,7 @@ import asyncio
 import os
 import tempfile
 from collections.abc import Callable, Coroutine, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,9 +14,12 @@ from oxteam.errors import UserError, some
 from oxteam.team.auth import credentials
 from oxteam.team.jobs import file_transfer, working_dir
 from oxteam.team.jobs.records import JobSpec, JobState, LaunchMode
-from oxteam.team.net.dask_tls import TeamSecurity, quieten_dask
+from oxteam.team.net.dask_tls import quieten_dask
 from oxteam.team.net.event_loop import BackgroundLoop
+from oxteam.team.net.routing import RoutedSecurity
 from oxteam.team.net.rpc import RpcClient
+from oxteam.team.system.processes import result_of
+from oxteam.timeouts import TIMEOUTS
 
 T = TypeVar("T")
 
@@ -28,7 +31,7 @@ class QueueClient:
     def __init__(self, team: str | None) -> None:
         quieten_dask()
         self._membership = credentials.for_driver(team)
-        self._scheduler, self._security = self._membership.greet()[0], TeamSecurity(self._membership.identity)
+        self._security = RoutedSecurity(self._membership.identity, self._membership.leader)
 
     def submit(self, spec: JobSpec, data: Sequence[Path], requirements: Path | None) -> dict[str, Any]:
         """`spec` needs no files yet: those of the working folder go with it."""
@@ -56,7 +59,15 @@ class QueueClient:
         async def work(rpc: RpcClient) -> Any:
             after = 0
             while True:
-                answer = await rpc.call("output", {"job": job, "after": after}, bulky=not follow)
+                try:
+                    answer = await rpc.call("output", {"job": job, "after": after}, bulky=not follow)
+                except OSError:
+                    if not follow:
+                        raise
+                    await asyncio.sleep(TIMEOUTS.retry)
+                    with suppress(credentials.LeaderUnreachable):
+                        await asyncio.to_thread(self._membership.greet)  # it may have moved
+                    continue
                 show(answer.pieces[0])
                 if after == answer.body["after"]:
                     if not follow or answer.body["job"]["state"] not in (JobState.queued, JobState.running):
@@ -64,7 +75,7 @@ class QueueClient:
                     await asyncio.sleep(_FOLLOW_SECONDS)
                 after = answer.body["after"]
 
-        return dict(self._with_rpc(work, retrying=follow))
+        return dict(self._with_rpc(work))
 
     def fetch(self, job: int, folder: Path, overwrite: bool) -> list[Path]:
         """Where two machines wrote one name differently, the later one's goes under node-N/."""
@@ -85,19 +96,19 @@ class QueueClient:
                 for name in new:
                     with storage.writing(folder / name):
                         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                        Path(drafts, name).replace(folder / name)
+                        storage.replace(Path(drafts, name), folder / name)
             return [folder / name for name in files]
 
         return self._with_rpc(work)
 
-    def _with_rpc(self, work: Callable[[RpcClient], Coroutine[Any, Any, T]], retrying: bool = False) -> T:
+    def _with_rpc(self, work: Callable[[RpcClient], Coroutine[Any, Any, T]]) -> T:
         async def run() -> T:
-            with closing(RpcClient(lambda: self._scheduler, self._security, retrying)) as rpc:
+            with closing(self._security.rpc_client()) as rpc:
                 return await work(rpc)
 
         try:
             with closing(BackgroundLoop("oxteam-queue")) as loop:
-                return loop.submit(run()).result()
+                return result_of(loop.submit(run()))
         except BrokenPipeError:
             raise
         except OSError as error:

@@ -33,6 +33,8 @@ class Machine:
     capacity: Resources | None = None
     away: bool = False  # its owner is using it
     comm: Comm | None = None
+    is_open: bool = True  # the leader can reach any of its ports
+    leader_is_open: bool = True
     silent_for: float = 0.0  # counts ticks and not the clock, so that a leader that was suspended gives up nobody
 
     @property
@@ -43,7 +45,8 @@ class Machine:
 class Dispatcher:
     """Lives on the leader's event loop."""
 
-    def __init__(self, folder: Path, workers: Callable[[], list[WorkerInfo]]) -> None:
+    def __init__(self, folder: Path, workers: Callable[[], list[WorkerInfo]], own_name: str) -> None:
+        self._own_name = own_name
         self.lifecycle, self.leases, self.workers = JobLifecycle(JobStore(folder)), LeaseTable(), workers
         self.machines = {part.machine: Machine() for job in self.lifecycle.running() for part in job.parts}
         self._files = BlobStore(storage.private_folder(folder / "files"))
@@ -78,7 +81,10 @@ class Dispatcher:
         capacities = {name: machine.capacity for name, machine in here.items() if machine.capacity}
         away = {name for name, machine in here.items() if machine.away}
         self.leases.withdraw_from(away)
-        decision = placement.decide(self.lifecycle.waiting(), capacities, self.uses(), away, time.time())
+        closed = {name for name, machine in here.items() if not machine.is_open}
+        closed |= {self._own_name for machine in here.values() if not machine.leader_is_open}
+        barred = dict.fromkeys(self.lifecycle.needing_ports(), closed)
+        decision = placement.decide(self.lifecycle.waiting(), capacities, self.uses(), away, time.time(), barred)
         for number, shares in decision.starts.items():
             self.lifecycle.start(number, shares, {name: machine.agent for name, machine in here.items()})
         self._waits, uses = decision.waits, self.uses()
@@ -102,6 +108,7 @@ class Dispatcher:
         name, agent = call.body["machine"], call.body["agent"]
         before = self.machines.get(name)
         machine = Machine(agent, Resources.from_json(call.body["capacity"]), call.body["away"], call.comm)
+        machine.is_open, machine.leader_is_open = call.body["is_open"], call.body["leader_is_open"]
         if before is None or before.agent != agent:
             self.lifecycle.lose(name, except_agent=agent)
         self.machines[name] = machine

@@ -20,6 +20,7 @@ def for_job(job: int, team: str, share: Resources) -> dict[str, str]:
         JOB_VARIABLE: str(job),
         "OXTEAM_TEAM": team,
         "PYTHONUNBUFFERED": "1",
+        "PYTHONIOENCODING": os.environ.get("PYTHONIOENCODING", "utf-8:surrogateescape"),  # as its log is kept
         "CUDA_VISIBLE_DEVICES": ",".join(visible.split(",")[n] if visible else str(n) for n in numbers) or "-1",
         **dict.fromkeys(_THREADS, str(share.cores)),
     }

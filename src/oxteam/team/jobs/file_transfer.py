@@ -5,11 +5,12 @@ import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path, PurePath
+from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
 from oxteam import storage
 from oxteam.errors import UserError
+from oxteam.team.jobs import file_names
 from oxteam.team.jobs.records import ListingHashes
 from oxteam.team.net.rpc import RpcClient
 from oxteam.team.transfer.blob_store import BlobCache, digest_of
@@ -57,19 +58,24 @@ async def read_listing(rpc: RpcClient, listing_hashes: ListingHashes) -> dict[st
     listing: dict[str, Any] = json.loads(b"".join((await rpc.call("get", listing_hashes, bulky=True)).pieces))
     storage.check_version(Path("a job's list of files"), listing["version"], LISTING_VERSION)
     for name in (*listing["files"], *listing["folders"]):
-        here = PurePath(name)
+        here = PurePosixPath(name)  # Windows' own drives and separators are refused as each file is created
         if here.anchor or ".." in here.parts:
             raise UserError(f"The job's file {name!r} would lie outside its folder.")
     return listing
 
 
-async def download(rpc: RpcClient, files: Mapping[str, Any], folder: Path, cache: BlobCache | None = None) -> None:
+async def download(
+    rpc: RpcClient, files: Mapping[str, Any], folder: Path, cache: BlobCache | None = None, folders: Iterable[str] = ()
+) -> None:
+    """Into `folder`, which must be empty."""
     wanted = [
         _Piece(folder / name, at * _PIECE, min(_PIECE, file["size"] - at * _PIECE), digest)
         for name, file in files.items()
         for at, digest in enumerate(file["pieces"])
     ]
-    await asyncio.to_thread(_create, files, folder)
+    await asyncio.to_thread(
+        file_names.create, folder, folders, {name: file["executable"] for name, file in files.items()}
+    )
     for batch in _batches(wanted, lambda piece: piece.size):
         cached = await asyncio.to_thread(_cached, batch, cache)
         lacking = [*{piece.digest: None for piece in batch if piece.digest not in cached}]
@@ -116,13 +122,6 @@ def _read(pieces: Sequence[_Piece]) -> list[bytes]:
         if digest_of(contents[-1]) != piece.digest:
             raise UserError(f"{piece.path} changed while it was being sent. Try again, or name it in .gitignore.")
     return contents
-
-
-def _create(files: Mapping[str, Any], folder: Path) -> None:
-    for name, file in files.items():
-        with storage.writing(folder / name):
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).touch(0o777 if file["executable"] else 0o666)
 
 
 def _cached(pieces: Sequence[_Piece], cache: BlobCache | None) -> dict[str, bytes]:

@@ -68,6 +68,7 @@ class LeaseTable:
         if returning := next((each for each in self.ended if each.id == report["id"]), None):  # it has reconnected
             self.ended.remove(returning)
             self.active[returning.id] = returning
+            returning.grants = {}  # others may have been given them meanwhile; it gets back those that are free
         if report["id"] not in self.active:
             job = int(report["job"]) if (report["job"] or "").isdecimal() else None
             grants = {name: Grant(**grant) for name, grant in (report["grants"] or {}).items()}

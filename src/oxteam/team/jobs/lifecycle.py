@@ -29,6 +29,11 @@ class JobLifecycle:
         queued = (job for job in self.unfinished.values() if job.state is JobState.queued)
         return [(job.id, job.spec.request) for job in sorted(queued, key=lambda job: (-job.spec.priority, job.id))]
 
+    def needing_ports(self) -> list[int]:
+        """The jobs whose ranks dial each other themselves."""
+        ranked = (job for job in self.unfinished.values() if job.spec.launch is LaunchMode.ranks)
+        return [job.id for job in ranked if job.spec.request.nodes > 1]
+
     def running(self) -> list[JobRecord]:
         running = (job for job in self.unfinished.values() if job.state is JobState.running)
         return sorted(running, key=lambda job: job.started or 0)

@@ -41,16 +41,22 @@ def decide(
     uses: Sequence[Usage],
     away: Collection[str],
     now: float,
+    barred: Mapping[int, Collection[str]] | None = None,
 ) -> Decision:
-    """`uses` are in the order in which they began. Machines that are `away` are needed by their owners."""
+    """`uses` are in the order in which they began. Machines that are `away` are needed by their owners.
+
+    `barred` has, for each job that needs open ports, the machines that lack them.
+    """
     decision = Decision()
     on = {name: [use for use in uses if use.machine == name] for name in machines}
-    blocked: dict[ResourceRequest, str] = {}  # a long queue holds few kinds of job
+    blocked: dict[tuple[ResourceRequest, bool], str] = {}  # a long queue holds few kinds of job
     for job, request in waiting:
-        if request in blocked:
-            decision.waits[job] = blocked[request]
+        closed = barred.get(job, ()) if barred else ()
+        if (kind := (request, bool(closed))) in blocked:
+            decision.waits[job] = blocked[kind]
             continue
-        able = [name for name, whole in machines.items() if share_of(request, whole, whole)]
+        large = [name for name, whole in machines.items() if share_of(request, whole, whole)]
+        able = [name for name in large if name not in closed]
         present = [name for name in able if name not in away]
         free = {name: left_of(machines[name], on[name]) for name in present}
         shares = {name: share for name in present if (share := share_of(request, free[name], machines[name]))}
@@ -65,16 +71,21 @@ def decide(
             for name in chosen:
                 on[name].append(Usage(name, shares[name], now + (request.seconds or math.inf)))
             continue
-        if len(able) < request.nodes:
-            blocked[request] = _why_it_never_fits(request, machines, len(able))
+        if len(large) < request.nodes:
+            blocked[kind] = _why_it_never_fits(request, machines, len(large))
+        elif len(able) < request.nodes:
+            blocked[kind] = (
+                f"its ranks dial each other on any port, which a firewall or router blocks on "
+                f"{some(sorted({*large} - {*able}))}; let the team's machines in there, and run `oxteam join` again"
+            )
         elif len(present) < request.nodes:
-            blocked[request] = f"waits for the owner to finish using {some(sorted({*able} - {*present}))}"
+            blocked[kind] = f"waits for the owner to finish using {some(sorted({*able} - {*present}))}"
         elif len(shares) >= request.nodes:
             earlier = min(decision.reserved[name].job for name in shares if name not in allowed)
-            blocked[request] = f"waits its turn, after job {earlier}"
+            blocked[kind] = f"waits its turn, after job {earlier}"
         else:
-            blocked[request] = f"waits for {_in_words(request)} to come free"
-        decision.waits[job] = blocked[request]
+            blocked[kind] = f"waits for {_in_words(request)} to come free"
+        decision.waits[job] = blocked[kind]
         unreserved = [name for name in present if name not in decision.reserved]
         soonest = sorted((_earliest_fit(request, machines[name], on[name], now)[0], name) for name in unreserved)
         if len(soonest) >= request.nodes:

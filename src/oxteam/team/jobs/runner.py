@@ -3,9 +3,9 @@
 It stops the job when its standard input closes, so a job cannot outlive its agent, however that dies.
 """
 
-import ctypes
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -23,11 +23,10 @@ import psutil
 
 from oxteam.errors import size_in_words
 from oxteam.team.jobs.output import OutputCapture
-from oxteam.team.system import idle_detection, malloc
+from oxteam.team.system import idle_detection, malloc, processes
 from oxteam.timeouts import TIMEOUTS
 
 _CHECK_SECONDS = 0.5
-_PR_SET_CHILD_SUBREAPER = 36
 _MARK = "OXTEAM_RUNNER"
 
 
@@ -46,7 +45,7 @@ class JobRunner:
         self._deadline = time.monotonic() + (settings["seconds"] or float("inf"))
 
     def run(self) -> None:
-        _after(lambda: os.read(0, 1), self.stop)
+        _after(processes.take_standard_input().read, self.stop)
         try:
             self._run_command()
             outcome: dict[str, Any] = {"exit_code": 0}
@@ -76,7 +75,10 @@ class JobRunner:
             programs.insert(0, str(requirements.environment_for(settings["requirements"], settings["hashes"], install)))
         path = os.pathsep.join([*programs, os.environ.get("PATH", os.defpath)])
         program, *arguments = settings["command"]
-        if program == "oxteam" or (program.endswith(".py") and not os.access(program, os.X_OK)):
+        on_windows = sys.platform == "win32"  # where every file counts as executable
+        if on_windows and re.fullmatch(r"python3(\.\d+)?", program):
+            program = "python"  # a python3 there only opens the Store
+        if program == "oxteam" or (program.endswith(".py") and (on_windows or not os.access(program, os.X_OK))):
             program, arguments = "python", [*["-m"] * (program == "oxteam"), program, *arguments]
         found = shutil.which(program, path=path) or (program == "python" and sys.executable) or program
         running = {}
@@ -137,7 +139,7 @@ class JobRunner:
         if (resident := total(lambda process: process.memory_info().rss)) <= self._settings["memory"]:
             return resident
         # Slower, but a page that forked loaders share counts once.
-        return total(lambda process: getattr(info := process.memory_full_info(), "pss", info.uss))
+        return total(_own_memory)
 
     def _tree(self) -> list[psutil.Process]:
         found = set(psutil.Process().children(recursive=True))
@@ -160,6 +162,13 @@ class JobRunner:
             psutil.wait_procs(tree, 0.1)
 
 
+def _own_memory(process: psutil.Process) -> int:
+    try:
+        return int(getattr(info := process.memory_full_info(), "pss", info.uss))
+    except psutil.AccessDenied:  # macOS shows it only to root
+        return int(process.memory_info().rss)
+
+
 def _after(wait: Callable[[], object], then: Callable[[], None]) -> None:
     def run() -> None:
         wait()
@@ -169,8 +178,7 @@ def _after(wait: Callable[[], object], then: Callable[[], None]) -> None:
 
 
 if __name__ == "__main__":
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    processes.hold_descendants()
     idle_detection.lower_own_session()
     runner = JobRunner(json.loads(Path(sys.argv[1]).read_text()))
     for number in (signal.SIGTERM, signal.SIGINT):  # handled, and so not inherited as ignored

@@ -76,9 +76,8 @@ class Task:
         """Returns the files as they stand before the job. No await may follow the runner's start."""
         listing = await file_transfer.read_listing(self._rpc, self._spec.files)
         with storage.writing(self._work):
-            for name in ("", *listing["folders"]):
-                (self._work / name).mkdir(parents=True, exist_ok=True)
-        await file_transfer.download(self._rpc, listing["files"], self._work, BlobCache())
+            self._work.mkdir(parents=True, exist_ok=True)
+        await file_transfer.download(self._rpc, listing["files"], self._work, BlobCache(), listing["folders"])
         before, rendezvous = await asyncio.to_thread(working_dir.stamps, self._work), None
         if self._spec.launch is LaunchMode.ranks:
             with socket.create_server((self._context.host, 0)) as listener:  # until every machine has its files

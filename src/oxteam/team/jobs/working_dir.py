@@ -1,6 +1,7 @@
 """Which files travel with a job, and where they lie in its folder."""
 
 import os
+import re
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -53,6 +54,8 @@ def pack(folder: Path, extras: Sequence[Path], command: Sequence[str]) -> tuple[
     program, *arguments = command
     if Path(os.path.abspath(program)).parent == Path(sys.executable).parent:  # noqa: PTH100
         program = Path(program).name  # each machine has its own Python
+    if sys.platform == "win32" and not Path(program).parent.parts and program not in sent:
+        program = re.sub(r"(?i)\.exe$", "", program)  # Windows finds it without, and no other system with
     return tree, places, [_moved(word, moved, sent) for word in (program, *arguments)]
 
 
@@ -131,7 +134,9 @@ def _moved(word: str, moved: Sequence[tuple[Path, str]], sent: set[str]) -> str:
     """Rewrite an argument (or `--flag=path`) that names a sent file by an outside path, to its path in the job."""
     flag, equals, value = word.partition("=") if word.startswith("-") else ("", "", word)
     if not (Path(value).is_absolute() or value.startswith("..")):
-        return word
+        # Only on Windows can a sent file's name differ by its slashes, and there the forward one works too.
+        is_sent = os.sep in value and Path(value).as_posix() in sent
+        return flag + equals + value.replace(os.sep, "/") if is_sent else word
     path = Path(os.path.abspath(value))  # noqa: PTH100
     for source, place in moved:
         if path.is_relative_to(source) and (name := Path(place, path.relative_to(source)).as_posix()) in sent:

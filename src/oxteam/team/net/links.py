@@ -12,6 +12,7 @@ from distributed.protocol import Serialized
 from oxteam.team.net.addresses import on_first_free
 from oxteam.team.net.dask_tls import TeamSecurity
 from oxteam.team.net.event_loop import BackgroundLoop
+from oxteam.team.net.routing import Call, Route, RoutedSecurity
 
 
 class Closed:
@@ -67,6 +68,14 @@ class Network:
         link = Link(self.loop, is_counted)
         self.loop.call(self._open, link, address)
         return link
+
+    def answer(self, call: Call) -> None:
+        """From any thread: serve a member that could not dial this process."""
+        assert isinstance(self._security, RoutedSecurity)
+        self.loop.submit(self._security.answer(call, self._listeners[0]))
+
+    def route_to(self, address: str) -> Route:
+        return self._security.route_to(address) if isinstance(self._security, RoutedSecurity) else Route.direct
 
     def close(self) -> None:
         for listener in self._listeners:

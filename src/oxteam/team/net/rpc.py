@@ -61,7 +61,7 @@ def handler_for(services: Mapping[str, Service]) -> Callable[..., Awaitable[dict
 class RpcClient:
     """One call at a time. It dials when it has to. OSError: the leader is lost."""
 
-    def __init__(self, scheduler: Callable[[], str], security: TeamSecurity, retrying: bool = False) -> None:
+    def __init__(self, scheduler: str, security: TeamSecurity, retrying: bool = False) -> None:
         """A `retrying` client repeats a call until the leader is back, so its calls must be idempotent."""
         self._scheduler, self._security, self._retrying = scheduler, security, retrying
         self._comm: Comm | None = None
@@ -82,9 +82,11 @@ class RpcClient:
     async def _try(self, verb: str, body: Any, pieces: Sequence[bytes], seconds: float) -> RpcMessage:
         try:
             if self._comm is None:
-                self._comm = await self._security.connect(self._scheduler())
+                self._comm = await self._security.connect(self._scheduler)
             async with asyncio.timeout(seconds):
                 answer = await send_recv(self._comm, op="oxteam", verb=verb, body=json.dumps(body), pieces=pieces)
+            if answer is None:
+                raise ConnectionAbortedError("the scheduler is closing")
         except BaseException:
             self.close()
             raise

@@ -3,9 +3,12 @@
 import os
 import plistlib
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from xml.sax.saxutils import escape
 
+from oxteam.team.net.addresses import LOCAL_NETWORK_ON_A_MAC
+
+_NORMAL_PRIORITY = 5  # of a Windows task; the daemon lowers its own unless it is dedicated
 _PASSED_ON = ("OXTEAM_HOME", "OXTEAM_CACHE_GB", "CUDA_VISIBLE_DEVICES")
 _RETRY_SECONDS = 30  # at boot, the network or the leader may not be up yet
 
@@ -16,13 +19,14 @@ def service_file(system: str, command: Sequence[str]) -> tuple[str, str]:
     if system == "darwin":
         job = {"Label": "oxteam", "ProgramArguments": [*command], "EnvironmentVariables": variables}
         job |= {"RunAtLoad": True, "KeepAlive": True, "ThrottleInterval": _RETRY_SECONDS}  # type: ignore[dict-item]
+        job["ProcessType"] = "Interactive" if "--dedicated" in command else "Standard"  # any other is throttled
         place = "~/Library/LaunchAgents/oxteam.plist"
         advice = f"Save this as {place}. It starts when you log in, or now with:\n  launchctl load {place}"
-        return plistlib.dumps(job).decode(), advice
+        return plistlib.dumps(job).decode(), f"{advice}\n{LOCAL_NETWORK_ON_A_MAC}"
     if system == "win32":
         register = "schtasks /create /tn oxteam /xml oxteam.xml"
         advice = f"Save this as oxteam.xml. It starts when you log in, once you have run:\n  {register}"
-        return _scheduled_task(command), advice
+        return _scheduled_task(_with_variables(command, variables)), advice
     lines = [
         "[Unit]",
         "Description=oxteam worker",
@@ -48,6 +52,16 @@ def _for_systemd(word: str) -> str:
     return '"' + word.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n").replace("%", "%%") + '"'
 
 
+def _with_variables(command: Sequence[str], variables: Mapping[str, str]) -> Sequence[str]:
+    """A task has no environment of its own. `command` is Python's, with `-m oxteam` after it."""
+    if not variables:
+        return command
+    # Task Scheduler expands %NAME%, even between quotes.
+    values = ascii(variables).replace("%", "\\x25")
+    program = f"import os; os.environ.update({values}); import oxteam.cli; oxteam.cli.main()"
+    return [command[0], "-c", program, *command[3:]]
+
+
 def _scheduled_task(command: Sequence[str]) -> str:
     user = escape(os.environ.get("USERNAME", ""))
     return f"""<Task version="1.2" xmlns="http://schemas.microsoft.com/windows/2004/02/mit/task">
@@ -56,7 +70,10 @@ def _scheduled_task(command: Sequence[str]) -> str:
   </Triggers>
   <Settings>
     <MultipleInstancesPolicy>IgnoreNew</MultipleInstancesPolicy>
+    <DisallowStartIfOnBatteries>false</DisallowStartIfOnBatteries>
+    <StopIfGoingOnBatteries>false</StopIfGoingOnBatteries>
     <ExecutionTimeLimit>PT0S</ExecutionTimeLimit>
+    <Priority>{_NORMAL_PRIORITY}</Priority>
   </Settings>
   <Actions>
     <Exec>

@@ -5,6 +5,7 @@ however the parent dies.
 """
 
 import asyncio
+import io
 import json
 import os
 import platform
@@ -13,8 +14,9 @@ import signal
 import sys
 import tempfile
 from collections.abc import Awaitable, Iterator, Sequence
-from contextlib import aclosing, contextmanager, suppress
-from typing import Any, NoReturn
+from contextlib import ExitStack, aclosing, contextmanager, suppress
+from functools import partial
+from typing import IO, Any, NoReturn
 
 import dask
 import psutil
@@ -25,17 +27,17 @@ from oxteam.errors import UserError
 from oxteam.report.progress import say
 from oxteam.team.auth.credentials import LeaderUnreachable, Membership
 from oxteam.team.cluster.client import follow_workers
-from oxteam.team.executors.launcher import ExecutorSpec, Launcher
+from oxteam.team.executors.launcher import ExecutorSpec, Launcher, TeamNews
 from oxteam.team.jobs.agent import Agent
 from oxteam.team.jobs.records import Resources
-from oxteam.team.net import addresses
+from oxteam.team.net import addresses, sockets
 from oxteam.team.net.dask_tls import DASK_SETTINGS, LOOPBACK, UNUSED_HTTP_PORT, TeamSecurity, quieten_dask
-from oxteam.team.system import idle_detection, resources
+from oxteam.team.net.routing import SCHEDULER, Call, RoutedSecurity
+from oxteam.team.node import FAILED, REFUSED
+from oxteam.team.system import idle_detection, processes, resources
 from oxteam.team.system.limits import NodeLimits
 from oxteam.team.system.resources import WorkerSpec
 from oxteam.timeouts import TIMEOUTS
-
-REFUSED = 2  # the exit status when the leader will not have this machine
 
 
 class Daemon:
@@ -48,9 +50,9 @@ class Daemon:
         self._tasks: list[asyncio.Task[None]] = []
         self._ports: Sequence[int] = addresses.ANY_PORT
 
-    async def run(self) -> NoReturn:
+    async def run(self, commands: IO[bytes]) -> NoReturn:
         with self._ending_on_error():
-            while line := await asyncio.to_thread(sys.stdin.readline):
+            while line := await asyncio.to_thread(commands.readline):
                 command = json.loads(line)
                 if "preload" in command:
                     self._executors.preload(command["preload"])
@@ -75,7 +77,7 @@ class Daemon:
             self._exit(REFUSED)  # the parent asks the leader why
         except Exception as error:
             _say(f"oxteam: a worker could not start: {error!r}")
-            self._exit(1)
+            self._exit(FAILED)
 
     def _start_task(self, work: Awaitable[None]) -> None:
         async def watched() -> None:
@@ -92,7 +94,7 @@ class Daemon:
             idle_detection.pin_to_cores(limits.cores)
         if limits.memory:
             os.environ[resources.MEMORY_VARIABLE] = str(limits.memory)
-        security, self._ports = TeamSecurity(membership.identity), addresses.ports_after(membership.port)
+        security = RoutedSecurity(membership.identity, membership.leader)
         capacity = Resources(cores, resources.memory(), tuple(spec.gpu for spec in specs if spec.gpu))
         self._agent = agent = Agent(membership, security, capacity, lambda: detector.owner_is_active)
         self._start_task(self._stay_joined(membership, specs, security, agent))
@@ -101,22 +103,27 @@ class Daemon:
             self._start_task(_watch_owner(detector))
 
     async def _stay_joined(
-        self, membership: Membership, specs: list[WorkerSpec], security: TeamSecurity, agent: Agent
+        self, membership: Membership, specs: list[WorkerSpec], security: RoutedSecurity, agent: Agent
     ) -> None:
-        """Executors and jobs outlive the connection: they go on while the leader restarts."""
+        """Executors and jobs outlive the connection: they go on while the leader restarts, or moves."""
         while True:
             joined = False
-            with suppress(OSError, LeaderUnreachable):
-                scheduler, own_host = await asyncio.to_thread(membership.greet, to_work=True)
-                async with aclosing(follow_workers(scheduler, security)) as updates:
+            with suppress(OSError, LeaderUnreachable), ExitStack() as connection:
+                own_host, seen_as = await asyncio.to_thread(membership.greet, to_work=True)
+                # Behind a router the team's ports are of no use, and another member may have the very same host.
+                self._ports = addresses.ports_after(membership.port) if own_host == seen_as else addresses.ANY_PORT
+                async with aclosing(follow_workers(SCHEDULER, security)) as updates:
                     await anext(updates)  # learn who is revoked before any port opens
-                    agent.connect(scheduler, own_host)
+                    self._executors.tell(TeamNews(security.guard.revoked, membership.leader()))
+                    on_call = partial(self._answer, security)
+                    connection.callback(asyncio.create_task(security.follow_calls(own_host, on_call)).cancel)
+                    agent.connect(own_host, *await security.try_any_port(own_host))
                     for spec in specs:
-                        await self._start_worker(spec, membership.name, scheduler, own_host, security)
+                        await self._start_worker(spec, membership.name, SCHEDULER, own_host, security)
                     joined = True
                     _say(f"Working in the team {membership.team} as {', '.join(spec.name for spec in specs)}.")
                     async for listed in updates:
-                        self._executors.revoke(security.guard.revoked)
+                        self._executors.tell(TeamNews(security.guard.revoked, membership.leader()))
                         if not {worker.id for worker in self._workers} <= {worker.session for worker in listed}:
                             break
             if joined:
@@ -125,12 +132,18 @@ class Daemon:
             await asyncio.gather(*map(_close, workers))
             await asyncio.sleep(0 if joined else TIMEOUTS.retry)
 
+    def _answer(self, security: RoutedSecurity, call: Call) -> None:
+        self._executors.pass_on(call)
+        for worker in self._workers:
+            if worker.listeners and worker.listener.contact_address == call.address:
+                sockets.in_background(security.answer(call, worker.listener))
+
     async def _start_worker(
         self, spec: WorkerSpec, machine_name: str, scheduler: str, host: str, security: TeamSecurity
     ) -> None:
         async def start_executor(entry: str, imports: Sequence[str]) -> tuple[int, str]:
-            self._executors.revoke(security.guard.revoked)
-            executor = ExecutorSpec(entry, imports, host, self._ports, security.identity, self._scratch)
+            ports = [*self._ports, *addresses.ANY_PORT]  # one outside the team's is reached as behind a firewall
+            executor = ExecutorSpec(entry, imports, host, ports, security.identity, self._scratch)
             return await asyncio.to_thread(self._executors.start, executor)
 
         async def stop_executor(pid: int) -> None:
@@ -203,6 +216,7 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which may still need the workers
     if "--low-priority" in sys.argv:
         idle_detection.lower_priority()  # before any thread starts, as Linux gives each its own
+    commands = io.BufferedReader(processes.take_standard_input())
     quieten_dask()
     with dask.config.set(DASK_SETTINGS), asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
-        runner.run(Daemon().run())
+        runner.run(Daemon().run(commands))

@@ -5,17 +5,22 @@ import os
 import subprocess
 import sys
 import threading
+from collections import deque
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
+from time import monotonic
 
 from oxteam.errors import UserError
 from oxteam.report.progress import say
 from oxteam.team.auth import credentials
 from oxteam.team.auth.credentials import Membership
+from oxteam.team.node import FAILED, REFUSED
 from oxteam.team.system import malloc, resources
 from oxteam.team.system.gpus import DeviceTrial, try_gpus
 from oxteam.team.system.limits import NodeLimits, parse_size
 from oxteam.timeouts import TIMEOUTS
+
+_MOST_DEATHS, _DEATHS_SECONDS = 4, 20  # a daemon that dies this often cannot start at all
 
 
 class DaemonProcess:
@@ -31,13 +36,13 @@ class DaemonProcess:
 
     def send(self, **command: object) -> None:
         assert self.process.stdin is not None
-        with suppress(BrokenPipeError):  # reported when a worker is next needed
+        with suppress(OSError):  # it has ended, which is reported when a worker is next needed
             self.process.stdin.write(json.dumps(command).encode() + b"\n")
             self.process.stdin.flush()
 
     def stop(self) -> None:
         assert self.process.stdin is not None
-        with suppress(BrokenPipeError):
+        with suppress(OSError):
             self.process.stdin.close()
         try:
             self.process.wait(TIMEOUTS.daemon_stop)
@@ -83,9 +88,11 @@ class Supervisor:
         return daemon
 
     def _watch(self) -> None:
-        while self._daemon.process.wait() < 0:  # killed, perhaps for memory
+        deaths: deque[float] = deque(maxlen=_MOST_DEATHS)
+        while self._daemon.process.wait() not in (0, REFUSED, FAILED):  # killed, perhaps for memory
+            deaths.append(monotonic())
             with self._lock:
-                if self._stopping:
+                if self._stopping or (len(deaths) == _MOST_DEATHS and deaths[-1] - deaths[0] < _DEATHS_SECONDS):
                     return
                 self._daemon.stop()
                 self._daemon = self._start()

@@ -60,7 +60,7 @@ class PageState:
         if self._invite and time.time() < self._invite[1] + _RENEW_SECONDS:
             with suppress(UserError):  # a revocation may have voided it
                 self._authority.check_invite(self._invite[0].secret)
-                return self._invite[0].token()
+                return self._authority.invite_with(self._invite[0].secret).token()
         self._invite = self._authority.invite(), time.time()
         return self._invite[0].token()
 

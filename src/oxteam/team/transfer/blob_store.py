@@ -41,7 +41,7 @@ class BlobStore:
         draft = self.folder / uuid.uuid4().hex
         try:
             draft.write_bytes(content)
-            draft.replace(self._file(digest))
+            storage.replace(draft, self._file(digest))
         finally:
             draft.unlink(missing_ok=True)
 

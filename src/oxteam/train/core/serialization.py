@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
 from torch.nn.utils import parametrize
 
+from oxteam.team.transfer import pickling
 from oxteam.train.core.optimizers import is_optimizer
 
 Packed = NDArray[np.uint8]
@@ -36,7 +36,7 @@ class _BoundedFile(io.BytesIO):
         return super().write(content)
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(pickling.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, nn.Module) and parametrize.is_parametrized(value):  # torch refuses to pickle these
             kind: Any = parametrize.type_before_parametrizations(value)

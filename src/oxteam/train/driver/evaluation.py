@@ -1,19 +1,21 @@
 """Forward passes without gradients. Each row is scored once, by whichever worker is free."""
 
 import itertools
+import math
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
+from time import monotonic
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
-from oxteam.team.executors.pool import Lost
+from oxteam.errors import NoWorkerLeft
 from oxteam.train import protocol as m
 from oxteam.train.core.batches import MicroBatch
 from oxteam.train.core.calling import BySample
 from oxteam.train.core.serialization import unpack
-from oxteam.train.driver.replicas.group import ReplicaGroup
+from oxteam.train.driver.replicas.group import MOST_RESTARTS, ReplicaGroup
 from oxteam.train.driver.replicas.handle import ReplicaHandle
 
 QUEUED = 2  # micro-batches a worker: one is decoded while the other is computed
@@ -26,43 +28,59 @@ def spread(
     micro_batches: Sequence[MicroBatch],
     keep_outputs: bool,
     may_split: bool = False,
+    until: float = math.inf,
 ) -> Iterator[tuple[str, m.MicroBatchResult]]:
     """Yield each micro-batch's result and its worker, as they finish. A lost worker's share goes to the others.
 
     With `may_split`, their indices count rows, and the last are cut so that all workers end together.
+    After the time `until`, only gaps are filled. The team may be changed between two results.
     """
-    waiting = deque(micro_batches)
-    out: dict[int, tuple[str, MicroBatch]] = {}
-    while waiting or out:
+    waiting, restarts = deque(micro_batches), itertools.count()
+    out: dict[int, tuple[ReplicaHandle, MicroBatch]] = {}
+    furthest = -1  # of the indices that were handed out
+    while True:
+        for ticket in [ticket for ticket, (member, _) in out.items() if replicas.active.get(member.name) is not member]:
+            waiting.appendleft(out.pop(ticket)[1])
+        if furthest >= 0 and monotonic() > until:
+            waiting = deque(each for each in waiting if each.index <= furthest)
+        if not (waiting or out):
+            return
         for depth, member in itertools.product(range(QUEUED), replicas.active.values()):
             # The last micro-batches wait for a free worker, so that a slow one does not sit on two.
             worth_queueing = len(waiting) > depth * len(replicas.active)
-            if worth_queueing and sum(name == member.name for name, _ in out.values()) == depth:
+            if worth_queueing and sum(holder is member for holder, _ in out.values()) == depth:
                 size = _fair_share(replicas, member, waiting, out.values()) if may_split else len(waiting[0].rows)
                 if not size:
                     continue
                 if size < len((taken := waiting.popleft()).rows):
                     waiting.appendleft(taken.part(size, len(taken.rows)))
                     taken = taken.part(0, size)
-                out[ticket := next(_tickets)] = member.name, taken
+                out[ticket := next(_tickets)] = member, taken
+                furthest = max(furthest, taken.index + (len(taken.rows) - 1 if may_split else 0))
                 member.send(m.Infer(ticket, dataset, taken, keep_outputs))
-        sender, message = replicas.receive(len(micro_batches[0].rows))
-        if isinstance(message, Lost):
-            waiting.extend(out.pop(ticket)[1] for ticket, (name, _) in list(out.items()) if name == sender.name)
-        elif isinstance(message, m.Inferred) and message.ticket in out:
+        try:
+            sender, message = replicas.receive(len(micro_batches[0].rows))
+        except NoWorkerLeft:  # a training must first repeat its latest steps, which its driver sees to
+            if replicas.spec.optimizer or next(restarts) == MOST_RESTARTS or not replicas.start_over():
+                raise
+            continue
+        if isinstance(message, m.Inferred) and message.ticket in out:
             del out[message.ticket]
             yield sender.name, message.result
 
 
 def _fair_share(
-    replicas: ReplicaGroup, member: ReplicaHandle, waiting: Sequence[MicroBatch], out: Iterable[tuple[str, MicroBatch]]
+    replicas: ReplicaGroup,
+    member: ReplicaHandle,
+    waiting: Sequence[MicroBatch],
+    out: Iterable[tuple[ReplicaHandle, MicroBatch]],
 ) -> int:
     """How many more rows it can take, and still end when the whole team could."""
     speeds, queued = [each.speed for each in replicas.active.values()], Counter[str]()
     if not all(speeds):
         return len(waiting[0].rows)
-    for name, micro_batch in out:
-        queued[name] += len(micro_batch.rows)
+    for holder, micro_batch in out:
+        queued[holder.name] += len(micro_batch.rows)
     rows = sum(len(each.rows) for each in waiting) + queued.total()
     return max(round(rows * member.speed / sum(speeds)) - queued[member.name], int(not queued[member.name]))
 

@@ -6,6 +6,8 @@ from time import monotonic
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from oxteam.team.executors.runtime import LinkSpeed
+from oxteam.team.net.routing import Route
 from oxteam.train import protocol as m
 from oxteam.train.core.batches import MicroBatch
 from oxteam.train.driver.replicas.group import Disconnected, ReplicaGroup
@@ -38,7 +40,8 @@ class Profiler:
         self.profiles: WeakKeyDictionary[ReplicaHandle, WorkerProfile] = WeakKeyDictionary()
         self._links: dict[str, float] = {}
         self._probed: dict[str, set[str]] = {}
-        replicas.on_standby = self._on_message
+        self._closed: set[str] = set()  # machines that others cannot dial
+        replicas.on_standby, replicas.can_work = self._on_message, self.can_work
 
     def is_done(self, standby: ReplicaHandle) -> bool:
         profile = self.profiles.get(standby, WorkerProfile())
@@ -88,6 +91,8 @@ class Profiler:
                 self.profiles[member].loopback or math.inf,
                 member.device == "cpu",
                 self.profiles[member].fits,
+                member.machine in self._closed,
+                self._replicas.team.leads(member.executor.worker),
             )
             for member in self.known()
         ]
@@ -131,12 +136,14 @@ class Profiler:
         replicas, speeds = self._replicas, []
         for sender, receiver in dict.fromkeys([(one, other), (other, one)]):
             sender.send(m.MeasureLink(receiver.executor.address))
-            if (answer := replicas.answer_of(sender, m.LinkSpeed, samples_due=1)) is None:
+            if (answer := replicas.answer_of(sender, LinkSpeed, samples_due=1)) is None:
                 return
             if not answer.bytes_per_second and one is not other:
                 replicas.reachability.report(sender, receiver, had_connected=False)
                 replicas.answer_of(receiver, Disconnected)
                 return
+            if answer.route != Route.direct and one is not other:
+                self._closed.add(receiver.machine)
             speeds.append(answer.bytes_per_second)
         if one is other:
             self.profiles[one].loopback = speeds[0] or math.inf

@@ -17,12 +17,10 @@ from oxteam.train.core.serialization import pack, unpack
 from oxteam.train.driver.callback_changes import Changes
 from oxteam.train.driver.drift import DriftCheck
 from oxteam.train.driver.param_groups import Groups, Hyperparameters
-from oxteam.train.driver.replicas.group import ReplicaGroup
+from oxteam.train.driver.replicas.group import MOST_RESTARTS, ReplicaGroup
 from oxteam.train.driver.rounds import Reports, Rounds, Work
 
 T = TypeVar("T")
-
-_MOST_RESTARTS = 2  # for one piece of work, which may be what kills the workers
 
 
 @dataclass(frozen=True)
@@ -121,7 +119,7 @@ class Stepper:
             except NoWorkerLeft:
                 self._rounds.forget()
                 self._shared = {}
-                if self._replicas.pool.is_local or restarts == _MOST_RESTARTS or not self._replicas.start_over():
+                if restarts == MOST_RESTARTS or not self._replicas.start_over():
                     raise
                 self._replicas.notify(f"Every working machine is lost. {next(iter(self._replicas.active))} takes over.")
         raise AssertionError

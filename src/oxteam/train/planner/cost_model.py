@@ -19,7 +19,7 @@ _MEMBERS_TO_SWAP = 3
 _MOST_TIMES_THE_BATCH = 64  # that is ever suggested
 _EFFICIENT = 0.93  # of the workers' summed speeds
 
-UNREACHABLE = "the other workers cannot reach it; check its firewall"
+UNREACHABLE = "the other workers cannot reach it, even through the leader; check its firewall"
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,8 @@ class Candidate:
     loopback: float = math.inf  # bytes a second that it can encrypt, send, receive and decrypt
     on_cpu: bool = True  # then that work is taken from its computing
     fits: bool = True  # a micro-batch, in its memory
+    is_closed: bool = False  # others cannot dial its machine, so the leader relays between it and another such
+    leads: bool = False
 
     @property
     def can_work(self) -> bool:
@@ -80,6 +82,9 @@ def predict(workers: Sequence[Candidate], spec: StepSpec) -> Forecast:
 
     worst_linked = max(workers, key=transfer)
     exchange, ends = transfer(worst_linked), []
+    link = f"the link of {worst_linked.machine} ({megabits(worst_linked.link)})"
+    if (relaying := _relay_seconds(workers, crossing)) > exchange:
+        exchange, link = relaying, "the leader's link, which relays between machines that have firewalls"
     for worker, overhead, share in zip(workers, overheads, shares, strict=True):
         last_slice = share / max(1, math.ceil(share / spec.slice_size)) * worker.seconds_per_sample
         wait = exchange / every if every > 1 else max(0.0, exchange - _OVERLAP * last_slice)
@@ -88,10 +93,19 @@ def predict(workers: Sequence[Candidate], spec: StepSpec) -> Forecast:
     seconds = end + size * _STEP_SECONDS
     waiting_share = wait / seconds if machines > 1 else 0.0
     link_bound = waiting_share > 0.15
-    link = f"the link of {worst_linked.machine} ({megabits(worst_linked.link)})"
     by_name = {worker.name: round(share) for worker, share in zip(workers, shares, strict=True)}
     bottleneck = link if link_bound else f"computing on {last}"
     return Forecast(seconds, spec.batch_size / seconds, by_name, bottleneck, link_bound, waiting_share=waiting_share)
+
+
+def _relay_seconds(workers: Sequence[Candidate], crossing: float) -> float:
+    """All that passes between two closed machines enters the leader's link, and leaves by it."""
+    closed = {worker.machine: worker.link for worker in workers if worker.is_closed and not worker.leads}
+    if len(closed) < 2:
+        return 0.0
+    to_each = crossing / (len({worker.machine for worker in workers}) - 1)
+    own = crossing * any(worker.leads for worker in workers)
+    return (len(closed) * (len(closed) - 1) * to_each + own) / max(*closed.values(), 1.0)
 
 
 def _shares(workers: Sequence[Candidate], overheads: Sequence[float], spec: StepSpec) -> list[float]:

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from oxteam.train.allreduce.buckets import Gradients
-from oxteam.train.core import calling, frozen, modes, optimizers, precision
+from oxteam.train.core import calling, frozen, modes, optimizers
 from oxteam.train.core.batches import MicroBatch, seed_generators
 from oxteam.train.core.batchnorm_sync import BufferTracker, RunningRows, Snapshot
 from oxteam.train.core.host_copy import fence

@@ -101,7 +101,7 @@ class Trainer:
                 self._replica.dry_run(dataset, micro_batch)
                 self._send(m.Timing(perf_counter() - started, self._replica.time_update()))
             case m.MeasureLink(address):
-                self._send(m.LinkSpeed(self._context.measure_link(address, self._bytes_to_probe())))
+                self._send(self._context.measure_link(address, self._bytes_to_probe()))
             case m.Compute():
                 self._try_to_compute(message)
             case _Summed():
@@ -238,7 +238,7 @@ class Trainer:
         return self._allreduce is not None and self._allreduce.receive(message)
 
     def _reach(self, order: m.Reach) -> None:
-        if self._context.measure_link(order.address, enough_bytes=0):
+        if self._context.measure_link(order.address, enough_bytes=0).bytes_per_second:
             self._send(order)
 
     def _drop_step(self) -> None:

@@ -36,6 +36,7 @@ from oxteam.train.driver.replicas.watchdog import Watchdog
 T = TypeVar("T")
 Event = tuple[ReplicaHandle, Any]
 
+MOST_RESTARTS = 2  # for one piece of work, which may be what kills the workers
 _ENTRY = "oxteam.train.worker.main:serve"
 _LASTING_FAILURE = 10  # for a fault that trying again soon will not mend
 
@@ -56,6 +57,7 @@ class ReplicaGroup:
         self.standbys: dict[str, ReplicaHandle] = {}
         self.catching_up: dict[str, CatchUp] = {}  # by standby
         self.on_standby: Callable[[ReplicaHandle, Any], None] = lambda standby, message: None
+        self.can_work: Callable[[ReplicaHandle], Any] = lambda standby: standby.speed
         self.under_way = False  # until then, every trainer has the state that it was set up with
         self.compression = spec.sync_config.first_compression
         self.is_link_slow = False  # by the forecast, the members wait for the exchange
@@ -66,6 +68,7 @@ class ReplicaGroup:
         self.is_in_process = in_process = isinstance(self.team.cluster, InProcessCluster)
         self.pool = InProcessPool(notify) if in_process else ExecutorPool(self.team.cluster, _ENTRY, imports, notify)
         self.payloads = Payloads(spec, self.pool)
+        self._is_hopeless = False  # to wait for the worker that was last dropped
         self._topics: set[str] = set()
         self._tickets, self._commits, self._has_unsent = itertools.count(), 0, False
 
@@ -161,9 +164,11 @@ class ReplicaGroup:
 
     def start_over(self) -> bool:
         """With no member left: activate the fastest standby, if any, with the driver's own copy of the state."""
-        while timed := [standby for standby in self.standbys.values() if standby.speed]:
-            successor, ticket = max(timed, key=lambda standby: standby.speed), next(self._tickets)
+        while not self.pool.is_local and (able := self._await_able_standbys()):
+            successor, ticket = max(able, key=lambda standby: standby.speed), next(self._tickets)
             self.active[successor.name] = self.standbys.pop(successor.name)
+            if self.spec.optimizer is None:
+                return True
             with suppress(NoWorkerLeft):
                 successor.send(m.ExpectState(ticket))
                 while (holds := self.answer_of(successor, m.Holds)) and holds.ticket != ticket:
@@ -173,6 +178,25 @@ class ReplicaGroup:
                     if self.answer_of(successor, m.CaughtUp):
                         return True
         return False
+
+    def _await_able_standbys(self) -> list[ReplicaHandle]:
+        """Workers come back after this machine has slept, or the leader has moved. One fold's worker is not awaited."""
+        since = monotonic()
+        while not (able := [*filter(self.can_work, self.standbys.values())]):
+            granted, patience = self.team.granted(), TIMEOUTS.team_return
+            if self.standbys:
+                patience += TIMEOUTS.late_start
+            elif self._is_hopeless or (self.team.only and not granted):
+                break
+            elif not granted and self.team.cluster.workers():  # they are busy with others' work
+                since = monotonic()
+            if monotonic() > since + patience:
+                break
+            self.pool.tell_once(f"No worker is left. Waiting up to {TIMEOUTS.team_return:g} s for one to come back.")
+            self.start(granted)
+            with suppress(NoWorkerLeft):
+                self._poll()
+        return able
 
     def release_taken_workers(self) -> None:
         """Between steps: leave the workers that the leader has taken away, unless nobody else holds the state."""
@@ -258,6 +282,7 @@ class ReplicaGroup:
     def drop(self, member: ReplicaHandle, reason: str, failures: int = 1) -> tuple[ReplicaHandle, Lost]:
         was_working = self.active.pop(member.name, None) is not None
         self.standbys.pop(member.name, None)
+        self._is_hopeless = failures >= _LASTING_FAILURE
         self._end_catch_ups(member)
         self.reachability.forget(member)
         if self.pool.executors.get(member.name) is member.executor:

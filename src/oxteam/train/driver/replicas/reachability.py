@@ -52,8 +52,8 @@ class Reachability:
         if self.connects(reporter, peer):
             one, other = sorted((reporter.machine, peer.machine))
             self._notify(
-                f"{one} and {other} cannot reach each other, though both answer this machine. Check that their "
-                "firewalls admit the team's ports; `oxteam doctor` says how."
+                f"{one} and {other} cannot reach each other, even through the leader, though both answer this "
+                "machine. Check that their firewalls admit the team's ports; `oxteam doctor` says how."
             )
         self._failed[reporter.machine, peer.machine] = monotonic()
         self.blocked = frozenset(map(frozenset, self._failed))

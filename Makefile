@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-slow lint
+.PHONY: install demo test test-slow test-windows lint
 
 install: $(INSTALLED)
 
@@ -22,6 +22,11 @@ test: install
 
 test-slow: install
 	$(PYTEST) -m slow
+
+# WINDOWS_PYTHON is a program that runs Windows' python.exe under Wine, with this checkout installed.
+test-windows: install
+	$(if $(WINDOWS_PYTHON),,$(error Give WINDOWS_PYTHON=PROGRAM; docs/architecture.md says what it must be))
+	OXTEAM_WINDOWS_PYTHON="$(WINDOWS_PYTHON)" $(BIN)/pytest tests/windows
 
 lint: install
 	$(BIN)/ruff check .

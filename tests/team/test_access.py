@@ -19,6 +19,8 @@ from workloads import Heavy
 import oxteam
 from oxteam import tls
 from oxteam.team.auth import credentials, versions
+from oxteam.team.install.line import FOR_INSTALLER
+from oxteam.team.net.routing import FOR_RELAY, FOR_SCHEDULER
 
 
 def listening(lab):
@@ -32,9 +34,10 @@ def listening(lab):
     return sorted(address.port for address in found)
 
 
-def answer_of(port, context=None, message=b""):
+def answer_of(port, context=None, message=b"", first=b""):
     """What a port says, after TLS's own handshake."""
     with suppress(OSError), socket.create_connection(("127.0.0.1", port), 2) as plain:
+        plain.sendall(first)
         connection = context.wrap_socket(plain) if context else plain
         with connection:
             connection.sendall(message)
@@ -80,12 +83,13 @@ def test_no_port_gives_a_stranger_anything_while_training_goes_on(lab, monkeypat
     member, garbage = trusting(identity_of(lab, "ann", monkeypatch)), random.Random(0).randbytes(50_000) + b"\n"
 
     def midway():
-        fixed = [port for port in listening(lab) if lab.port <= port < lab.port + 30]
-        assert len(fixed) == 6  # enrolment, the scheduler, two workers and two executors
-        assert all(answer_of(port, member) for port in fixed[1:])  # so silence below is refusal
-        for port in fixed:
-            assert not any(answer_of(port, context, garbage) for context in strangers)
-            assert len(answer_of(port, None, garbage)) <= 7  # at most TLS's alert
+        fixed = [lab.port, *(port for port in listening(lab) if answer_of(port, member))]  # so silence is refusal
+        assert len(fixed) == 6  # the leader's, the scheduler's own, two workers and two executors
+        assert answer_of(lab.port, member, first=FOR_SCHEDULER)
+        doors = [(lab.port, first) for first in (FOR_SCHEDULER, FOR_RELAY, FOR_INSTALLER)]
+        for port, first in [*doors, *((port, b"") for port in fixed)]:
+            assert not any(answer_of(port, context, garbage, first) for context in strangers)
+            assert len(answer_of(port, None, garbage, first)) <= 7  # at most TLS's alert
         for_browsers, request = lab.port + 30, b"GET /0123/work HTTP/1.1\r\nHost: x\r\n\r\n"
         assert answer_of(for_browsers, strangers[0], request).startswith(b"HTTP/1.1 403")
         assert len(answer_of(for_browsers, None, request)) <= 7
@@ -105,12 +109,14 @@ def test_revoke_cuts_a_machine_off_on_every_port_while_training_goes_on(lab, mon
         patch.setattr(lab, "invite", hers)
         lab.join("eve")
     eve = trusting(identity_of(lab, "eve", monkeypatch))
+    assert answer_of(lab.port, eve, first=FOR_SCHEDULER)
 
     def midway():
         assert lab.on("boss", "revoke", "eve").returncode == 0
         assert lab.processes["eve"].wait() == 2
         ports = [port for port in listening(lab) if lab.port < port < lab.port + 30]
-        assert len(ports) == 5 and not any(answer_of(port, eve) for port in ports)
+        assert len(ports) == 4 and not any(answer_of(port, eve) for port in ports)
+        assert not answer_of(lab.port, eve, first=FOR_SCHEDULER)
 
     assert train_while(lab, midway).samples["eve"]
     assert "eve was revoked" in lab.log("eve") and lab.workers() == ["ann", "boss"]

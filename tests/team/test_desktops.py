@@ -7,14 +7,16 @@ import sys
 from contextlib import ExitStack
 from xml.etree import ElementTree
 
+import psutil
 import pytest
 import torch.nn.functional as F
-from commands import started, succeed
+from commands import run, started, succeed
 from labs import Lab
 from toys import mlp
 from workloads import Heavy
 
 import oxteam
+from oxteam.team.jobs import runner
 from oxteam.team.node.autostart import service_file
 from oxteam.team.system import idle_detection
 from oxteam.team.system.limits import parse_duration, parse_size
@@ -101,6 +103,37 @@ def test_service_files_keep_arguments_whole():
     task = ElementTree.fromstring(service_file("win32", command)[0])
     assert [part.text for part in task.find(".//{*}Exec")] == ["/a b/python", 'x\\"<%&$']
     assert 'ExecStart="/a b/python" "x\\"<%%&$$"' in service_file("linux", command)[0]
+
+
+def test_service_files_keep_working_on_battery_with_their_home_and_at_full_speed(monkeypatch, tmp_path):
+    monkeypatch.setenv("OXTEAM_HOME", str(home := tmp_path / "100% łan's"))
+    command = [sys.executable, "-m", "oxteam", "join", "lab", "--dedicated"]
+    assert plistlib.loads(service_file("darwin", command)[0].encode())["ProcessType"] == "Interactive"
+    task = ElementTree.fromstring(service_file("win32", command)[0])
+    assert {task.findtext(f".//{{*}}{name}") for name in ("DisallowStartIfOnBatteries", "StopIfGoingOnBatteries")} == {
+        "false"
+    }
+    (home / "teams" / "x").mkdir(parents=True)
+    (home / "teams" / "x" / "y.json").touch()
+    monkeypatch.delenv("OXTEAM_HOME")
+    arguments = task.findtext(".//{*}Arguments")
+    assert "%" not in arguments and f"Cannot read {home}" in run([sys.executable, *shlex.split(arguments)]).stderr
+
+
+def test_a_jobs_memory_counts_where_only_root_may_look_closely(monkeypatch):
+    def denied(process):
+        raise psutil.AccessDenied
+
+    monkeypatch.setattr(psutil.Process, "memory_full_info", denied)
+    assert runner._own_memory(psutil.Process()) > 10**7
+
+
+def test_a_child_that_waits_on_its_pipe_leaves_standard_input_free():
+    code = (
+        "import subprocess; from oxteam.team.system.processes import take_standard_input\n"
+        "pipe = take_standard_input(); subprocess.run('cat'); print(pipe.read().upper().decode())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], input=b"mine") == b"MINE\n"
 
 
 def test_sizes_and_times_as_people_write_them():

@@ -6,6 +6,7 @@ import signal
 import sys
 from contextlib import contextmanager
 from dataclasses import replace
+from subprocess import PIPE
 
 import namespaces
 import pytest
@@ -48,7 +49,7 @@ class Office:
         """Yields at step 5. The run must then end as a plain loop does, after starting over from its own copy."""
         command = [*self.machines[name].prefix, sys.executable, "-c", _FIT, self.lab.invite]
         env = self.lab.home(name) | {"PYTHONPATH": ":".join(sys.path), "OXTEAM_TIMEOUTS": "executor_silence=3"}
-        with started(command, env=env, stdin=-1) as fit:
+        with started(command, env=env, stdin=PIPE) as fit:
             assert fit.stdout.readline(), fit.stderr.read()
             yield fit
             said = fit.communicate("\n")[1]

@@ -21,9 +21,7 @@ def test_a_retrying_call_that_is_cancelled_just_as_its_connection_fails_ends(mon
 
         monkeypatch.setattr(dask_tls, "connect", connect)
         security = TeamSecurity(Authority.create().new_identity())
-        calling = asyncio.create_task(
-            rpc.RpcClient("tls://127.0.0.1:1", security, retrying=True).call("assignments")
-        )
+        calling = asyncio.create_task(rpc.RpcClient("tls://127.0.0.1:1", security, retrying=True).call("assignments"))
         (await dials.get()).set_exception(ConnectionResetError())
         for _ in range(turns_later):
             await asyncio.sleep(0)

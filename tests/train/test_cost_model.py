@@ -113,3 +113,13 @@ def test_a_gpu_and_the_spare_cores_both_work():
     assert worker_specs("m", None, None, ["cuda:0"], 2) == [WorkerSpec("m-cuda0", "cuda:0", 2, "cuda:0")]
     assert worker_specs("m", 3, None, ["cuda:0"], 8) == [WorkerSpec("m", None, 3, "cuda:0")]
     assert worker_specs("m", None, None, [], 8) == [WorkerSpec("m", None, 8)]
+
+
+def test_the_leaders_link_carries_all_that_closed_machines_exchange():
+    def seconds(closed, leads=""):
+        team = [Candidate(name, name, 1e-9, 0.0, 1e6, is_closed=name in closed, leads=name == leads) for name in "abc"]
+        return predict(team, StepSpec(96, 32, 3e6)).step_seconds
+
+    # Each sends 2 MB to each other, at 1 MB/s.
+    expected = {("",): 4, ("a",): 4, ("ab", "a"): 4, ("ab",): 4, ("abc", "c"): 8, ("abc",): 12}
+    assert {case: seconds(*case) for case in expected} == pytest.approx(expected, abs=0.01)

@@ -206,12 +206,28 @@ def test_a_soak_of_100_faults_loses_no_step_and_leaks_nothing(team_of, check, tm
 
 
 @pytest.fixture(scope="module")
-def wired_lab(tmp_path_factory):
+def no_relay(tmp_path_factory):
+    """While this file exists, the leader connects nobody. Beside it lies the code that sees to that."""
+    switch = tmp_path_factory.mktemp("relay") / "off"
+    switch.with_name("sitecustomize.py").write_text(
+        "import os\n"
+        "from oxteam.team.net.relay import Relay, UserError\n"
+        "async def call(*both, usual=Relay._call):\n"
+        f"    if os.path.exists({str(switch)!r}):\n"
+        "        raise UserError\n"
+        "    await usual(*both)\n"
+        "Relay._call = call\n"
+    )
+    return switch
+
+
+@pytest.fixture(scope="module")
+def wired_lab(tmp_path_factory, no_relay):
     """Three members and their leader, each behind a cable that can be pulled."""
     if reason := namespaces.unavailable():
         pytest.skip(reason)
     with namespaces.Switch() as switch, Lab(tmp_path_factory.mktemp("wired"), switch.plug_in_this_process()) as lab:
-        lab.lead("--no-work")
+        lab.lead("--no-work", env={"PYTHONPATH": str(no_relay.parent)})
         cables = {name: switch.add_machine(name) for name in "abc"}
         for name, machine in cables.items():
             lab.join(name, prefix=machine.prefix)
@@ -239,9 +255,13 @@ def test_a_pulled_cable_and_its_return(short_silence, wired_lab, check, tmp_path
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("unreachable, workers", [("b", 3), ("bc", 2)], ids=["one other", "all others"])
+@pytest.mark.parametrize(
+    "unreachable, is_relayed, workers",
+    [("b", True, 3), ("b", False, 3), ("bc", False, 2)],
+    ids=["relayed", "one other", "all others"],
+)
 def test_a_machine_that_cannot_reach_others_gets_nobody_evicted(
-    wired_lab, check, tmp_path, capsys, unreachable, workers
+    wired_lab, check, tmp_path, capsys, no_relay, unreachable, is_relayed, workers
 ):
     team, cables = wired_lab
     team.wait_for(3)
@@ -251,6 +271,7 @@ def test_a_machine_that_cannot_reach_others_gets_nobody_evicted(
             cables["a"].run("ip", "rule", verb, "to", cables[name].address, "prohibit")
 
     def block():
+        is_relayed or no_relay.touch()
         rules("add")
         for name in unreachable:  # or they would take half a minute to time out
             cables["a"].run("ss", "--kill", "dst", cables[name].address)
@@ -259,14 +280,16 @@ def test_a_machine_that_cannot_reach_others_gets_nobody_evicted(
 
     def is_named():
         said.append(capsys.readouterr().err)
-        return "".join(said).count("cannot reach each other") == len(unreachable)
+        return "".join(said).count("cannot reach each other") == (0 if is_relayed else len(unreachable))
 
     try:
         callback = StopOnceRecovered(block, workers, is_named)
         model, result = train(team, tmp_path, callback, epochs=200, dataset=lambda rows: Heavy(rows, 0.02), loaders=0)
     finally:
         rules("delete")
+        no_relay.unlink(missing_ok=True)
     check(model, result)
     said = "".join(said) + capsys.readouterr().err
-    assert result.stopped_early and "a and b cannot reach each other" in said and "stopped answering" not in said
+    assert result.stopped_early and "stopped answering" not in said
+    assert ("a and b cannot reach each other" in said) != is_relayed
     assert [name for name in "abc" if f"{name} is left out" in said] == ["a"] * (3 - workers)

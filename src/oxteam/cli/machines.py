@@ -87,7 +87,7 @@ def hire(
 
 
 def _speed(link: dict[str, Any]) -> str:
-    return f"{link['megabits']:,.0f}" + ", relayed" * (link["route"] == "relay")
+    return f"{link['megabits']:,.0f}" + (", relayed" if link["route"] == "relay" else "")
 
 
 def _row(machine: dict[str, Any]) -> list[object]:

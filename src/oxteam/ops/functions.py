@@ -61,7 +61,10 @@ def _in_plain_torch(x: torch.Tensor, mean: PerChannel, std: PerChannel) -> torch
     return ((x if x.dtype == dtype else x.contiguous().to(dtype) / 255) - means) / stds
 
 
-@torch.library.custom_op("oxteam::standardise", mutates_args=())
+# torch 2.6 cannot infer the schema from these annotations.
+@torch.library.custom_op(
+    "oxteam::standardise", mutates_args=(), schema="(Tensor x, float[] mean, float[] std) -> Tensor"
+)
 def _operator(x: torch.Tensor, mean: Sequence[float], std: Sequence[float]) -> torch.Tensor:
     return affine.standardise(x, tuple(mean), tuple(std), None)
 

@@ -6,6 +6,7 @@ copies the bytes between them. TLS runs from end to end, so the leader cannot re
 
 import asyncio
 import socket
+from contextlib import suppress
 from time import monotonic
 from typing import Any
 
@@ -75,8 +76,14 @@ async def _dial_back(request: RpcMessage) -> RpcMessage:
 
 
 async def _open_port(request: RpcMessage) -> RpcMessage:
-    """A port that the system picks, for the member to try. It stays open for a moment, and accepts nothing."""
+    """A port that the system picks, for the member to try. It closes at the first connection."""
     assert request.comm is not None
     listener = sockets.listen(get_address_host(request.comm.local_address))
-    asyncio.get_running_loop().call_later(TIMEOUTS.connect, listener.close)
+
+    async def await_one() -> None:
+        with listener, suppress(OSError):
+            async with asyncio.timeout(TIMEOUTS.connect):
+                (await asyncio.get_running_loop().sock_accept(listener))[0].close()
+
+    sockets.in_background(await_one())
     return RpcMessage(listener.getsockname()[1])

@@ -73,9 +73,9 @@ class RoutedSecurity(TeamSecurity):
     async def follow_calls(self, own_host: str, on_call: Callable[[Call], None]) -> None:
         """For ever: pass on each call for this host, once."""
         with closing(self.rpc_client(retrying=True)) as rpc:
-            known = None
+            known: list[dict[str, Any]] = []
             while True:
-                before, known = known or [], (await rpc.call("calls", {"host": own_host, "known": known})).body
+                before, known = known, (await rpc.call("calls", {"host": own_host, "known": known})).body
                 for call in (each for each in known if each not in before):
                     on_call(Call(**call))
 
@@ -171,7 +171,12 @@ async def _first_to_connect(*attempts: Awaitable[Connected]) -> Connected:
     finally:
         for task in tasks:
             task.cancel()
-            task.add_done_callback(lambda loser: _has_connected(loser) and loser.result()[1].close())
+            task.add_done_callback(_close_unused)
+
+
+def _close_unused(attempt: asyncio.Future[Connected]) -> None:
+    if _has_connected(attempt):
+        attempt.result()[1].close()
 
 
 def _has_connected(attempt: asyncio.Future[Connected]) -> bool:

@@ -135,7 +135,7 @@ class Daemon:
     def _answer(self, security: RoutedSecurity, call: Call) -> None:
         self._executors.pass_on(call)
         for worker in self._workers:
-            if worker.listeners and worker.listener.contact_address == call.address:
+            if worker.listener and worker.listener.contact_address == call.address:
                 sockets.in_background(security.answer(call, worker.listener))
 
     async def _start_worker(

@@ -89,7 +89,7 @@ class Supervisor:
 
     def _watch(self) -> None:
         deaths: deque[float] = deque(maxlen=_MOST_DEATHS)
-        while self._daemon.process.wait() not in (0, REFUSED, FAILED):  # killed, perhaps for memory
+        while self._daemon.process.wait() not in (REFUSED, FAILED):  # stopped, or killed, perhaps for memory
             deaths.append(monotonic())
             with self._lock:
                 if self._stopping or (len(deaths) == _MOST_DEATHS and deaths[-1] - deaths[0] < _DEATHS_SECONDS):

@@ -87,6 +87,8 @@ def central_objective(x, y, l1=0.0, l2=None):
         loss, unit = np.mean((model.predict(x) - y) ** 2) / 2, y.var()
     else:
         options = {"l1_ratio": l1 / (l1 + l2), "solver": "saga" if l1 else "newton-cg", "max_iter": 5000}
+        if l1 and LogisticRegression().get_params().get("penalty") == "l2":  # before 1.8, l1_ratio alone is ignored
+            options["penalty"] = "elasticnet"
         model = LogisticRegression(C=1 / (len(y) * (l1 + l2)), tol=1e-8, **options).fit(x, y)
         loss, unit = log_loss(y, model.predict_proba(x)), 1
     return (loss + l1 * np.abs(model.coef_).sum() + l2 / 2 * np.square(model.coef_).sum()) / unit, model

@@ -77,7 +77,9 @@ def test_every_cell_of_an_awkward_shape_gets_its_own_indices(backend, shape):
 def test_the_product_is_right_for_shapes_that_no_block_divides(backend):
     a, b = RANDOM.random((13, 7), np.float32), RANDOM.random((7, 37), np.float32)
     launch = example("matmul").matmul.over((13, 37), backend=backend)
-    np.testing.assert_allclose(launch(a, b), a @ b, rtol=1e-5, strict=True)
+    found, expected = launch(a, b), a @ b
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
     np.testing.assert_array_equal(launch(a[:, :0], b[:0]), np.zeros((13, 37)))
 
 

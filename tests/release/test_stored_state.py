@@ -4,9 +4,18 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 from reopen import CASES, unpack
 
 ANSWERS = sorted(Path(__file__).parent.glob("*/answers/*.json"))
+
+WITH_DROPOUT = "fit", "folds", "linear-probe"
+
+
+def draws_as_the_releases_torch():
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        return torch.dropout(torch.ones(16), 0.5, True).nonzero().flatten().tolist() == [2, 6, 7, 9, 10, 11, 12, 14, 15]
 
 
 def leaves(value, path=""):
@@ -18,6 +27,8 @@ def leaves(value, path=""):
 
 @pytest.mark.parametrize("answers", ANSWERS, ids=lambda path: f"{path.parents[1].name}-{path.stem}")
 def test_stored_state_gives_the_releases_answers(answers, team_of, tmp_path, monkeypatch):
+    if answers.stem in WITH_DROPOUT and not draws_as_the_releases_torch():
+        pytest.skip("this torch draws other dropout masks, so the resumed steps must differ")
     archive, reopen = CASES[answers.stem]
     unpack(answers.parents[1] / f"{archive}.tar.xz", tmp_path)
     monkeypatch.chdir(tmp_path)

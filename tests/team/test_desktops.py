@@ -97,7 +97,9 @@ def test_stepping_aside_needs_a_lasting_load_and_coming_back_a_lasting_calm():
     assert seen == [False] * 12 + [True] * 6 + [False]
 
 
-def test_service_files_keep_arguments_whole():
+def test_service_files_keep_arguments_whole(monkeypatch):
+    for name in ("OXTEAM_HOME", "OXTEAM_CACHE_GB", "CUDA_VISIBLE_DEVICES"):
+        monkeypatch.delenv(name, raising=False)
     command = ["/a b/python", 'x"<%&$']
     assert plistlib.loads(service_file("darwin", command)[0].encode())["ProgramArguments"] == command
     task = ElementTree.fromstring(service_file("win32", command)[0])

@@ -13,6 +13,7 @@ from torch import nn
 from toys import adamw, assert_same, mlp, noisy_mlp, plain_loop, points
 
 import oxteam
+from oxteam.ops import threads
 from oxteam.train.planner.local_sizing import RunSize, needs_no_workers
 
 
@@ -114,6 +115,7 @@ class ReportsItsKernel(nn.Conv2d):
         return y.mean() * 0 + (type(y.grad_fn).__name__ == "_ConvolutionBackward")
 
 
+@pytest.mark.skipif(not threads.are_available(), reason="the kernels need torch 2.10")
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("switch", [0, 1])
 def test_the_drivers_switch_decides_whether_the_cpu_kernels_run(team_of, monkeypatch, workers, switch):

@@ -31,14 +31,14 @@ def tiff(values, **options):
     return lambda path: tifffile.imwrite(path, values, **options)
 
 
-def opencv(values):
-    return lambda path: cv2.imwrite(str(path), values[..., ::-1])
+def opencv(values, *options):
+    return lambda path: cv2.imwrite(str(path), values[..., ::-1], options)
 
 
 BANDS_FIRST = np.moveaxis(UNIT, -1, 0)
 OPAQUE = np.dstack([UNIT, np.ones((32, 32), np.float32)])
 COLOUR = {
-    "float.tif": (opencv(UNIT), 1),
+    "float.tif": (opencv(UNIT, cv2.IMWRITE_TIFF_COMPRESSION, 1), 1),  # older ones would take LogLuv
     "double.tif": (tiff(UNIT.astype(">f8"), photometric="rgb", bigtiff=True), 1),
     "half.tif": (tiff(UNIT.astype(np.float16), photometric="rgb"), 1),
     "planar.tif": (tiff(BANDS_FIRST, photometric="rgb", planarconfig="separate"), 1),

@@ -218,7 +218,8 @@ def test_a_federation_of_both(work, coordinators):
                 and coordinator.communicate()
                 and (first.returncode, coordinator.returncode) == (0, 0)
             )
-    assert json.loads((work / "run" / "result.json").read_text())["tasks"]["y"]["auc"] > 0.9
+    figures = json.loads((work / "run" / "result.json").read_text())["figures"]
+    assert [each["joint"]["auc"] > 0.9 for each in figures] == [True, True]
 
 
 def test_a_federation_on_one_windows_machine(work):

@@ -72,8 +72,8 @@ def check_out(out: object, x: torch.Tensor, dtype: torch.dtype) -> None:
 
 
 def _numbers(name: str, values: Any, channels: int | None) -> Numbers:
-    if not isinstance(values, list | tuple):
-        values = values.reshape(-1).tolist() if isinstance(values, torch.Tensor | np.ndarray) else (values,)
+    if not isinstance(values, (list, tuple)):  # torch 2.6 cannot compile a union here
+        values = values.reshape(-1).tolist() if isinstance(values, (torch.Tensor, np.ndarray)) else (values,)
     try:
         numbers = tuple([float(value) for value in values])
     except (TypeError, ValueError):

@@ -41,7 +41,9 @@ def pytest_collection_modifyitems(items):
 def no_stray_process():
     yield
     close_gpus()
-    assert not psutil.Process().children(recursive=True)
+    commands = [" ".join(child.cmdline()) for child in psutil.Process().children(recursive=True)]
+    # From Python 3.14, any library's lock starts Python's resource tracker, which ends with this process.
+    assert not [command for command in commands if "multiprocessing.resource_tracker" not in command]
 
 
 @pytest.fixture(scope="session", autouse=True)

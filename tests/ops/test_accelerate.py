@@ -220,7 +220,8 @@ def test_it_can_still_be_traced_exported_and_run_without_gradients():
     model = Net(plain).eval()
     expected = model(images() + 1)
     ops.accelerate(model)
-    others = torch.jit.trace(model, images()), torch.export.export(model, (images(),)).module()
+    others = [torch.export.export(model, (images(),)).module()]
+    others += [torch.jit.trace(model, images())] if hasattr(torch.jit, "trace") else []  # torch 2.16 has none
     for other in *others, torch.compile(model, backend="eager"), torch.inference_mode()(lambda x: model(x)):
         assert error(other(images() + 1), expected) < BOUND
 

@@ -12,7 +12,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import huggingface_hub
-import onnxruntime
 import pytest
 import timm
 import torch
@@ -396,7 +395,7 @@ def test_exporting_a_calibrated_multi_label_model(published, tmp_path, kind):
     ours.save(tmp_path)
     Calibration(multi_label=True, temperature=2.0).save(tmp_path)
     export(tmp_path, model := tmp_path / "model.onnx")
-    session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+    session = pytest.importorskip("onnxruntime").InferenceSession(model, providers=["CPUExecutionProvider"])
     expected = (ours(images) / 2).sigmoid().detach()
     given = torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
     torch.testing.assert_close(given, expected, atol=1e-4, rtol=0)

@@ -8,7 +8,6 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
 import timm
 import torch
@@ -224,7 +223,7 @@ def test_a_mask_is_remembered_and_exported_with_the_model(train, unseen, tmp_pat
     assert tuple(row["label"] for row in rows) == names
     assert [float(row["confidence"]) for row in rows] == pytest.approx(confidences, abs=2e-4)
     unresized = np.asarray(Image.open(paths[0]))[None]
-    session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+    session = pytest.importorskip("onnxruntime").InferenceSession(model, providers=["CPUExecutionProvider"])
     assert session.run(None, {"images": unresized})[0].max() == pytest.approx(confidences[0], abs=0.03)
 
 

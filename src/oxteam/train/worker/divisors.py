@@ -19,8 +19,10 @@ Number = float | torch.Tensor  # a tensor of one number stays on its device unti
 # Each of torch's losses, with its arguments' defaults.
 _LOSSES = {
     function: {name: each.default for name, each in parameters.items()}
-    for function in vars(F).values()
-    if inspect.isfunction(function) and "reduction" in (parameters := inspect.signature(function).parameters)
+    for title, function in vars(F).items()
+    if title[0] != "_"
+    and inspect.isfunction(function)
+    and "reduction" in (parameters := inspect.signature(function).parameters)
 }
 _BY_CLASS = {loss for loss, arguments in _LOSSES.items() if "ignore_index" in arguments}
 _BY_ROW = {

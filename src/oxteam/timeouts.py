@@ -20,6 +20,7 @@ class Timeouts:
     connect: float = 8  # to open a TLS connection to a busy machine; a probe or a worker's registration gets twice this
     dial: float = 1.25  # for the first packets of a connection, one of which may be lost; a firewall is then assumed
     search: float = 2  # for a leader to answer a search on the subnet
+    search_pause: float = 10  # after one that got no answer, as a leader may be off for days
     address_check: float = 1  # between a leader's looks at its own address
     long_poll: float = 2  # the leader answers this soon even without news, so after long_poll + connect it is lost
     bulk_call: float = 300  # replaces long_poll + connect for a call that carries files

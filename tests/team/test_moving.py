@@ -10,7 +10,7 @@ from subprocess import PIPE
 
 import namespaces
 import pytest
-from commands import refusal, started, succeed, wait_until
+from commands import refusal, run, started, succeed, wait_until
 from labs import Lab
 
 from oxteam import tls
@@ -78,6 +78,15 @@ def test_an_idle_team_follows_its_leader(office, tmp_path):
     assert tls.Invite.find(str(lab.invite)).host == tls.Invite.find(lab.invoke("boss", "invite")).host == lab.host
     newcomer = {"prefix": office.machines["laptop"].prefix, "env": lab.home("newcomer")}
     assert json.loads(succeed("status", "--team", old, "--json", **newcomer).stdout)["leader"].startswith(lab.host)
+
+
+@pytest.mark.slow
+def test_a_notebook_finds_the_leader_too(office):
+    """Its thread runs an event loop."""
+    stale = replace(invite := tls.Invite.find(str(office.lab.invite)), host=invite.host.rpartition(".")[0] + ".250")
+    code = f"import asyncio, oxteam\nasync def cell(): oxteam.Team.connect({stale.token()!r})\nasyncio.run(cell())"
+    done = run([*office.machines["laptop"].prefix, sys.executable, "-c", code], env=office.lab.home("notebook"))
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.slow

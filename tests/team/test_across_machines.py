@@ -64,16 +64,9 @@ def test_one_failing_rank_stops_all_and_is_named(wired):
 def test_the_doctor_measures_links_and_finds_one_that_is_relayed(wired):
     lab, machines = wired
     machines["a"].limit("100mbit")
-    for ports in ("dport", "sport"):  # "b" can neither dial the team's ports on "a", nor be called back by it
-        rule = [
-            "to",
-            machines["a"].address,
-            "ipproto",
-            "tcp",
-            ports,
-            f"{lab.port + 20 * (ports == 'sport')}-{lab.port + 31}",
-        ]
-        machines["b"].run("ip", "rule", "add", *rule, "prohibit")
+    # "b" can neither dial the team's ports on "a", nor be called back by it.
+    for ports in (f"dport {lab.port}-{lab.port + 31}", f"sport {lab.port + 20}-{lab.port + 31}"):
+        machines["b"].run(*f"ip rule add to {machines['a'].address} ipproto tcp {ports} prohibit".split())
     found = json.loads(succeed("doctor", "--json", env=lab.home("boss")).stdout)
     assert {machine["name"]: machine["devices"]["cpu"] for machine in found["machines"]} == dict.fromkeys(
         ["a", "b", "boss"]
@@ -81,6 +74,6 @@ def test_the_doctor_measures_links_and_finds_one_that_is_relayed(wired):
     links = {link["from"] + link["to"]: link for link in found["links"]}
     assert 0 < links["ab"]["megabits"] < 130 and links["ab"]["route"] == "direct"
     assert links["ba"]["megabits"] and links["ba"]["route"] == "relay"
-    cures = {finding["problem"][:30]: finding["cure"] for finding in found["findings"] if finding["machine"] == "a"}
-    assert f"ufw allow {lab.port}:{lab.port + 31}/tcp" in cures["Its traffic with b goes throug"]
+    cures = {finding["problem"][:18]: finding["cure"] for finding in found["findings"] if finding["machine"] == "a"}
+    assert f"ufw allow {lab.port}:{lab.port + 31}/tcp" in cures["Its traffic with b"]
     assert any("--sync-every" in cure for cure in cures.values())

@@ -53,8 +53,9 @@ def of_links(links: Mapping[tuple[str, str], LinkSpeed], systems: Mapping[str, s
         elif relayed := [source for source, link in inward.items() if link.route == Route.relay]:
             problem = f"Its traffic with {some(relayed)} goes through the leader. That works, but is slower."
             yield Finding(name, problem, _open_ports(name, system, port))
-        # A machine is blamed only for the best that it does with any other.
-        best = max((link.megabits for pair, link in links.items() if name in pair), default=0)
+        # A machine is blamed only for the best that it does with any other, in the slower direction.
+        both_ways = ((link, links.get((name, source), link)) for source, link in inward.items())
+        best = max((min(there.megabits, back.megabits) for there, back in both_ways), default=0)
         if 0 < best < _SLOW_MEGABITS:
             cure = "Use a cable, and a gigabit switch. Failing that, train with --sync-every auto or --folds."
             yield Finding(name, f"Its link carries {best:,.0f} Mbit/s at best, too little for gradients.", cure)

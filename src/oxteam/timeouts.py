@@ -31,6 +31,7 @@ class Timeouts:
     worker_silence: float = 15  # Dask then drops the worker; safe, as no work runs in a worker's own process
     machine_silence: float = 20  # its jobs are then queued again; over worker_silence, as a restart loses their work
     lease_silence: float = 60  # a driver then loses its workers; long, as its own code may hold the GIL
+    declined_job: float = 30  # before a job is offered again to a machine that could not start it; doubles each time
     queue_tick: float = 1  # between the leader's checks of the last two, and between a driver's renewals of its lease
 
     # A driver and its executors.

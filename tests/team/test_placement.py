@@ -80,6 +80,6 @@ def test_an_endless_stream_of_small_jobs_neither_overfills_nor_starves(seed):
 
 def test_a_job_that_needs_open_ports_avoids_closed_machines_and_holds_up_nobody():
     pair, machines = ResourceRequest(nodes=2), dict.fromkeys("abc", Resources(1))
-    assert set(decide([(1, pair)], machines, [], (), 0, {1: {"a"}}).starts[1]) == {"b", "c"}
-    decision = decide([(1, pair), (2, pair)], machines, [], (), 0, {1: {"a", "b"}})
-    assert "blocks on a, b" in decision.waits[1] and list(decision.starts) == [2]
+    assert set(decide([(1, pair)], machines, [], (), 0, {1: {"a": "closed"}}).starts[1]) == {"b", "c"}
+    decision = decide([(1, pair), (2, pair)], machines, [], (), 0, {1: dict.fromkeys("ab", "closed")})
+    assert decision.waits[1] == "waits, as closed" and list(decision.starts) == [2]

@@ -49,3 +49,34 @@ def test_only_blobs_that_are_neither_needed_nor_lately_used_are_deleted(tmp_path
     assert store.touch(digests[b"used"])
     store.delete_unused(3600, keep={digests[b"needed"]})
     assert {file.read_bytes() for file in tmp_path.iterdir()} == {b"needed", b"used"}
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda whole: b"",
+        lambda whole: whole[: len(whole) // 2],
+        lambda whole: whole[:-4096] + bytes(4096),
+        lambda whole: whole.replace(b'"spec"', bytes(6), 1),
+    ],
+    ids=["emptied", "cut short", "a zeroed page", "a spoilt record"],
+)
+def test_a_damaged_queue_is_named_and_left_as_it_is(tmp_path, damage):
+    with closing(JobStore(tmp_path)) as store:
+        for number in range(1, 60):
+            store.save(JobRecord(number, JobSpec(["true"], []), 0.0, JobState.done))
+    (file := tmp_path / "queue.sqlite").write_bytes(damaged := damage(file.read_bytes()))
+    with pytest.raises(oxteam.UserError, match=r"queue\.sqlite: it is damaged.*move it away"):
+        JobStore(tmp_path)
+    assert file.read_bytes() == damaged
+    file.unlink()
+    with closing(JobStore(tmp_path)) as store:
+        assert store.next_id() == 1
+
+
+def test_a_gap_in_a_jobs_output_is_marked_and_a_repeat_is_not(tmp_path):
+    with closing(JobStore(tmp_path)) as store:
+        for start, text in [(0, b"ab"), (0, b"ab"), (2, b"c"), (10, b"d"), (10, b"d"), (11, b"e")]:
+            store.add_output(1, 1, 0, start, text)
+        before, gap, after = store.output(1, 0)[1].splitlines()
+    assert (before, after) == (b"abc", b"de") and b"7 bytes of output are missing" in gap

@@ -44,8 +44,10 @@ class Agent:
         rpc, known = context.connect(), None
         about = {"machine": context.machine, "agent": uuid.uuid4().hex, "capacity": asdict(context.capacity)}
         while True:
+            if context.fault:
+                context.check_disk()
             with suppress(UserError):
-                now = self._ports | {"away": self._is_away(), "known": known}
+                now = self._ports | {"away": self._is_away(), "fault": context.fault, "known": known}
                 known = (await rpc.call("assignments", about | now)).body
                 await self._reconcile(known)
                 continue

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -42,7 +43,8 @@ class QueueClient:
         spec = replace(spec, command=command, requirements=needs, submitter=self._membership.name)
 
         async def work(rpc: RpcClient) -> Any:
-            return (await rpc.call("submit", asdict(replace(spec, files=await file_transfer.upload(rpc, tree))))).body
+            files = await file_transfer.upload(rpc, tree, partial(rpc.call, "put", {"is_only_copy": False}))
+            return (await rpc.call("submit", asdict(replace(spec, files=files)))).body
 
         return dict(self._with_rpc(work))
 

@@ -3,8 +3,8 @@
 import asyncio
 import json
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,18 +12,18 @@ from typing import Any
 from distributed.comm import Comm
 
 from oxteam import storage
-from oxteam.errors import UserError
+from oxteam.errors import UserError, some
 from oxteam.team.cluster.scheduler import WorkerInfo
 from oxteam.team.jobs import placement
 from oxteam.team.jobs.leases import LeaseTable
 from oxteam.team.jobs.lifecycle import JobLifecycle
-from oxteam.team.jobs.records import JobRecord, JobSpec, ListingHashes, Resources
+from oxteam.team.jobs.records import JobRecord, JobSpec, JobState, ListingHashes, Resources
 from oxteam.team.jobs.store import JobStore
+from oxteam.team.jobs.working_dir import KEPT_DAYS
 from oxteam.team.net.rpc import LongPoll, RpcMessage, Service
 from oxteam.team.transfer.blob_store import BlobStore, digest_of
 from oxteam.timeouts import TIMEOUTS
 
-KEPT_DAYS = 30  # files, after their last use
 _DAY = 86_400
 
 
@@ -35,11 +35,21 @@ class Machine:
     comm: Comm | None = None
     is_open: bool = True  # the leader can reach any of its ports
     leader_is_open: bool = True
+    fault: str | None = None  # why it can start no job
     silent_for: float = 0.0  # counts ticks and not the clock, so that a leader that was suspended gives up nobody
 
     @property
     def is_here(self) -> bool:
         return self.comm is not None and not self.comm.closed() and self.silent_for <= 2 * TIMEOUTS.long_poll
+
+
+@dataclass(frozen=True)
+class Decline:
+    """A machine could not start one job, whose files may be too large for it. Each time, it is tried again later."""
+
+    reason: str
+    pause: float
+    until: float
 
 
 class Dispatcher:
@@ -51,6 +61,8 @@ class Dispatcher:
         self.machines = {part.machine: Machine() for job in self.lifecycle.running() for part in job.parts}
         self._files = BlobStore(storage.private_folder(folder / "files"))
         self._waits: dict[int, str] = {}
+        self._declines: dict[tuple[int, str], Decline] = {}  # by job and machine
+        self._no_room: str | None = None  # while a job's files or output cannot be stored
         self._polls = LongPoll()
 
     def services(self) -> dict[str, Service]:
@@ -81,10 +93,9 @@ class Dispatcher:
         capacities = {name: machine.capacity for name, machine in here.items() if machine.capacity}
         away = {name for name, machine in here.items() if machine.away}
         self.leases.withdraw_from(away)
-        closed = {name for name, machine in here.items() if not machine.is_open}
-        closed |= {self._own_name for machine in here.values() if not machine.leader_is_open}
-        barred = dict.fromkeys(self.lifecycle.needing_ports(), closed)
-        decision = placement.decide(self.lifecycle.waiting(), capacities, self.uses(), away, time.time(), barred)
+        waiting = self.lifecycle.waiting()
+        barred = self._barred(here, [number for number, _ in waiting])
+        decision = placement.decide(waiting, capacities, self.uses(), away, time.time(), barred)
         for number, shares in decision.starts.items():
             self.lifecycle.start(number, shares, {name: machine.agent for name, machine in here.items()})
         self._waits, uses = decision.waits, self.uses()
@@ -93,12 +104,30 @@ class Dispatcher:
         self.leases.grant(workers, free, decision.reserved.keys(), self.lifecycle.unfinished)
         self._polls.notify()
 
+    def _barred(self, here: Mapping[str, Machine], jobs: Sequence[int]) -> dict[int, dict[str, str]]:
+        faults = {name: machine.fault for name, machine in here.items() if machine.fault}
+        barred = dict.fromkeys(jobs, faults)
+        closed = {name for name, machine in here.items() if not machine.is_open}
+        closed |= {self._own_name for machine in here.values() if not machine.leader_is_open}
+        firewalls = (
+            f"its ranks dial each other on any port, which a firewall or router blocks on {some(sorted(closed))}; "
+            "let the team's machines in there, and run `oxteam join` again"
+        )
+        for job in barred.keys() & self.lifecycle.needing_ports():
+            barred[job] = barred[job] | dict.fromkeys(closed, firewalls)
+        self._declines = {key: each for key, each in self._declines.items() if key[0] in self.lifecycle.unfinished}
+        for (job, name), decline in self._declines.items():
+            if job in barred and time.monotonic() < decline.until:
+                barred[job] = {name: decline.reason} | barred[job]
+        return barred
+
     def shown_jobs(self, latest_finished: int = -1) -> list[dict[str, Any]]:
         jobs = [*self.lifecycle.unfinished.values(), *self.lifecycle.store.finished(latest_finished)]
         return [self._shown(job) for job in sorted(jobs, key=lambda job: job.id)]
 
     def _shown(self, job: JobRecord) -> dict[str, Any]:
-        reasons = filter(None, [job.reason, self._waits.get(job.id)])
+        wait = self._no_room if job.state is JobState.running else self._waits.get(job.id)
+        reasons = filter(None, [job.reason if job.reason not in (wait or "") else None, wait])
         return job.shown() | {"reason": "; ".join(reasons)}
 
     def uses(self) -> list[placement.Usage]:
@@ -109,6 +138,7 @@ class Dispatcher:
         before = self.machines.get(name)
         machine = Machine(agent, Resources.from_json(call.body["capacity"]), call.body["away"], call.comm)
         machine.is_open, machine.leader_is_open = call.body["is_open"], call.body["leader_is_open"]
+        machine.fault = call.body["fault"]
         if before is None or before.agent != agent:
             self.lifecycle.lose(name, except_agent=agent)
         self.machines[name] = machine
@@ -120,10 +150,26 @@ class Dispatcher:
         report = call.body
         if call.pieces:
             where = report["job"], report["attempt"], report["node"], report["start"]
-            self.lifecycle.store.add_output(*where, *call.pieces)
-        else:
+            with self._storing():
+                self.lifecycle.store.add_output(*where, *call.pieces)
+            return
+        with self._storing():
             self.lifecycle.record_report(report)
-            self.review()
+        if "declined" in report:
+            last = self._declines.get(key := (report["job"], report["machine"]))
+            pause = 2 * last.pause if last else TIMEOUTS.declined_job
+            self._declines[key] = Decline(report["declined"], pause, time.monotonic() + pause)
+            self.machines.get(report["machine"], Machine()).fault = report["fault"]
+        self.review()
+
+    @contextmanager
+    def _storing(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            self._no_room = f"results wait on their machines until the leader can store them. {error}"
+            raise
+        self._no_room = None
 
     async def _lease(self, call: RpcMessage) -> RpcMessage:
         is_new = call.body["id"] not in self.leases.active
@@ -168,15 +214,16 @@ class Dispatcher:
         return RpcMessage(await asyncio.to_thread(lambda: [each for each in call.body if not self._files.touch(each)]))
 
     async def _put(self, call: RpcMessage) -> None:
-        await asyncio.to_thread(self._write_pieces, call.pieces)
+        with self._storing() if (is_only_copy := call.body["is_only_copy"]) else nullcontext():
+            await asyncio.to_thread(self._write_pieces, call.pieces, is_only_copy)
 
     async def _get(self, call: RpcMessage) -> RpcMessage:
         return RpcMessage(None, await asyncio.to_thread(self._read_pieces, call.body))
 
-    def _write_pieces(self, pieces: Sequence[bytes]) -> None:
+    def _write_pieces(self, pieces: Sequence[bytes], is_only_copy: bool) -> None:
         with storage.writing(self._files.folder):
             for piece in pieces:
-                self._files.put(digest_of(piece), piece)
+                self._files.put(digest_of(piece), piece, is_only_copy)
 
     def _read_pieces(self, digests: Sequence[str]) -> list[bytes]:
         pieces = [piece for piece in map(self._files.get, digests) if piece is not None]

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
@@ -38,16 +38,17 @@ class _Piece:
     digest: str
 
 
-async def upload(rpc: RpcClient, tree: FileTree) -> ListingHashes:
+async def upload(rpc: RpcClient, tree: FileTree, put: Callable[[list[bytes]], Awaitable[object]]) -> ListingHashes:
+    """`put` sends some pieces."""
     files, pieces = await asyncio.to_thread(_describe, tree)
     for batch in _batches(pieces.values(), lambda piece: 0):
         lacking = (await rpc.call("lacking", [piece.digest for piece in batch], bulky=True)).body
         for some in _batches([pieces[digest] for digest in lacking], lambda piece: piece.size):
-            await rpc.call("put", pieces=await asyncio.to_thread(_read, some))
+            await put(await asyncio.to_thread(_read, some))
     listing = json.dumps({"version": LISTING_VERSION, "files": files, "folders": tree.folders}).encode()
     parts = [listing[start : start + _PIECE] for start in range(0, len(listing), _PIECE)]
     for part in parts:
-        await rpc.call("put", pieces=[part])
+        await put([part])
     return [digest_of(part) for part in parts]
 
 

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Mapping
 from copy import deepcopy
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from oxteam.errors import UserError
@@ -78,6 +78,7 @@ class JobLifecycle:
                 "resources": asdict(part.resources),
                 "rendezvous": job.parts[0].rendezvous if all(each.rendezvous for each in job.parts) else None,
                 "stop": job.next_state is not None,
+                "cancelled": job.next_state is JobState.cancelled,
             }
             for job in self.running()
             for node, part in enumerate(job.parts)
@@ -93,12 +94,17 @@ class JobLifecycle:
         part.rendezvous, part.written = report.get("rendezvous", part.rendezvous), report.get("written", part.written)
         if part.exit_code is None and "exit_code" in report:
             part.exit_code = report["exit_code"]
+        if "declined" in report and job.next_state is None:  # it never ran, so this uses up none of its retries
+            job.next_state, job.reason = JobState.queued, report["declined"]
+            job.spec = replace(job.spec, retries=job.spec.retries + 1)
         problem = report.get("problem")
         if part.exit_code and job.next_state is None:
             problem = problem or f"it was stopped on {part.machine}"
         if problem and problem not in job.reason and job.next_state in (None, JobState.failed):
             job.reason = f"{job.reason}; then {problem}" if job.next_state else problem
             job.next_state, job.exit_code = JobState.failed, job.exit_code or part.exit_code
+        elif problem and job.next_state is JobState.cancelled and "written" in report:
+            job.reason += f"; {problem}"
         self._advance(job)
 
     def lose(self, machine: str, except_agent: str | None = None) -> None:

@@ -41,18 +41,18 @@ def decide(
     uses: Sequence[Usage],
     away: Collection[str],
     now: float,
-    barred: Mapping[int, Collection[str]] | None = None,
+    barred: Mapping[int, Mapping[str, str]] | None = None,
 ) -> Decision:
     """`uses` are in the order in which they began. Machines that are `away` are needed by their owners.
 
-    `barred` has, for each job that needs open ports, the machines that lack them.
+    `barred` has, for some jobs, machines on which they cannot run, each with the reason.
     """
     decision = Decision()
     on = {name: [use for use in uses if use.machine == name] for name in machines}
-    blocked: dict[tuple[ResourceRequest, bool], str] = {}  # a long queue holds few kinds of job
+    blocked: dict[tuple[ResourceRequest, frozenset[tuple[str, str]]], str] = {}  # a long queue holds few kinds of job
     for job, request in waiting:
-        closed = barred.get(job, ()) if barred else ()
-        if (kind := (request, bool(closed))) in blocked:
+        closed = barred.get(job, {}) if barred else {}
+        if (kind := (request, frozenset(closed.items()))) in blocked:
             decision.waits[job] = blocked[kind]
             continue
         large = [name for name, whole in machines.items() if share_of(request, whole, whole)]
@@ -74,9 +74,8 @@ def decide(
         if len(large) < request.nodes:
             blocked[kind] = _why_it_never_fits(request, machines, len(large))
         elif len(able) < request.nodes:
-            blocked[kind] = (
-                f"its ranks dial each other on any port, which a firewall or router blocks on "
-                f"{some(sorted({*large} - {*able}))}; let the team's machines in there, and run `oxteam join` again"
+            blocked[kind] = "waits, as " + "; and ".join(
+                dict.fromkeys(closed[name] for name in large if name in closed)
             )
         elif len(present) < request.nodes:
             blocked[kind] = f"waits for the owner to finish using {some(sorted({*able} - {*present}))}"

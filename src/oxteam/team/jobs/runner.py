@@ -56,8 +56,8 @@ class JobRunner:
         for copier in self._copiers:
             copier.join(1)
         self._output.close()
-        with suppress(OSError):
-            Path(self._settings["outcome"]).write_text(json.dumps(outcome))
+        with suppress(OSError), Path(self._settings["outcome"]).open("r+") as file:
+            file.write(json.dumps(outcome))
 
     def stop(self, *_: object) -> None:
         self._stopping.set()

@@ -3,7 +3,7 @@
 import json
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -29,20 +29,36 @@ _FIELD_OF = {key: name for name, key in _KEY_OF.items()}
 
 
 class JobStore:
-    """A job is on disk when `save` returns. Output is not waited for, so a power cut may cost its last lines."""
+    """A job is on disk when `save` returns. Output is not waited for, so a power cut may leave a marked gap."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / "queue.sqlite"
-        try:
-            self._path.touch(0o600)
-            self._database = sqlite3.connect(self._path, isolation_level=None, check_same_thread=False)
-            storage.check_version(self._path, version := self._run("PRAGMA user_version")[0][0], QUEUE_VERSION)
-            self._database.execute("PRAGMA locking_mode = EXCLUSIVE")  # the log then needs no shared memory, as on NFS
-            self._database.execute("PRAGMA journal_mode = WAL")
-            if not version:
-                self._database.executescript(_TABLES)
-        except (OSError, sqlite3.Error) as error:
-            raise storage.damaged(self._path, error) from error
+        if not self._path.exists():
+            self._create()
+        with ExitStack() as unless_sound:
+            try:
+                if not self._path.stat().st_size:  # SQLite would take it for a new one
+                    raise ValueError("it is empty")
+                self._database = sqlite3.connect(self._path, isolation_level=None, check_same_thread=False)
+                unless_sound.callback(self.close)
+                self._run("PRAGMA locking_mode = EXCLUSIVE")  # the log then needs no shared memory, as on NFS
+                storage.check_version(self._path, self._run("PRAGMA user_version")[0][0], QUEUE_VERSION)
+                self._run("PRAGMA journal_mode = WAL")
+                if (verdict := self._run("PRAGMA quick_check(1)")[0][0]) != "ok":
+                    raise ValueError(verdict.splitlines()[-1])
+                self._jobs("true")  # SQLite checks its pages' structure, and not what they hold
+            except (OSError, sqlite3.Error, ValueError, KeyError, TypeError) as error:
+                cure = "Or move it away, to start with an empty queue; the team and its members stay."
+                raise UserError(f"{storage.damaged(self._path, error)} {cure}") from error
+            unless_sound.pop_all()
+
+    def _create(self) -> None:
+        with storage.replacing(self._path, private=True) as draft, closing(sqlite3.connect(draft)) as database:
+            Path(f"{self._path}-wal").unlink(missing_ok=True)  # the log of one that was moved away
+            try:
+                database.executescript(_TABLES)
+            except sqlite3.Error as error:
+                raise OSError(str(error)) from error
 
     def close(self) -> None:
         self._database.close()
@@ -68,8 +84,13 @@ class JobStore:
 
     def add_output(self, job: int, attempt: int, node: int, start: int, text: bytes) -> None:
         """Output that comes twice, as its first answer was lost, is kept once."""
+        source, insert = (job, attempt, node), "INSERT OR IGNORE INTO output VALUES (NULL, ?, ?, ?, ?, ?)"
+        latest = "SELECT start + length(text) FROM output WHERE (job, attempt, node) = (?, ?, ?) ORDER BY start DESC"
         with self._writing(synchronous="NORMAL"):
-            self._run("INSERT OR IGNORE INTO output VALUES (NULL, ?, ?, ?, ?, ?)", job, attempt, node, start, text)
+            if (end := next(iter(self._run(f"{latest} LIMIT 1", *source)), [0])[0]) < start:
+                gap = f"\noxteam: {start - end:,} bytes of output are missing here, lost when the leader stopped.\n"
+                self._run(insert, *source, end, gap.encode())
+            self._run(insert, *source, start, text)
 
     def output(self, job: int, after: int) -> tuple[int, bytes]:
         """Some of what came after the cursor `after`, and the next cursor."""

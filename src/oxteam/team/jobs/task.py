@@ -8,11 +8,14 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
-from collections.abc import Callable, Mapping
+import uuid
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +23,14 @@ from oxteam import storage
 from oxteam.errors import UserError
 from oxteam.team.jobs import env_vars, file_transfer, working_dir
 from oxteam.team.jobs.records import JobSpec, LaunchMode, Resources
-from oxteam.team.net.rpc import RpcClient
+from oxteam.team.net.rpc import Refusal, RpcClient
 from oxteam.team.transfer.blob_store import BlobCache
+from oxteam.timeouts import TIMEOUTS
 
 _SEND_SECONDS = 0.2
 _OUTPUT_AT_ONCE = 1 << 20
+_LEAST_ROOM = 1 << 20
+_OUTCOME_BYTES = 4096
 
 
 @dataclass
@@ -35,6 +41,16 @@ class AgentContext:
     capacity: Resources
     folder: Path
     connect: Callable[[], RpcClient]
+    fault: str | None = None  # why this machine can start no job
+
+    def check_disk(self) -> None:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=self.folder) as file:
+                file.write(bytes(_LEAST_ROOM))
+            self.fault = None
+        except OSError as error:
+            self.fault = f"{self.machine} takes no jobs, as it cannot write to {self.folder.parent}: {error.strerror}"
 
 
 class Task:
@@ -47,10 +63,12 @@ class Task:
         self._rpc = context.connect()
         self._rendezvous: asyncio.Future[list[Any]] = asyncio.Future()
         self._runner: subprocess.Popen[bytes] | None = None
+        self._is_cancelled = False
         self._preparing = asyncio.create_task(self._prepare())
         self._running = asyncio.create_task(self._run())
 
     def follow(self, assignment: Mapping[str, Any]) -> None:
+        self._is_cancelled = assignment["cancelled"]
         if assignment["stop"]:
             self.stop()
         elif assignment["rendezvous"] and not self._rendezvous.done():
@@ -101,6 +119,7 @@ class Task:
             "outcome": str(self._folder / "outcome.json"),
         }
         (self._folder / "settings.json").write_text(json.dumps(settings))
+        (self._folder / "outcome.json").write_bytes(b" " * _OUTCOME_BYTES)  # now, as the job may fill the disk
         self._runner = subprocess.Popen(
             [sys.executable, "-P", "-m", "oxteam.team.jobs.runner", self._folder / "settings.json"],
             stdin=subprocess.PIPE,
@@ -112,20 +131,53 @@ class Task:
 
     async def _run(self) -> None:
         with closing(self._rpc):
-            last: dict[str, Any] = {"written": []}
+            await asyncio.wait([self._preparing])
+            if self._preparing.cancelled():
+                await self._report({"written": []})
+            elif error := self._preparing.exception():
+                await self._report({"written": []} | self._why_not_started(error))
+            else:
+                await self._relay_output()
+                await self._report(self._outcome())
+                await self._report(await self._send_files(self._preparing.result()))
+
+    def _why_not_started(self, error: BaseException) -> dict[str, Any]:
+        """The job goes elsewhere if this machine is at fault, as when its disk is full."""
+        context = self._context
+        shutil.rmtree(self._folder, ignore_errors=True)
+        if cause := next((each for each in (error, error.__cause__) if isinstance(each, OSError)), None):
+            context.check_disk()
+            reason = f"{context.machine} could not start it: {cause.strerror or cause}"
+            return {"declined": reason, "machine": context.machine, "fault": context.fault}
+        return {"problem": f"on {context.machine}: {error if isinstance(error, UserError) else repr(error)}"}
+
+    async def _send_files(self, before: working_dir.Stamps) -> dict[str, Any]:
+        """Returns the last report. What cannot be sent stays on this machine."""
+        written, put = [], partial(self._insist, "put", {"is_only_copy": True})
+        try:
+            tree, problem = await asyncio.to_thread(working_dir.written_since, self._work, before)
+            written = await file_transfer.upload(self._rpc, tree, put) if tree.files else []
+        except Exception as error:
+            problem = str(error).rstrip(".") if isinstance(error, UserError) else repr(error)
+        if problem is None:
+            return {"written": written}
+        problem = f"not all of its files were sent: {problem}"
+        with suppress(OSError, UserError):
+            name = f"job-{self._ids['job']}-{uuid.uuid4().hex[:8]}"
+            place = await asyncio.to_thread(working_dir.set_aside, self._work, before, name)
+            problem += f". They are on {self._context.machine}, in {place}"
+        return {"written": written, "problem": problem}
+
+    async def _insist(self, verb: str, body: Any, pieces: Sequence[bytes]) -> None:
+        """While the leader's disk is full, all waits here. Only cancelling the job gives it up."""
+        while True:
             try:
-                await asyncio.wait([self._preparing])
-                if not self._preparing.cancelled():
-                    before = self._preparing.result()
-                    await self._relay_output()
-                    await self._report(self._outcome())
-                    tree = await asyncio.to_thread(working_dir.written_since, self._work, before)
-                    last["written"] = await file_transfer.upload(self._rpc, tree) if tree.files else []
-            except Exception as error:
-                self.stop()
-                cause = error if isinstance(error, UserError) else repr(error)
-                last["problem"] = f"on {self._context.machine}: {cause}"
-            await self._report(last)
+                await self._rpc.call(verb, body, pieces)
+                return
+            except Refusal:
+                if self._is_cancelled:
+                    raise
+            await asyncio.sleep(TIMEOUTS.long_poll)
 
     async def _relay_output(self) -> None:
         """Until the runner ends. It caps the output, so all of it can wait here for a leader that is away."""
@@ -147,8 +199,8 @@ class Task:
                 continue
             text = bytes(unsent[:_OUTPUT_AT_ONCE])
             text = text[: text.rfind(b"\n") + 1] or text  # other machines' lines must not land inside one
-            with suppress(UserError):  # the leader's disk is full, which need not end the job
-                await self._rpc.call("report", self._ids | {"start": start}, [text])
+            with suppress(Refusal):
+                await self._insist("report", self._ids | {"start": start}, [text])
             del unsent[: len(text)]
             start += len(text)
             await asyncio.wait([waited], timeout=0 if len(unsent) > _OUTPUT_AT_ONCE else _SEND_SECONDS)
@@ -168,4 +220,4 @@ class Task:
             with suppress(UserError):
                 await self._rpc.call("report", self._ids | report)
                 return
-            await asyncio.sleep(5)
+            await asyncio.sleep(TIMEOUTS.long_poll)

@@ -2,9 +2,12 @@
 
 import os
 import re
+import shutil
 import sys
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +21,7 @@ from oxteam.team.transfer.fetch import Stamp, stamp_of
 Rules = list[tuple[Path, GitIgnoreSpec]]
 Stamps = dict[Path, Stamp | None]
 
+KEPT_DAYS = 30  # jobs' files, after their last use
 _NEVER = (".git", "__pycache__")
 
 
@@ -25,14 +29,14 @@ _NEVER = (".git", "__pycache__")
 class FolderLimit:
     size: int
     files: int
-    cure: str
+    cure: str = ""
 
 
 WORKING_FOLDER = FolderLimit(
     200_000_000, 20_000, "Name what the job does not need in .gitignore, and pass data as --data."
 )
 DATA = FolderLimit(100_000_000_000, 500_000, "Keep so much on a disk that the machines share.")
-WRITTEN = FolderLimit(20_000_000_000, 100_000, "Have it write to a disk that the machines share.")
+WRITTEN = FolderLimit(20_000_000_000, 100_000)
 
 
 def pack(folder: Path, extras: Sequence[Path], command: Sequence[str]) -> tuple[FileTree, list[str], list[str]]:
@@ -63,10 +67,36 @@ def stamps(folder: Path) -> Stamps:
     return {path: stamp_of(path) for path in _walk(folder, None, set(), follow=False) if path.is_file()}
 
 
-def written_since(folder: Path, before: Stamps) -> FileTree:
-    tree = FileTree()
-    _add(tree, "", folder, [path for path, stamp in stamps(folder).items() if stamp != before.get(path)], WRITTEN)
-    return tree
+def written_since(folder: Path, before: Stamps) -> tuple[FileTree, str | None]:
+    """The new and changed files, the smallest first if they pass the limit; and why any are left out."""
+    sizes = {path: stamp[0] for path, stamp in stamps(folder).items() if stamp and stamp != before.get(path)}
+    tree, total, too_large, unreadable = FileTree(), 0, [], []
+    for path in sorted(sizes, key=sizes.__getitem__):
+        name = path.relative_to(folder).as_posix()
+        if not os.access(path, os.R_OK):
+            unreadable.append(name)
+        elif (total := total + sizes[path]) > WRITTEN.size or len(tree.files) == WRITTEN.files:
+            too_large.append(f"{name} ({size_in_words(sizes[path])})")
+        else:
+            tree.files[name] = path
+    tree.files = dict(sorted(tree.files.items()))
+    limit = f"the limit of {size_in_words(WRITTEN.size)} and {WRITTEN.files:,} files"
+    reasons = [f"{some(too_large[::-1])} would pass {limit}"] * bool(too_large)
+    return tree, "; ".join(reasons + [f"{some(unreadable)} cannot be read"] * bool(unreadable)) or None
+
+
+def set_aside(folder: Path, before: Stamps, name: str) -> Path:
+    """Keep what a job wrote for `KEPT_DAYS`, as not all of it reached the leader. Returns where it now is."""
+    home = storage.private_folder(storage.cache_folder() / "unsent")
+    for earlier in home.iterdir():
+        if earlier.stat().st_mtime < time.time() - KEPT_DAYS * 86_400:
+            shutil.rmtree(earlier, ignore_errors=True)
+    for path, stamp in before.items():
+        if stamp_of(path) == stamp:
+            with suppress(OSError):
+                path.unlink()
+    os.utime(folder)
+    return folder.rename(home / name)
 
 
 def _add(tree: FileTree, place: str, root: Path, paths: Iterable[Path], limit: FolderLimit) -> None:

@@ -28,6 +28,10 @@ class RpcMessage:
 Service = Callable[[RpcMessage], Awaitable[RpcMessage | None]]
 
 
+class Refusal(UserError):
+    """The leader's, as opposed to a problem on this machine."""
+
+
 class LongPoll:
     """Holds calls on the leader's event loop until there is news for them."""
 
@@ -91,5 +95,5 @@ class RpcClient:
             self.close()
             raise
         if "refusal" in answer:
-            raise UserError(json.loads(answer["refusal"]))
+            raise Refusal(json.loads(answer["refusal"]))
         return RpcMessage(json.loads(answer["body"]), answer["pieces"])

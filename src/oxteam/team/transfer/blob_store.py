@@ -37,10 +37,14 @@ class BlobStore:
             self._file(digest).unlink()
         return None
 
-    def put(self, digest: str, content: bytes) -> None:
+    def put(self, digest: str, content: bytes, is_only_copy: bool = False) -> None:
         draft = self.folder / uuid.uuid4().hex
         try:
-            draft.write_bytes(content)
+            with draft.open("wb") as file:
+                file.write(content)
+                if is_only_copy:
+                    file.flush()
+                    os.fsync(file.fileno())
             storage.replace(draft, self._file(digest))
         finally:
             draft.unlink(missing_ok=True)
@@ -75,7 +79,7 @@ class BlobCache(BlobStore):
     def get(self, digest: str) -> bytes | None:
         return super().get(digest) if self.touch(digest) else None
 
-    def put(self, digest: str, content: bytes) -> None:
+    def put(self, digest: str, content: bytes, is_only_copy: bool = False) -> None:
         with self._lock, suppress(OSError):
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             if len(content) > self._bound or shutil.disk_usage(self.folder).free < _SPARE_DISK + len(content):

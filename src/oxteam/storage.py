@@ -7,11 +7,12 @@ import re
 import shutil
 import sys
 import time
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, BinaryIO, Literal, TypeVar
 
 import platformdirs
 from safetensors import SafetensorError, safe_open
@@ -20,6 +21,12 @@ from oxteam.errors import UserError
 from oxteam.timeouts import TIMEOUTS
 
 T = TypeVar("T")
+
+_CHECKSUM, _UNSET = "oxteam_crc32", b"00000000"
+
+
+class Damaged(UserError):
+    pass
 
 
 def cache_folder() -> Path:
@@ -127,7 +134,7 @@ def write_tensors(
     private: bool = False,
 ) -> None:
     """Write a safetensors file. `header` is JSON, and holds the format's `version`. Only `library` is imported."""
-    metadata = {"oxteam": json.dumps(header)}
+    metadata = {"oxteam": json.dumps(header), _CHECKSUM: _UNSET.decode()}
     if library == "torch":
         tensors, metadata = _untied(tensors), {"format": "pt"} | metadata
     else:
@@ -141,6 +148,21 @@ def write_tensors(
             if code := re.search(r"(?:os error|code:) (\d+)", str(error)):  # such as a full disk
                 raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
             raise
+        with draft.open("rb+") as file:
+            at, checksum = _checksum(file)
+            file.seek(at)
+            file.write(checksum)
+
+
+def _checksum(file: BinaryIO) -> tuple[int, bytes]:
+    """Where a safetensors file's checksum stands, and what it should be: the CRC-32 of all the other bytes."""
+    length = file.read(8)
+    header = length + file.read(int.from_bytes(length, "little"))
+    at = header.index(key := f'"{_CHECKSUM}":"'.encode()) + len(key)
+    crc = zlib.crc32(header[:at] + header[at + len(_UNSET) :])
+    while chunk := file.read(1 << 20):
+        crc = zlib.crc32(chunk, crc)
+    return at, b"%08x" % crc
 
 
 def _untied(tensors: Mapping[str, Any]) -> dict[str, Any]:
@@ -162,6 +184,10 @@ def read_tensors(
         with safe_open(path, library) as file:
             header = json.loads(file.metadata()["oxteam"])
             check_version(path, header["version"], newest_version)
+            if stored := file.metadata().get(_CHECKSUM):  # earlier releases wrote none
+                with path.open("rb") as content:
+                    if _checksum(content)[1].decode() != stored:
+                        raise ValueError("its checksum does not match")
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             if library == "torch":  # its tensors map the file, which Windows then cannot replace
                 tensors = {name: tensor.clone() for name, tensor in tensors.items()}
@@ -177,7 +203,5 @@ def check_version(path: Path, version: int, newest_version: int) -> None:
         )
 
 
-def damaged(path: Path, error: Exception) -> UserError:
-    return UserError(
-        f"Cannot read {path}: it is damaged or was not written by oxteam ({error}). Restore it from a copy."
-    )
+def damaged(path: Path, error: Exception) -> Damaged:
+    return Damaged(f"Cannot read {path}: it is damaged or was not written by oxteam ({error}). Restore it from a copy.")

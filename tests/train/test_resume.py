@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from collections import Counter
+from contextlib import suppress
 from functools import cache
 
 import numpy as np
@@ -125,6 +126,16 @@ def test_a_run_is_not_overwritten_nor_resumed_with_other_settings(team_of, tmp_p
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(team_of, tmp_path, capsys):
+    train(team_of(1), tmp_path, max_steps=7)
+    with (tmp_path / "checkpoint.safetensors").open("rb+") as file:
+        file.seek(-200, 2)
+        file.write(bytes(100))
+    assert_resumes_as_if_unbroken(team_of, tmp_path)
+    said = capsys.readouterr().err
+    assert "checkpoint.safetensors was damaged" in said and "Resuming after step 5" in said
+
+
 def test_damaged_and_newer_checkpoints_are_refused(team_of, tmp_path):
     checkpoint = tmp_path / "checkpoint.safetensors"
     storage.write_tensors(checkpoint, {"a": torch.ones(99)}, {"version": 99})
@@ -133,6 +144,18 @@ def test_damaged_and_newer_checkpoints_are_refused(team_of, tmp_path):
     checkpoint.write_bytes(checkpoint.read_bytes()[:-9])
     with pytest.raises(oxteam.UserError, match="damaged"):
         train(team_of(1), tmp_path, resume=True)
+
+
+@pytest.mark.parametrize("library", ["torch", "numpy"])
+def test_no_changed_byte_of_a_tensor_file_goes_unnoticed(tmp_path, library):
+    ones = torch.ones(3) if library == "torch" else torch.ones(3).numpy()
+    storage.write_tensors(file := tmp_path / "file", {"a": ones}, {"version": 1, "step": 12}, library)
+    whole = file.read_bytes()
+    for at in range(len(whole)):
+        file.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+        with suppress(oxteam.UserError):  # only a change to the checksum's own name is harmless
+            tensors, header = storage.read_tensors(file, 1, library)
+            assert (tensors["a"].tolist(), header) == ([1, 1, 1], {"version": 1, "step": 12})
 
 
 def test_nested_state_survives_without_pickle(tmp_path):

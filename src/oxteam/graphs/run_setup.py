@@ -13,10 +13,10 @@ from oxteam.graphs.events import Event, Graph
 from oxteam.graphs.recipe import TrackingRecipe
 from oxteam.report.progress import say
 from oxteam.train.checkpoint import run_folder
-from oxteam.train.checkpoint.run_folder import CHECKPOINT, EVENTS, FROZEN, MODEL, REPORT, RESULT, STEPS
+from oxteam.train.checkpoint.run_folder import CHECKPOINT, EVENTS, FROZEN, MODEL, PREVIOUS, REPORT, RESULT, STEPS
 
 _RECIPE, _RECIPE_VERSION = "tracks.json", 1
-_RUN_FILES = (CHECKPOINT, STEPS, MODEL, RESULT, REPORT)
+_RUN_FILES = (CHECKPOINT, PREVIOUS, STEPS, MODEL, RESULT, REPORT)
 _HELD_OUT = 0.125
 
 

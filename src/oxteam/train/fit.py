@@ -157,7 +157,7 @@ def _open_run(out: Path, state: TrainState, resume: bool, progress: Progress) ->
         f"{out} already holds a run. Pass resume=True to carry on with it, or choose another folder.",
     )
     checkpointer = Checkpointer(out)
-    if checkpoint := checkpointer.load_checkpoint():
+    if checkpoint := checkpointer.load_checkpoint(progress.note):
         state.restore(checkpoint)
         progress.status(f"Resuming after step {state.step}.")
     elif resume:

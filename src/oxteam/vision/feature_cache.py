@@ -73,7 +73,7 @@ def _image_key(path: Path) -> int:
     stamp: object = None
     with suppress(OSError):  # the loader reports it
         status = path.stat()
-        stamp = status.st_size, status.st_mtime_ns
+        stamp = status.st_size, status.st_mtime_ns, status.st_ctime_ns  # copying tools can set only the first time
     return int.from_bytes(
         hashlib.blake2b(repr((str(path.absolute()), stamp)).encode(), digest_size=8).digest(), signed=True
     )

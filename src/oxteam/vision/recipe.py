@@ -1,7 +1,7 @@
 """The choices that decide what a run learns. They are kept with the run, so that a resume makes the same ones."""
 
 import re
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Self
@@ -94,10 +94,12 @@ class SavedRun:
     encoding: str | None  # of its label tables, if the user named one
     scale: list[float] | None  # of its scientific images
     undecided: tuple[str, ...] = ()  # the fields of the recipe that a timed run has yet to choose
+    pictures: dict[str, str] = field(default_factory=dict)  # see DataSplits; earlier releases stored none
 
     def write(self, run: Path) -> None:
         content = {"version": RECIPE_VERSION, "recipe": asdict(self.recipe), "data": self.fingerprint}
         content |= {"slice_size_is_a_limit": True} if isinstance(self.recipe.slice_size, AtMost) else {}
+        content |= {"pictures": self.pictures} if self.pictures else {}
         content |= {"scale": self.scale} if self.scale else {}
         content |= {"undecided": self.undecided} if self.undecided else {}
         storage.write_json(run / RECIPE, content | ({"encoding": self.encoding} if self.encoding else {}))
@@ -108,4 +110,6 @@ class SavedRun:
         recipe, undecided = ClassifierRecipe(**saved["recipe"]), tuple(saved.get("undecided", ()))
         if saved.get("slice_size_is_a_limit"):
             recipe = replace(recipe, slice_size=AtMost(recipe.slice_size))
-        return cls(recipe, saved["data"], saved.get("encoding"), saved.get("scale"), undecided)
+        return cls(
+            recipe, saved["data"], saved.get("encoding"), saved.get("scale"), undecided, saved.get("pictures", {})
+        )

@@ -11,7 +11,7 @@ from oxteam.errors import UserError
 from oxteam.report.progress import say
 from oxteam.team.system.limits import parse_duration
 from oxteam.train.checkpoint import run_folder
-from oxteam.train.checkpoint.run_folder import CHECKPOINT, EVENTS, FROZEN, MODEL, REPORT, RESULT, STEPS
+from oxteam.train.checkpoint.run_folder import CHECKPOINT, EVENTS, FROZEN, MODEL, PREVIOUS, REPORT, RESULT, STEPS
 from oxteam.train.core.sync_config import SyncConfig
 from oxteam.vision.data.sources import Sources
 from oxteam.vision.data.splits import DataSplits, read_splits, read_unsplit
@@ -55,7 +55,7 @@ class ClassifierSetup:
 
     def write_recipe(self, recipe: ClassifierRecipe, undecided: Collection[str]) -> None:
         saved = SavedRun(recipe, self.splits.fingerprint(), self.encoding, self.splits.scale, tuple(sorted(undecided)))
-        saved.write(self.options.out)
+        replace(saved, pictures=self.splits.pictures).write(self.options.out)
 
 
 def prepare(sources: Sources, choices: Mapping[str, Any], options: ClassifierOptions) -> ClassifierSetup:
@@ -101,6 +101,8 @@ def _resumed(sources: Sources, choices: Mapping[str, Any], options: ClassifierOp
             f"Cannot resume {out}: its training or validation images, or their labels, were not these. "
             "Give the same --labels and --val, or start a new run with another --out."
         )
+    if begun:
+        _require_same_pictures(saved, splits, f"Cannot resume {out}", "start a new run with another --out")
     plan = Plan.read(out) if (out / PLAN).exists() else None
     undecided = frozenset(saved.undecided).difference(choices)
     return ClassifierSetup(
@@ -123,7 +125,19 @@ def _repeated(sources: Sources, choices: Mapping[str, Any], options: ClassifierO
             f"Cannot repeat {earlier}: its training or validation images, or their labels, were not these. "
             "Give the same --labels and --val, or use --time in place of --repeat."
         )
+    _require_same_pictures(saved, splits, f"Cannot repeat {earlier}", "use --time in place of --repeat")
     return ClassifierSetup(options, saved.recipe, splits, sources.encoding, repeated=plan)
+
+
+def _require_same_pictures(saved: SavedRun, splits: DataSplits, refusal: str, cure: str) -> None:
+    changed = [part for part, digest in splits.pictures.items() if saved.pictures.get(part, digest) != digest]
+    if learnt := [part for part in changed if part != "test"]:
+        raise UserError(
+            f"{refusal}: its {' and '.join(learnt)} images have the same names, but their pictures have changed. "
+            f"Put the earlier files back, or {cure}."
+        )
+    if changed:
+        say("The test images have changed since that run began, so its test figures cannot be compared with these.")
 
 
 def prepare_folder(options: ClassifierOptions) -> None:
@@ -145,7 +159,8 @@ def _run_files(out: Path) -> list[str]:
     folds = _finished_folds(out)
     of_folds = [*folds, PREDICTIONS] if folds else []
     results = [MODEL, TIMM_CONFIG, CALIBRATION, RESULT, REPORT, MISTAKES, SUSPECT_LABELS]
-    return [CHECKPOINT, STEPS, *run_folder.files_like(out, EVENTS, FROZEN), PLAN, FEATURES, *results, *of_folds]
+    checkpoints = [CHECKPOINT, PREVIOUS, *run_folder.files_like(out, FROZEN)]
+    return [*checkpoints, STEPS, *run_folder.files_like(out, EVENTS), PLAN, FEATURES, *results, *of_folds]
 
 
 def _has_checkpoint(out: Path) -> bool:

@@ -18,7 +18,7 @@ References = Mapping[str, list[str]]  # a tensor's name in the checkpoint, to it
 
 
 class FrozenFiles:
-    """A file is written before the checkpoint that needs it, and deleted after one that does not."""
+    """A file is written before the checkpoint that needs it, and deleted once none that is kept does."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -41,8 +41,8 @@ class FrozenFiles:
             del tensors[name]
         return references
 
-    def keep_only(self, references: References) -> None:
-        needed = {tag for tag, _ in references.values()}
+    def keep_only(self, *references: References) -> None:
+        needed = {tag for each in references for tag, _ in each.values()}
         self._tags = {key: tag for key, tag in self._tags.items() if tag in needed}
         there = set(run_folder.files_like(self._folder, run_folder.FROZEN))
         run_folder.discard(self._folder, there.difference(self._path(tag).name for tag in needed))

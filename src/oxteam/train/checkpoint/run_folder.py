@@ -11,6 +11,7 @@ from oxteam import storage
 from oxteam.errors import UserError
 
 CHECKPOINT = "checkpoint.safetensors"
+PREVIOUS = "checkpoint-previous.safetensors"
 FROZEN = "frozen-{}.safetensors"  # the part of a checkpoint that is written only once
 STEPS = "steps.jsonl"
 EVENTS = "events.out.tfevents.{}.oxteam"  # TensorBoard's, one for each start

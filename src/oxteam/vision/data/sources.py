@@ -31,6 +31,7 @@ class LabelledData:
     skipped: list[ImageProblem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     levels: dict[Path, Levels | None] = field(default_factory=dict)  # of each image that is used
+    digests: dict[Path, bytes] = field(default_factory=dict)
 
 
 def for_training(
@@ -158,7 +159,7 @@ def _verified(found: LabelledData, skip_bad: bool) -> LabelledData:
     notes = [*found.notes, *(note for each in parts.values() for note in each.notes)]
     notes += [skipping(problems)] if problems else []
     levels = {path: scanned.levels[path] for labelled in parts.values() for path in labelled.labels}
-    return LabelledData(parts, problems, list(dict.fromkeys(notes)), levels)
+    return LabelledData(parts, problems, list(dict.fromkeys(notes)), levels, digests)
 
 
 def _with_copies_merged(labelled: LabelledImages, digests: Mapping[Path, bytes]) -> LabelledImages:

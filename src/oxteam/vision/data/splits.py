@@ -87,6 +87,7 @@ class DataSplits:
     skipped: list[ImageProblem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     scale: list[float] | None = None  # see ModelConfig
+    pictures: dict[str, str] = field(default_factory=dict)  # by part, a hash of its files' content
 
     def fingerprint(self) -> str:
         """Changes with the images that a run learns from and their labels, but not when their folder moves."""
@@ -133,7 +134,10 @@ def _completed(splits: DataSplits, found: LabelledData, resumed: SavedRun | None
     notes = [*found.notes, *([scales.describe(scale)] if scale else []), *scales.misfits(found.levels, scale)]
     if splits.classes.multi_label and all(sum(target) == 1 for target in {*splits.train.targets, *splits.val.targets}):
         notes.append("Every image has exactly one label. Separate several with semicolons, or leave out --multi-label.")
-    return replace(splits, skipped=found.skipped, notes=notes, scale=scale)
+    parts = {"training": splits.train.paths, "validation": splits.val.paths, "test": splits.test.paths}
+    contents = {part: b"".join(found.digests[path] for path in paths) for part, paths in parts.items() if paths}
+    pictures = {part: hashlib.sha256(content).hexdigest() for part, content in contents.items()}
+    return replace(splits, skipped=found.skipped, notes=notes, scale=scale, pictures=pictures)
 
 
 def strata(targets: Sequence[Any]) -> list[int]:

@@ -29,6 +29,11 @@ class Heavy(Dataset):
         return self.plain[row]
 
 
+class HeavyInputs(Heavy):
+    def __getitem__(self, row):
+        return super().__getitem__(row)[0]
+
+
 class FromFiles(Dataset):
     def __init__(self, folder, rows, forgiving=False):
         self.folder, self.rows, self.forgiving = folder, rows, forgiving

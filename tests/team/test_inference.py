@@ -3,7 +3,7 @@
 import pytest
 import torch
 from toys import points, seeded
-from workloads import Faulty, Heavy, arm
+from workloads import Faulty, HeavyInputs, arm
 
 from oxteam.errors import NoWorkerLeft
 from oxteam.report.progress import Progress
@@ -24,7 +24,9 @@ def assert_are_the_first(outputs, model, rows):
 
 @pytest.mark.parametrize("is_alone", [False, True])
 def test_every_row_is_scored_once_though_a_worker_dies(team, model, tmp_path, is_alone):
-    with Inference(model, Heavy(200), 8, one_worker_of(team, "ann") if is_alone else team, Progress()) as inference:
+    with Inference(
+        model, HeavyInputs(200), 8, one_worker_of(team, "ann") if is_alone else team, Progress()
+    ) as inference:
         inference.outputs(range(32), "")
         arm(tmp_path, "validation", "os._exit(1)")
         outputs = inference.outputs(range(200), "")
@@ -34,7 +36,7 @@ def test_every_row_is_scored_once_though_a_worker_dies(team, model, tmp_path, is
 
 def test_a_team_that_slows_down_stops_at_its_time_with_no_gap(lab, team, model):
     files = [lab.folder / name / "slowness" for name in ("ann", "boss")]
-    with Inference(model, Heavy(400, 0.001), 8, team, Progress()) as inference:
+    with Inference(model, HeavyInputs(400, 0.001), 8, team, Progress()) as inference:
         inference.outputs(range(400), "")
         try:
             for file, slowness in zip(files, ("50", "150"), strict=True):
@@ -50,7 +52,7 @@ def test_a_team_that_slows_down_stops_at_its_time_with_no_gap(lab, team, model):
 def test_a_machine_that_has_gone_is_not_waited_for_in_vain(lab, team, model):
     with lab.joined("brief"):
         team.wait_for(3)
-        with Inference(model, Heavy(32), 8, one_worker_of(team, "brief"), Progress()) as inference:
+        with Inference(model, HeavyInputs(32), 8, one_worker_of(team, "brief"), Progress()) as inference:
             lab.kill("brief")
             with pytest.raises(NoWorkerLeft, match="brief"):
                 inference.outputs(range(32), "")

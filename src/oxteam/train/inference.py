@@ -96,7 +96,7 @@ class Inference:
             affordable = int(a_second * min(longest, 0.7 * (until - started)))
             taken = micro_batches[done : done + max(workers, affordable, fewest - done)]
             rows = 0
-            for result in self._round(taken, until if self._is_networked and done >= max(1, fewest) else math.inf):
+            for result in self._round(taken, until, max(1, fewest) * self._slice_size):
                 rows += result.samples
                 yield result
             self._rounds.append((rows, monotonic() - started))
@@ -104,9 +104,13 @@ class Inference:
                 return
             done += len(taken)
 
-    def _round(self, micro_batches: list[MicroBatch], until: float) -> Iterator[m.MicroBatchResult]:
+    def _round(self, micro_batches: list[MicroBatch], until: float, least_rows: int) -> Iterator[m.MicroBatchResult]:
         """Unequal machines wait for each other at a round's end. So theirs are long, and others can join during one."""
-        for name, result in spread(self._replicas, _INPUT, micro_batches, True, self._is_networked, until):
+
+        def is_too_late(micro_batch: MicroBatch) -> bool:
+            return self._is_networked and micro_batch.index >= least_rows and monotonic() > until
+
+        for name, result in spread(self._replicas, _INPUT, micro_batches, True, self._is_networked, is_too_late):
             if self._is_networked:
                 if result.samples == self._slice_size or not self._replicas.active[name].speed:
                     self._replicas.active[name].throughput.record(result.samples, result.seconds, 0.0)

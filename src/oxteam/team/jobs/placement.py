@@ -74,9 +74,7 @@ def decide(
         if len(large) < request.nodes:
             blocked[kind] = _why_it_never_fits(request, machines, len(large))
         elif len(able) < request.nodes:
-            blocked[kind] = "waits, as " + "; and ".join(
-                dict.fromkeys(closed[name] for name in large if name in closed)
-            )
+            blocked[kind] = "waits"
         elif len(present) < request.nodes:
             blocked[kind] = f"waits for the owner to finish using {some(sorted({*able} - {*present}))}"
         elif len(shares) >= request.nodes:
@@ -84,6 +82,8 @@ def decide(
             blocked[kind] = f"waits its turn, after job {earlier}"
         else:
             blocked[kind] = f"waits for {_in_words(request)} to come free"
+        if obstacles := dict.fromkeys(closed[name] for name in large if name in closed):
+            blocked[kind] += f", as {'; and '.join(obstacles)}"
         decision.waits[job] = blocked[kind]
         unreserved = [name for name in present if name not in decision.reserved]
         soonest = sorted((_earliest_fit(request, machines[name], on[name], now)[0], name) for name in unreserved)

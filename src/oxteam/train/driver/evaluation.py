@@ -1,10 +1,8 @@
 """Forward passes without gradients. Each row is scored once, by whichever worker is free."""
 
 import itertools
-import math
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
-from time import monotonic
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -28,12 +26,12 @@ def spread(
     micro_batches: Sequence[MicroBatch],
     keep_outputs: bool,
     may_split: bool = False,
-    until: float = math.inf,
+    is_too_late: Callable[[MicroBatch], bool] = lambda _: False,
 ) -> Iterator[tuple[str, m.MicroBatchResult]]:
     """Yield each micro-batch's result and its worker, as they finish. A lost worker's share goes to the others.
 
     With `may_split`, their indices count rows, and the last are cut so that all workers end together.
-    After the time `until`, only gaps are filled. The team may be changed between two results.
+    The last are dropped once they are too late, but no gap is left. The team may be changed between two results.
     """
     waiting, restarts = deque(micro_batches), itertools.count()
     out: dict[int, tuple[ReplicaHandle, MicroBatch]] = {}
@@ -41,8 +39,8 @@ def spread(
     while True:
         for ticket in [ticket for ticket, (member, _) in out.items() if replicas.active.get(member.name) is not member]:
             waiting.appendleft(out.pop(ticket)[1])
-        if furthest >= 0 and monotonic() > until:
-            waiting = deque(each for each in waiting if each.index <= furthest)
+        while waiting and waiting[-1].index > furthest and is_too_late(waiting[-1]):
+            waiting.pop()
         if not (waiting or out):
             return
         for depth, member in itertools.product(range(QUEUED), replicas.active.values()):

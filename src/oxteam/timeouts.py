@@ -50,6 +50,7 @@ class Timeouts:
 
     # Processes on one machine.
     job_stop: float = 5  # between asking a job to end and killing it
+    training_overrun: float = 300  # past its job's time limit, for a training to score its model and write its report
     daemon_stop: float = 10  # the same for a machine's daemon; over job_stop, as it first ends its jobs
     file_in_use: float = 10  # on Windows, for another program to close a file that is to be replaced
     owner_check: float = 2  # between measurements of how much of the machine its owner uses

@@ -134,6 +134,17 @@ def test_a_browser_without_webgpu_says_so(browser, lab):
         page.add_init_script("delete Navigator.prototype.gpu")
         page.goto(link(lab))
         expect(page.locator("#note")).to_contain_text("This browser cannot help. It has no WebGPU.")
+        expect(page.locator("#note")).to_contain_text("chrome://flags")
+
+
+def test_a_tab_works_without_the_last_slash_and_says_when_its_link_has_changed(browser, tmp_path):
+    with Lab(tmp_path) as lab, browser.new_page(ignore_https_errors=True) as page:
+        lab.lead("--no-work")
+        page.goto(link(lab).rstrip("/"))
+        expect(page.locator("#state")).to_have_text("waiting", timeout=60_000)
+        lab.queue()  # enrols this machine
+        lab.invoke("boss", "revoke", credentials.machine_name())
+        expect(page.locator("#note")).to_contain_text("This link has changed", timeout=60_000)
 
 
 async def status_of(url, **options):

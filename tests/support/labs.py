@@ -6,7 +6,8 @@ import os
 import random
 import signal
 import socket
-from contextlib import ExitStack, contextmanager
+import subprocess
+from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 from commands import OXTEAM, invoke, oxteam, started, wait_until
@@ -128,3 +129,28 @@ def hiding(folder):
     """Put before a command, so that it cannot see into `folder`."""
     script = f'mount -t tmpfs none "{folder}" && exec "$@"'
     return ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
+
+
+@contextmanager
+def small_disk(folder, megabytes):
+    folder.mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", f"size={megabytes}m", "none", folder]
+    if subprocess.run(mount, capture_output=True).returncode:
+        pytest.skip("only root can mount a small disk")
+    try:
+        yield
+    finally:
+        subprocess.run(["umount", "--lazy", folder])
+
+
+@contextmanager
+def full(folder, but=0):
+    with (folder / "filler").open("wb", buffering=0) as file:
+        with suppress(OSError):
+            while True:
+                file.write(bytes(4096))
+        file.truncate(file.tell() - but)
+    try:
+        yield
+    finally:
+        (folder / "filler").unlink()

@@ -2,13 +2,11 @@
 
 import os
 import re
-import subprocess
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
 from commands import wait_until
-from labs import FOR_EVER, Lab
+from labs import FOR_EVER, Lab, full, small_disk
 
 
 @pytest.fixture(scope="module")
@@ -16,27 +14,11 @@ def lab(tmp_path_factory):
     """The leader, "ann" and "bob", each with a home of 16 MB."""
     with Lab(tmp_path_factory.mktemp("lab"), long_poll=0.3, declined_job=0.5) as lab:
         for name in ("boss", "ann", "bob"):
-            (home := lab.folder / name).mkdir()
-            if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "none", home], capture_output=True).returncode:
-                pytest.skip("only root can mount a small disk")
-            lab.callback(subprocess.run, ["umount", "--lazy", home])
+            lab.enter_context(small_disk(lab.folder / name, megabytes=16))
         lab.lead("--no-work")
         lab.join("ann")
         lab.join("bob")
         yield lab
-
-
-@contextmanager
-def full(folder, but=0):
-    with (folder / "filler").open("wb", buffering=0) as file:
-        with suppress(OSError):
-            while True:
-                file.write(bytes(4096))
-        file.truncate(file.tell() - but)
-    try:
-        yield
-    finally:
-        (folder / "filler").unlink()
 
 
 @pytest.mark.parametrize("room", [0, 1_000_000], ids=["for nothing", "for the output"])
@@ -77,3 +59,19 @@ def test_a_file_past_the_limit_stays_on_its_machine_and_the_others_arrive(jobs, 
     assert [file.read_text() for file in jobs.fetch(shown["id"], tmp_path, False)] == ["42\n"]
     kept = Path(re.search(r"They are on \w+, in (.*)", shown["reason"])[1])
     assert sorted(file.name for file in kept.iterdir()) == ["answer", "scratch"]
+
+
+def test_a_machine_that_is_restarted_keeps_the_results_that_it_could_not_send(lab, jobs, tmp_path):
+    os.mkfifo(go := tmp_path / "go")
+    job = jobs.add("sh", "-c", f'echo started; cat "{go}"; head -c 3000000 /dev/urandom > model', retries=3)
+    jobs.wait_for_output(job, "started")
+    (machine,) = jobs.shown(job)["machines"]
+    with full(lab.folder / "boss", 1_000_000):
+        go.write_text("")
+        wait_until(lambda: "until the leader can store them" in jobs.shown(job)["reason"])
+        lab.kill(machine)
+    lab.join(machine)
+    shown, _ = jobs.finish(job)
+    assert (shown["state"], shown["attempts"]) == ("failed", 1)
+    (kept,) = (lab.folder / machine / "cache").glob(shown["reason"].rpartition(" in ")[2])
+    assert (kept / "model").stat().st_size == 3_000_000

@@ -13,7 +13,7 @@ from oxteam.team.jobs.store import JobStore
 from oxteam.team.transfer.blob_store import BlobStore, digest_of
 
 
-def test_a_job_is_stored_under_the_keys_of_format_version_1(tmp_path):
+def test_a_job_is_stored_under_the_keys_of_its_format(tmp_path):
     part = JobPart("ann", "agent", Resources(2), rendezvous=["127.0.0.1", 1])
     job = JobRecord(1, JobSpec(["true"], []), 0.0, JobState.running, parts=[part], next_state=JobState.failed)
     with closing(JobStore(tmp_path)) as store:
@@ -21,15 +21,19 @@ def test_a_job_is_stored_under_the_keys_of_format_version_1(tmp_path):
         assert store.job(1) == job
     with closing(sqlite3.connect(tmp_path / "queue.sqlite")) as database:
         stored = json.loads(database.execute("SELECT record FROM jobs").fetchone()[0])
-    assert " ".join(stored) == "id spec submitted state attempt parts verdict reason exit_code started ended"
-    assert " ".join(stored["spec"]) == "command files ask launch requirements priority retries name submitter"
+    assert (
+        " ".join(stored)
+        == "id spec submitted state attempt parts verdict reason exit_code started ended cancelled_by checkpoint"
+    )
+    of_version_1 = "command files ask launch requirements priority retries name submitter"
+    assert " ".join(stored["spec"]) == f"{of_version_1} owner array_index after"
     assert " ".join(stored["parts"][0]) == "machine agent room runs meeting exit_code written"
 
 
 def test_a_queue_from_a_newer_release_is_refused(tmp_path):
     with closing(sqlite3.connect(tmp_path / "queue.sqlite")) as database:
-        database.execute("PRAGMA user_version = 2")
-    with pytest.raises(oxteam.UserError, match="format version 2"):
+        database.execute("PRAGMA user_version = 3")
+    with pytest.raises(oxteam.UserError, match="format version 3"):
         JobStore(tmp_path)
 
 

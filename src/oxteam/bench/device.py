@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, astuple, dataclass
@@ -73,7 +74,7 @@ def find(
 
 def use_threads(threads: int, config: BenchConfig) -> None:
     torch.set_num_threads(threads)
-    if "jax" in config.frameworks and hasattr(os, "sched_setaffinity") and threads < resources.cores():
+    if sys.platform == "linux" and "jax" in config.frameworks and threads < resources.cores():
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])  # XLA takes every core that it may
 
 

@@ -1,9 +1,12 @@
 """submit, jobs, logs, fetch and cancel."""
 
 import json
+import re
 import shlex
 import sys
 import time
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,8 +22,10 @@ app = typer.Typer()
 
 _FINISHED_SHOWN = 20
 _LONGEST_COMMAND = 100_000
+_MOST_NUMBERS = 10_000
 
 JobId = Annotated[int, Argument(metavar="ID", help="As `oxteam submit` printed it.")]
+JobIds = Annotated[list[str], Argument(metavar="ID...", help="Each an id, or a range such as 3-22.")]
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
@@ -36,9 +41,11 @@ def submit(
     data: Annotated[list[Path] | None, Option(metavar="PATH", help="A folder or file to send too; repeatable.")] = None,
     requirements: Annotated[Path | None, Option(metavar="FILE", help="Packages to install with pip.")] = None,
     name: Annotated[str, Option("--name", metavar="NAME", help="Shown in the queue.", show_default=False)] = "",
+    array: Annotated[str | None, Option(metavar="1-20", help="A job for each, as OXTEAM_ARRAY_INDEX.")] = None,
+    after: Annotated[list[str] | None, Option(metavar="ID", help="Wait for that job, and take its files.")] = None,
     team: TeamName = None,
 ) -> None:
-    """Queue a command to run on the team, in a copy of this folder. Prints the job's id."""
+    """Queue a command to run on the team, in a copy of this folder. Prints the job's id, or an array's range."""
     from oxteam.team.jobs.client import QueueClient, launch_of
     from oxteam.team.jobs.records import JobSpec, LaunchMode, ResourceRequest
 
@@ -51,14 +58,16 @@ def submit(
     cores = None if whole else cores or max(1, gpus)
     request = ResourceRequest(nodes or 1, cores, parse_size(memory) or 0, gpus, parse_duration(limit))
     spec = JobSpec(command, [], request, launch, priority=priority, retries=retries, name=name[:100])
-    job = QueueClient(team).submit(spec, data or [], requirements)
+    spec, indices = replace(spec, after=_numbers(after or [])), [] if array is None else _numbers([array])
+    job = QueueClient(team).submit(spec, data or [], requirements, indices)
     if job["reason"]:
         say(f"Job {job['id']} {job['reason']}.")
-    print(job["id"])
+    print(f"{job['id']}-{job['id'] + len(indices) - 1}" if len(indices) > 1 else job["id"])
 
 
 @app.command()
 def jobs(
+    ids: Annotated[list[str] | None, Argument(metavar="[ID]...", help="Only these, with their whole commands.")] = None,
     every: Annotated[bool, Option("--all", help=f"Not just the last {_FINISHED_SHOWN} that have ended.")] = False,
     team: TeamName = None,
     as_json: Annotated[bool, Option("--json", help="Print all as one JSON list.")] = False,
@@ -66,13 +75,19 @@ def jobs(
     """List the team's jobs."""
     from oxteam.team.jobs.client import QueueClient
 
-    found = QueueClient(team).jobs()
+    wanted, found = set(_numbers(ids or [])), QueueClient(team).jobs()
+    if unknown := sorted(wanted - {job["id"] for job in found}):
+        raise UserError(f"There is no job {unknown[0]}. `oxteam jobs` lists them.")
+    found = [job for job in found if not wanted or job["id"] in wanted]
     if as_json:
         print(json.dumps(found))
         return
-    hidden = set() if every else {job["id"] for job in [job for job in found if job["ended"]][:-_FINISHED_SHOWN]}
+    ended = sorted((job["ended"], job["id"]) for job in found if job["ended"])
+    hidden = set() if every or wanted else {number for _, number in ended[:-_FINISHED_SHOWN]}
     rows = [_row(job) for job in found if job["id"] not in hidden]
-    print_table(("id", "state", "on", "time", "job", "note"), rows, all_left=True)
+    print_table(("id", "state", "on", "time", "owner", "job", "note"), rows, all_left=True)
+    for job in found if wanted else ():
+        print(f"\n{job['id']}: {_printable(shlex.join(job['command']))}")
 
 
 @app.command()
@@ -97,45 +112,64 @@ def logs(
 
 @app.command()
 def fetch(
-    job: JobId,
+    ids: JobIds,
     out: Annotated[Path, Option(metavar="DIR", help="Where they go.", show_default="here")] = Path(),
     overwrite: Annotated[bool, Option("--overwrite", help="Replace files that differ.")] = False,
     team: TeamName = None,
 ) -> None:
-    """Copy back the files that a job made or changed."""
+    """Copy back the files that jobs made or changed; of a running job, those so far."""
     from oxteam.team.jobs.client import QueueClient
 
-    files = QueueClient(team).fetch(job, out, overwrite)
+    numbers = _numbers(ids)
+    files = QueueClient(team).fetch(numbers, out, overwrite)
     for file in files:
         print(_printable(str(file)))
-    say(f"Job {job} wrote {count(len(files), 'file')}.")
+    who = f"Job {numbers[0]}" if len(numbers) == 1 else f"The {len(numbers)} jobs"
+    say(f"{who} wrote {count(len(files), 'file')}.")
 
 
 @app.command()
-def cancel(jobs: Annotated[list[int], Argument(metavar="ID...")], team: TeamName = None) -> None:
+def cancel(ids: JobIds, team: TeamName = None) -> None:
     """Take jobs off the queue, or end them and all that they started."""
     from oxteam.team.jobs.client import QueueClient
 
-    queue, refusals = QueueClient(team), []
-    for job in jobs:
+    numbers, queue, refusals = _numbers(ids), QueueClient(team), []
+    states = {job["id"]: job["state"] for job in queue.jobs()} if len(numbers) > 1 else {}
+    # Those that wait go first, or each would start in the place of the one that was just cancelled.
+    for job in sorted(numbers, key=lambda number: states.get(number) == "running"):
         try:
             print(f"Job {job} is {'cancelled' if queue.cancel(job) else 'being cancelled'}.")
         except UserError as error:
             refusals.append(str(error))
     if refusals:
-        raise UserError(" ".join(refusals))
+        raise UserError(" ".join(refusals[:5]) + (f" And {len(refusals) - 5:,} more." if refusals[5:] else ""))
+
+
+def _numbers(words: Iterable[str]) -> list[int]:
+    """From such words as 7, 3-22 and 1,5,10-100:10, in which the last number is a step."""
+    numbers: dict[int, None] = {}
+    for part in (part.strip() for word in words for part in word.split(",")):
+        found = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18})(?::([1-9][0-9]{0,17}))?)?", part)
+        if not found or not (span := range(int(found[1]), int(found[2] or found[1]) + 1, int(found[3] or 1))):
+            raise UserError(f"{part!r} is not a number, or a range such as 3-22.")
+        if len(numbers) + len(span) > _MOST_NUMBERS:
+            raise UserError(f"That names over {_MOST_NUMBERS:,} jobs, which is the limit.")
+        numbers |= dict.fromkeys(span)
+    return [*numbers]
 
 
 def _row(job: dict[str, Any]) -> list[str]:
     ran = job["started"] and job["state"] != "queued"
     minutes, seconds = divmod(max(0, round((job["ended"] or time.time()) - job["started"])), 60) if ran else (0, 0)
     title = job["name"] or shlex.join(job["command"])
+    index = "" if job["array_index"] is None else f"[{job['array_index']}] "
     return [
         str(job["id"]),
         job["state"],
         ",".join(job["machines"]),
         f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if ran else "",
-        _printable(title if len(title) <= 50 else title[:47] + "..."),
+        _printable("@".join(filter(None, (job["owner"], job["submitter"])))),
+        index + _printable(title if len(title) <= 50 else title[:47] + "..."),
         _printable(job["reason"]),
     ]
 

@@ -4,10 +4,11 @@ import itertools
 import math
 import os
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from typer import Context, Option
 
@@ -17,6 +18,8 @@ from oxteam.report.progress import say
 if TYPE_CHECKING:
     from oxteam.team.team import Team
     from oxteam.train.core.sync_config import SyncConfig
+
+T = TypeVar("T")
 
 _UNLIMITED_WIDTH = 1_000_000
 
@@ -89,6 +92,20 @@ def open_team(team: str | None, processes: int | None, device: str | None) -> "T
                 raise
             say(f"{error}\nUsing this machine alone.")
     return local_team(processes, device)
+
+
+@contextmanager
+def prepared(
+    prepare: Callable[[], T], out: Path, team: str | None, processes: int | None, device: str | None
+) -> Iterator[tuple[T, "Team"]]:
+    """A training's setup and its team. A status page shows it from the start; local workers wait for a sound setup."""
+    from oxteam.team.auth import credentials
+
+    setup = None if team or (not processes and not device and credentials.is_known()) else prepare()
+    from oxteam.team.team import handle_of
+
+    with open_team(team, processes, device) as chosen, handle_of(chosen).showing(out):
+        yield prepare() if setup is None else setup, chosen
 
 
 def local_team(processes: int | None, device: str | None) -> "Team":

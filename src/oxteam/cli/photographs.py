@@ -93,8 +93,11 @@ def train(
 
     sync_config = options.parse_sync_config(sync_every, compress, transport)
     run_options = ClassifierOptions(out, resume, overwrite, max_steps, cache_mb, sync_config, repeat)
-    setup = prepare(Sources(images, labels, val, test, encoding), choices, run_options)
-    with options.open_team(team, processes, device) as chosen:
+    sources = Sources(images, labels, val, test, encoding)
+    with options.prepared(lambda: prepare(sources, choices, run_options), out, team, processes, device) as (
+        setup,
+        chosen,
+    ):
         from oxteam.vision import training
 
         _print_outcome(training.train(setup, chosen), out)

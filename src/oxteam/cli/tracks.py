@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -49,8 +50,8 @@ def train(
     from oxteam.graphs.run_setup import TrackingOptions, prepare
 
     run_options = TrackingOptions(out, resume, overwrite, max_steps, recompute or None)
-    setup = prepare(data, val or [], choices, run_options, encoding)
-    with open_team(team, processes, device) as chosen:
+    read = partial(prepare, data, val or [], choices, run_options, encoding)
+    with options.prepared(read, out, team, processes, device) as (setup, chosen):
         from oxteam.graphs import training
 
         summary = training.train(setup, chosen)

@@ -36,7 +36,11 @@ def train(setup: TrackingSetup, team: Team) -> dict[str, Any]:
         seed_generators(derive_seed(recipe.seed, "weights"))
         network = InteractionNetwork(recompute=setup.options.recompute)
     held_out = sorted({event.collision for event in setup.held_out})
-    with run_folder.locked(out), handle_of(team).cluster.leasing(say):
+    with (
+        run_folder.locked(out),
+        handle_of(team).showing(out, "InteractionNetwork"),
+        handle_of(team).cluster.leasing(say),
+    ):
         setup.prepare_folder()
         say(
             f"{count(len(setup.training), 'graph')} of {sum(graph.edges for graph in setup.training):,} edges to train "

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from oxteam.report.run_status import Activity, current_or_unshown, current_run
+
 if TYPE_CHECKING:
     from rich.console import RenderableType
     from rich.live import Live
@@ -38,7 +40,7 @@ class StepView:
 
 def say(text: str) -> None:
     """Print a note for the user, apart from a command's results."""
-    print(text, file=sys.stderr, flush=True)
+    print(f"{text}\n", end="", file=sys.stderr, flush=True)  # in one write, as threads may say things at once
 
 
 def clock(seconds: float) -> str:
@@ -93,6 +95,11 @@ class Progress:
     def step(self, view: StepView, ended: float) -> None:
         self._step_times.append((ended, sum(worker.samples for worker in view.workers.values())))
         self._view = view
+        if run := current_run():
+            steps = f"{view.step:,} of {view.steps:,}" if view.steps else f"{view.step:,}"
+            title = f"epoch {view.epoch} of {view.epochs or '?'}, step {steps}, loss {view.loss:.4f}"
+            activity = Activity(title, view.step, view.steps, self._seconds_left(view))
+            run.record_step(activity, view.loss, {name: vars(each) for name, each in view.workers.items()})
         if self._line_is_due():
             shares = (f"{name} {share} at {speed}" for name, _, share, speed in self._rows(view))
             self.status(f"{self._headline(view)}  ({', '.join(shares)})")
@@ -100,15 +107,24 @@ class Progress:
     def epoch(self, entry: Mapping[str, Any]) -> None:
         figures = (f"{name} {value:.4f}" for name, value in entry.items() if isinstance(value, float))
         self.status(f"epoch {entry['epoch']}  {'  '.join(figures)}")
+        current_or_unshown().validation = {name[4:]: value for name, value in entry.items() if name.startswith("val_")}
 
     def track(self, title: str, items: Iterable[T], total: int, size: Callable[[T], int] = lambda _: 1) -> Iterator[T]:
-        self._task = title, (done := 0), total
-        for item in items:
-            self._task = title, (done := done + size(item)), total
-            if self._line_is_due():
-                self.status(f"{title} {done / total:.0%}")
-            yield item
-        self._task = None
+        self._task, run, started = (title, done := 0, total), current_or_unshown(), monotonic()
+        run.side_activity = Activity(title, 0, total)
+        try:
+            for item in items:
+                self._task = title, (done := done + size(item)), total
+                run.side_activity = Activity(title, done, total, (monotonic() - started) * (total / max(1, done) - 1))
+                if self._line_is_due():
+                    self.status(f"{title} {done / total:.0%}")
+                yield item
+        finally:
+            self._task = run.side_activity = None
+
+    def _seconds_left(self, view: StepView) -> float | None:
+        seconds, steps = self._step_times[-1][0] - self._step_times[0][0], len(self._step_times) - 1
+        return (view.steps - view.step) * seconds / steps if view.steps and steps else None
 
     def _line_is_due(self) -> bool:
         return self._live is None and monotonic() - self._last_line > _SECONDS_BETWEEN_LINES
@@ -119,8 +135,8 @@ class Progress:
         if later and (seconds := later[-1][0] - first):
             speed = sum(samples for _, samples in later) / seconds
             text += f"  {speed:,.1f} samples/s"
-            if view.steps:
-                text += f"  {clock((view.steps - view.step) * seconds / len(later))} left"
+            if (left := self._seconds_left(view)) is not None:
+                text += f"  {clock(left)} left"
         return text
 
     def _rows(self, view: StepView) -> Iterator[tuple[str, str, str, str]]:

@@ -1,10 +1,13 @@
 """What oxteam's other packages may use of a team. None of it is public."""
 
-from contextlib import ExitStack
+import sys
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 
 from distributed.comm import get_address_host
 
+from oxteam.report.run_status import RunStatus, current_run
 from oxteam.team.auth.credentials import Membership
 from oxteam.team.cluster.client import Cluster
 from oxteam.team.cluster.scheduler import WorkerInfo
@@ -31,6 +34,14 @@ class TeamHandle:
     def leads(self, worker: WorkerInfo) -> bool:
         """Whether it is on the leader's machine."""
         return self.membership is not None and get_address_host(worker.address) == self.membership.host
+
+    def showing(self, out: Path | None, model: str = "") -> AbstractContextManager[RunStatus]:
+        """Show a training on the status page, unless it is a stage of one that is shown already."""
+        if run := current_run():
+            run.model = run.model or model
+            return nullcontext(run)
+        name = out.absolute().name if out else Path(sys.argv[0]).name if sys.argv[0].endswith(".py") else "fit"
+        return self.cluster.showing(RunStatus(name, model, out))
 
     def granted(self) -> list[WorkerInfo]:
         """The workers that may be used now."""

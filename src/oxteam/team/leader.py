@@ -31,6 +31,7 @@ from oxteam.team.net.event_loop import BackgroundLoop
 from oxteam.team.net.relay import Relay
 from oxteam.team.net.routing import FOR_RELAY, FOR_SCHEDULER, RoutedSecurity
 from oxteam.team.page import plugin
+from oxteam.team.page.history import History
 from oxteam.team.page.server import serve
 from oxteam.team.page.state import PageState
 from oxteam.timeouts import TIMEOUTS
@@ -98,6 +99,9 @@ class Leader:
         cleanup.callback(dispatcher.lifecycle.store.close)
         gateway: plugin.PagePlugin | None = pkgutil.resolve_name(plugin.BROWSERS)() if web.admit_browsers else None
         scheduler.services |= {**dispatcher.services(), **relay.services(), **(gateway.services if gateway else {})}
+        history = History(authority.folder)
+        cleanup.callback(history.save)
+        scheduler.services["run"] = history.record_run
         scheduler.on_change = dispatcher.review_soon
         self._loop = loop = BackgroundLoop("oxteam-leader")
         cleanup.callback(loop.close)
@@ -110,7 +114,9 @@ class Leader:
             FOR_RELAY: relay.accept,
             FOR_INSTALLER: self._installer.accept,
         }
-        state = PageState(authority, dispatcher, gateway.list_clients if gateway else list)
+        state = PageState(authority, dispatcher, history, gateway.list_clients if gateway else list)
+        loop.submit(history.keep(state.machines))
+        scheduler.on_revocation = gateway.list_clients if gateway else list  # which checks each one's token
         self._shared_pages: dict[str, dict[str, Any]] = {}
         if web.share_status:
             self._shared_pages["page"] = {"handlers": {}, "state": state}

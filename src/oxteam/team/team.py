@@ -8,6 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from distributed import Client
+
 from oxteam.errors import UserError, count, require_positive
 from oxteam.team import INVITE_HOURS, leader
 from oxteam.team.auth import credentials
@@ -20,6 +22,7 @@ from oxteam.team.map import map_over
 from oxteam.team.net.routing import SCHEDULER, RoutedSecurity
 from oxteam.team.node import supervisor
 from oxteam.team.system.limits import NodeLimits
+from oxteam.team.tasks.client import TeamClient
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
@@ -125,6 +128,12 @@ class Team(AbstractContextManager["Team"]):
     def map(self, function: Callable[[Item], Answer], items: Iterable[Item]) -> list[Answer]:
         """`[function(item) for item in items]`, across the workers. An item whose worker is lost runs again."""
         return map_over(self._cluster, function, list(items))
+
+    def client(self) -> Client:
+        """A Dask client, whose tasks run on the cores that the queue grants. It closes with the team."""
+        client = TeamClient(handle_of(self))
+        self._handle.cleanup.callback(client.close)
+        return client
 
     def close(self) -> None:
         """End every process that this object started. A team that was only connected to goes on."""

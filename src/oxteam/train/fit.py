@@ -9,9 +9,9 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from oxteam.errors import UserError, require_positive
+from oxteam.errors import UserError, count, require_positive
 from oxteam.report.progress import Progress
-from oxteam.team.team import Team
+from oxteam.team.team import Team, handle_of
 from oxteam.train.callbacks import Callback, EachStep, Run
 from oxteam.train.checkpoint import run_folder, state_dict
 from oxteam.train.checkpoint.checkpointer import Checkpointer
@@ -117,11 +117,17 @@ def fit(
             stack.callback(checkpointer.events.close)
         if team is None and suits_this_process(spec, batches, state.last_step - state.step):
             team, spec.loaders = stack.enter_context(in_process_team()), 0
-        replicas = stack.enter_context(
-            ReplicaGroup(stack.enter_context(team_or_this_machine(team)), spec, display.note)
-        )
-        Driver(state, replicas, checkpointer, display).run()
+        team = stack.enter_context(team_or_this_machine(team))
+        shown = stack.enter_context(handle_of(team).showing(None if out is None else Path(out), type(model).__name__))
+        Driver(state, stack.enter_context(ReplicaGroup(team, spec, display.note)), checkpointer, display).run()
+        shown.outcome = _outcome(state.result)
     return state.result
+
+
+def _outcome(result: Result) -> str:
+    last = result.history[-1] if result.history else {}
+    figures = [f"{name} {value:.4f}" for name, value in last.items() if isinstance(value, float)]
+    return ", ".join([count(len(result.losses), "step") + ", stopped early" * result.stopped_early, *figures]) + "."
 
 
 def _require(condition: bool, complaint: str) -> None:

@@ -2,13 +2,14 @@
 
 import math
 import os
+from contextlib import ExitStack
 from dataclasses import fields
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, Literal
 
 from oxteam.errors import UserError, require_positive, some
-from oxteam.team.team import Team
+from oxteam.team.team import Team, handle_of
 from oxteam.train.core.sync_config import SyncConfig
 from oxteam.train.driver.scaling import team_or_this_machine
 from oxteam.vision import training
@@ -60,13 +61,13 @@ def train(
     sync_config = SyncConfig(sync_every, compress, transport)
     options = ClassifierOptions(_path(out), resume, overwrite, max_steps, cache_mb, sync_config, _optional(repeat))
     sources = Sources(_path(images), _optional(labels), _optional(val), _optional(test), encoding)
-    setup = prepare(sources, _checked(recipe), options)
-    if isinstance(team, str):
-        opened: Any = Team.connect(team)
-    else:
-        opened = Team.local(processes, device=device) if team is None else team_or_this_machine(team)
-    with opened as chosen:
-        training.train(setup, chosen)
+    choices = _checked(recipe)
+    with ExitStack() as stack:
+        if team is not None:  # first, so that its status page shows the images being checked
+            team = stack.enter_context(Team.connect(team) if isinstance(team, str) else team_or_this_machine(team))
+            stack.enter_context(handle_of(team).showing(options.out))
+        setup = prepare(sources, choices, options)
+        training.train(setup, team or stack.enter_context(Team.local(processes, device=device)))
     return None if setup.recipe.folds else load(options.out)
 
 

@@ -1,16 +1,19 @@
 """Training a classifier on the data splits: all of its layers, its last blocks, or its head alone."""
 
 import math
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from oxteam.report.progress import Progress
+from oxteam.report.progress import Progress, say
+from oxteam.team.system.limits import time_limit
 from oxteam.team.team import Team
 from oxteam.train.callbacks import EarlyStopping, Run
 from oxteam.train.core.precision import FULL
@@ -29,6 +32,7 @@ from oxteam.vision.run_setup import ClassifierOptions
 from oxteam.vision.scores import Scorer, Scores
 
 _EPOCHS, _EPOCHS_OF_HEAD = 20, 30
+_RECENT_STEPS, _REPORT_SECONDS = 20, 5
 
 
 class KeepBest(EarlyStopping):
@@ -59,7 +63,10 @@ class FineTuner:
         splits, out, head_alone = self.splits, self.options.out, self.recipe.tune == Tune.head
         best = KeepBest(self._patience(), on_best=lambda: None if head_alone else self.classifier.save(out))
         result = self._tune(
-            metrics={"accuracy": metrics.accuracy}, callbacks=[best], out=out, resume=self.options.resume
+            metrics={"accuracy": metrics.accuracy},
+            callbacks=[best, self.pause_in_time()],
+            out=out,
+            resume=self.options.resume,
         )
         paused = not result.stopped_early and len(result.losses) < self._epochs() * self._steps_per_epoch()
         both = self._scores([*splits.val.paths, *splits.test.paths], "scoring")
@@ -67,7 +74,7 @@ class FineTuner:
             Scores(*(each[at] for each in both)) for at in (slice(len(splits.val)), slice(len(splits.val), None))
         )
         outcome = Outcome(result, best.best_epoch, val, test if splits.test else None, paused)
-        if not head_alone and (self.options.max_steps or not self.recipe.has_weights):
+        if not head_alone and (paused or self.options.max_steps or not self.recipe.has_weights):
             return outcome
         judge = self if head_alone or start is None else replace(self, classifier=start)
         return replace(
@@ -79,6 +86,22 @@ class FineTuner:
         self._shown = False
         self._tune(callbacks=[on_step])
         return self._scores(self.splits.test.paths, "testing").logits
+
+    def pause_in_time(self) -> Callable[[Run], None]:
+        """A callback that ends the training while its job still has the time to validate and score the model."""
+        limit, scored = time_limit(), 2 * len(self.splits.val) + len(self.splits.test)
+
+        ends: deque[float] = deque(maxlen=_RECENT_STEPS)
+
+        def check(run: Run) -> None:
+            ends.append(monotonic())
+            a_step = (ends[-1] - ends[0]) / max(1, len(ends) - 1)
+            # A step costs about three forward passes of its images.
+            if ends[-1] + a_step * (1 + scored / self.recipe.batch_size / 3) + _REPORT_SECONDS > limit:
+                say("The job's time is nearly up, so the training pauses here.")
+                run.end_at(run.step)
+
+        return check
 
     def freeze(self) -> None:
         """For `--tune last:N`. Frozen BatchNorm layers keep their statistics too."""

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from copy import deepcopy
 from dataclasses import asdict, replace
 from statistics import fmean, stdev
@@ -14,6 +15,7 @@ from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 from oxteam import storage
 from oxteam.errors import NoWorkerLeft, UserError
 from oxteam.report.progress import say
+from oxteam.report.run_status import Activity, RunState, RunStatus, current_or_unshown
 from oxteam.tables import csv_text
 from oxteam.team.system import resources
 from oxteam.team.team import Team, handle_of, one_worker_of
@@ -71,12 +73,14 @@ class CrossValidation:
                 tensors, header = storage.read_tensors(fold_file(out, fold), FOLD_VERSION)
                 self._done[fold] = tensors["logits"], header["worker"]
         self._lock, self._ending = threading.Lock(), threading.Event()
+        self._shown = current_or_unshown()
 
     def run_in_turn(self, train: Callable[[DataSplits, int], torch.Tensor]) -> dict[str, Any]:
         """Each fold on the whole team. `train` takes a fold's splits and the folds left, and gives its test logits."""
         waiting = [fold for fold in range(len(self._rows)) if fold not in self._done]
         for at, fold in enumerate(waiting):
-            self._finish(fold, "the team", train(self._splits(fold), len(waiting) - at))
+            with self._showing(fold, "the team") as shown:
+                self._finish(fold, "the team", train(self._splits(fold), len(waiting) - at), shown)
         return self._write()
 
     def run(self, start: Classifier) -> dict[str, Any]:
@@ -100,9 +104,12 @@ class CrossValidation:
         """Take folds until none is left, or the worker is lost."""
         while (fold := self._take(worker)) is not None:
             try:
-                self._finish(fold, worker, self._train(fold, worker))
-            except _FoldCancelled:
-                pass
+                with self._showing(fold, worker) as shown:
+                    try:
+                        self._finish(fold, worker, self._train(fold, worker), shown)
+                    except _FoldCancelled:
+                        why = "Another machine finished it first." if fold in self._done else "The run has ended."
+                        shown.end(RunState.stopped, why)
             except NoWorkerLeft as loss:
                 say(f"{worker} is lost. Its fold goes to another.")
                 return loss
@@ -142,13 +149,29 @@ class CrossValidation:
         all_images, held_out = self.setup.splits.train, set(self._rows[fold])
         return all_images.select([row for row in range(len(all_images)) if row not in held_out])
 
-    def _finish(self, fold: int, worker: str, logits: torch.Tensor) -> None:
+    def _showing(self, fold: int, worker: str) -> AbstractContextManager[RunStatus]:
+        self._show_count()
+        own = RunStatus(f"{self._shown.name}, fold {fold + 1} on {worker}", self._shown.model, self._shown.folder)
+        return handle_of(self._team).cluster.showing(own)
+
+    def _show_count(self) -> None:
+        done, folds = len(self._done), len(self._rows)
+        self._shown.state, self._shown.activity = (
+            RunState.running,
+            Activity(f"{done} of {folds} folds done", done, folds),
+        )
+
+    def _finish(self, fold: int, worker: str, logits: torch.Tensor, shown: RunStatus) -> None:
+        targets = self.setup.splits.train.select(self._rows[fold]).targets
+        accuracy = metrics.summarise(logits, targets, self.setup.splits.classes.names)["accuracy"]
+        shown.outcome = f"Accuracy {accuracy:.4f} on its held-out images."
         with self._lock:
             if fold not in self._done:
                 header = {"version": FOLD_VERSION, "worker": worker}
                 storage.write_tensors(fold_file(self.setup.options.out, fold), {"logits": logits}, header)
                 self._done[fold] = logits, worker
                 say(f"fold {fold + 1} is done, on {worker}")
+                self._show_count()
 
     def _write(self) -> dict[str, Any]:
         all_images, names, out = self.setup.splits.train, self.setup.splits.classes.names, self.setup.options.out

@@ -10,7 +10,8 @@ from typing import Any
 
 from oxteam.errors import count
 from oxteam.report.progress import say
-from oxteam.team.system.limits import parse_duration
+from oxteam.report.run_status import Activity, RunState, current_or_unshown
+from oxteam.team.system.limits import parse_duration, time_limit
 from oxteam.team.team import Team, handle_of
 from oxteam.train.checkpoint import run_folder
 from oxteam.train.checkpoint.run_folder import CHECKPOINT
@@ -31,12 +32,30 @@ def train(setup: ClassifierSetup, team: Team) -> dict[str, Any]:
     """Returns what it writes to result.json."""
     weights = setup.recipe.weights and str(Path(setup.recipe.weights).absolute())
     setup = replace(setup, recipe=replace(setup.recipe, weights=weights))
-    return _train_for_a_time(setup, team) if setup.recipe.time else _train_for_epochs(setup, team)
+    with handle_of(team).showing(setup.options.out) as shown:
+        shown.model = "" if "model" in setup.undecided else setup.recipe.model
+        shown.activity = Activity("getting the model")
+        summary = _train_for_a_time(setup, team) if setup.recipe.time else _train_for_epochs(setup, team)
+        shown.model = summary["recipe"]["model"]
+        shown.end(RunState.stopped if summary.get("paused") else RunState.finished, _outcome(summary))
+    return summary
+
+
+def _outcome(summary: dict[str, Any]) -> str:
+    if "folds" in summary:
+        return f"Accuracy {summary['accuracy']['mean']:.4f}, the mean of {len(summary['folds'])} folds."
+    parts = {"validation": summary["val"], "test": summary["test"]}
+    figures = (
+        f"{each['accuracy']:.4f} on {count(each['images'], f'{part} image')}" for part, each in parts.items() if each
+    )
+    return f"Accuracy {', and '.join(figures)}." + " It was paused; --resume goes on." * bool(summary["paused"])
 
 
 def _train_for_a_time(setup: ClassifierSetup, team: Team) -> dict[str, Any]:
     seconds = None if setup.repeated else parse_duration(setup.recipe.time)
-    deadline, out = Deadline(seconds or math.inf, setup.options.started), setup.options.out
+    deadline, out = Deadline(seconds or math.inf, setup.options.started, limit=time_limit()), setup.options.out
+    if seconds:
+        current_or_unshown().deadline = lambda: deadline.left + deadline.reserved
     start = None
     if not (setup.options.resume and (out / CHECKPOINT).exists()):
         # Built before the folder is touched, so that a wrong --model does not cost the run that --overwrite discards.

@@ -15,10 +15,27 @@ function setState(word, style, note = "") {
   document.getElementById("state").className = style;
 }
 
+function howToTurnOnWebGpu() {
+  const agent = navigator.userAgent;
+  if (/Firefox\//.test(agent)) return "Update it, or open about:config and set dom.webgpu.enabled to true.";
+  if (/Chrome\//.test(agent)) {
+    return "Update it, or open chrome://flags, enable Unsafe WebGPU Support (on Linux, Vulkan too), and restart it.";
+  }
+  return "Update it, or turn on WebGPU in Safari's settings, under Advanced, Feature Flags.";
+}
+
+async function whyNotConnected() {
+  const status = await fetch("page.css", { signal: AbortSignal.timeout(5000) }).then((answer) => answer.status, () => 0);
+  if (status === 403) return "This link has changed, as a machine was revoked. Ask for the one that the leader has printed since.";
+  if (!status) return "The leader does not answer. Trying again.";
+  return "The leader answers, but no WebSocket could be opened; trying again. It may have all the browsers that it takes. "
+    + "An iPhone or iPad needs the leader to have a certificate that it trusts: accepting a warning is not enough there.";
+}
+
 async function openGpu() {
-  if (!navigator.gpu) throw new Error("It has no WebGPU. Use a recent Chrome, Edge, Safari or Firefox.");
+  if (!navigator.gpu) throw new Error(`It has no WebGPU. ${howToTurnOnWebGpu()}`);
   const adapter = await navigator.gpu.requestAdapter({ powerPreference: "high-performance" });
-  if (!adapter) throw new Error("It offers no GPU. Turn on hardware acceleration in its settings; on Linux, also WebGPU.");
+  if (!adapter) throw new Error(`It offers no GPU. Turn on hardware acceleration in its settings. ${howToTurnOnWebGpu()}`);
   const { maxBufferSize, maxStorageBufferBindingSize, maxStorageBuffersPerShaderStage } = adapter.limits;
   device = await adapter.requestDevice({
     requiredLimits: { maxBufferSize, maxStorageBufferBindingSize, maxStorageBuffersPerShaderStage },
@@ -171,7 +188,7 @@ async function main() {
       return setState("cannot help", "failed", `This browser cannot help. ${error.message}`);
     }
     device.destroy();
-    setState("not connected", "lost", "The leader does not answer, or this link is no longer valid. Trying again.");
+    setState("not connected", "lost", await whyNotConnected());
     await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
   }
 }

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import threading
-from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, aclosing, closing, contextmanager, suppress
 from dataclasses import replace
@@ -13,7 +13,8 @@ from typing import Any
 from distributed.core import send_recv
 
 from oxteam.errors import UserError
-from oxteam.team.cluster.lease import Lease
+from oxteam.report.run_status import Activity, RunState, RunStatus, current_or_unshown
+from oxteam.team.cluster.lease import Lease, own_job
 from oxteam.team.cluster.scheduler import WorkerInfo
 from oxteam.team.net.dask_tls import TeamSecurity, quieten_dask
 from oxteam.team.net.event_loop import BackgroundLoop
@@ -21,6 +22,7 @@ from oxteam.team.net.rpc import RpcClient
 from oxteam.team.system.processes import WAKE_SECONDS
 from oxteam.timeouts import TIMEOUTS
 
+BUSY_WITH = "jobs, another training or its owner's work"
 _QUIET_WAIT_SECONDS = 3  # for a free worker, before the user is told of the wait
 
 
@@ -66,7 +68,7 @@ class Cluster:
         self.workers()
         with self._changed:
             if self._lease is None:
-                lease = Lease(self.rpc_client(), self._machine, self._notify_changed)
+                lease = Lease(self.rpc_client(), self._notify_changed)
                 self._lease = lease, self._loop.submit(lease.renew_until_released())
             lease, self._lease_users = self._lease[0], self._lease_users + 1
 
@@ -75,8 +77,11 @@ class Cluster:
 
         try:
             if not is_served(self.wait_until(is_served, _QUIET_WAIT_SECONDS)) and notify:
-                notify("Every machine is busy, with jobs, another training or its owner's work. Waiting for one.")
+                notify(f"Every machine is busy, with {BUSY_WITH}. Waiting for one.")
+                run = current_or_unshown()
+                run.state, run.activity = RunState.waiting, Activity(f"every machine is busy, with {BUSY_WITH}")
                 self.wait_until(is_served, None)
+                run.state, run.activity = RunState.preparing, Activity("starting")
             yield
         finally:
             with self._changed:
@@ -99,10 +104,31 @@ class Cluster:
         own = [(worker, grants[worker.name]) for worker in workers if worker.name in grants]
         return [replace(worker, threads=grant["threads"], device=grant["device"]) for worker, grant in own]
 
-    def report_step(self, step: Mapping[str, Any]) -> None:
-        """Show a training's step on the status page."""
-        if lease := self._lease:
-            lease[0].steps.append(step)
+    @contextmanager
+    def showing(self, run: RunStatus) -> Iterator[RunStatus]:
+        """Make `run` the current one, and keep the status page told of it to its end."""
+        ended = asyncio.Event()
+        reporting = None if self.is_local else self._loop.submit(self._report(run, ended))
+        try:
+            with run.current():
+                yield run
+        finally:
+            if reporting and not reporting.done():
+                self._loop.call(ended.set)
+                wait([reporting], TIMEOUTS.long_poll)
+                reporting.cancel()
+
+    async def _report(self, run: RunStatus, ended: asyncio.Event) -> None:
+        with closing(self.rpc_client()) as rpc:
+            while True:
+                is_last = ended.is_set()
+                with suppress(OSError, UserError):
+                    await rpc.call("run", run.describe() | {"machine": self._machine, "job": own_job()})
+                if is_last:
+                    return
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(TIMEOUTS.queue_tick):
+                        await ended.wait()
 
     def _notify_changed(self) -> None:
         with self._changed:

@@ -3,8 +3,7 @@
 import asyncio
 import os
 import uuid
-from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import Any
 
@@ -15,13 +14,17 @@ from oxteam.timeouts import TIMEOUTS
 JOB_VARIABLE = "OXTEAM_JOB"
 
 
+def own_job() -> int | None:
+    """The job that this process is part of."""
+    return int(job) if (job := os.environ.get(JOB_VARIABLE, "")).isdecimal() else None
+
+
 class Lease:
     """Lasts as long as `renew_until_released` runs. If the leader is lost, the last grants stay in force."""
 
-    def __init__(self, rpc: RpcClient, machine: str, on_change: Callable[[], None]) -> None:
+    def __init__(self, rpc: RpcClient, on_change: Callable[[], None]) -> None:
         self._rpc, self._on_change = rpc, on_change
-        self._lessee = {"id": uuid.uuid4().hex, "machine": machine, "job": os.environ.get(JOB_VARIABLE)}
-        self.steps: deque[Mapping[str, Any]] = deque(maxlen=2000)  # for the status page, sent with the next renewal
+        self._lessee = {"id": uuid.uuid4().hex, "job": own_job()}
         self._released = False
         self._renewal: asyncio.Task[None] | None = None
         self.answered = False  # the leader has answered, or was found unreachable
@@ -50,4 +53,4 @@ class Lease:
         self._on_change()
 
     def _report(self) -> dict[str, Any]:
-        return self._lessee | {"grants": self.grants, "steps": [self.steps.popleft() for _ in range(len(self.steps))]}
+        return self._lessee | {"grants": self.grants}

@@ -37,6 +37,25 @@ class WorkerInfo:
         return self.threads or max(1, self.cores // workers)
 
 
+async def start_scheduler(
+    security: TeamSecurity, host: str, evict_silent: bool, plugin: SchedulerPlugin, **handlers: Any
+) -> Scheduler:
+    with dask.config.set(DASK_SETTINGS):
+        scheduler = Scheduler(
+            host=host,
+            port=0,
+            protocol="tls",
+            security=security,
+            dashboard=False,
+            dashboard_address=UNUSED_HTTP_PORT,
+            worker_ttl=TIMEOUTS.worker_silence if evict_silent else 1e8,
+            plugins=[plugin],
+        )
+    scheduler.handlers |= handlers
+    await scheduler.start()
+    return scheduler
+
+
 class TeamScheduler(SchedulerPlugin):
     """Lives on one event loop."""
 
@@ -46,22 +65,12 @@ class TeamScheduler(SchedulerPlugin):
         self._polls = LongPoll()
         self.services: dict[str, Service] = {"workers": lambda call: self._polls.answer(self._listing, call.body)}
         self.on_change: Callable[[], None] = lambda: None
+        self.on_revocation: Callable[[], object] = lambda: None
 
     async def open(self, evict_silent: bool) -> str:
         """Returns the scheduler's address, on loopback. Other machines reach it through `accept`."""
-        with dask.config.set(DASK_SETTINGS):
-            scheduler = Scheduler(
-                host=LOOPBACK,
-                port=0,
-                protocol="tls",
-                security=self._security,
-                dashboard=False,
-                dashboard_address=UNUSED_HTTP_PORT,
-                worker_ttl=TIMEOUTS.worker_silence if evict_silent else 1e8,
-                plugins=[self],
-            )
-        scheduler.handlers["oxteam"] = handler_for(self.services)
-        self._scheduler = await scheduler.start()
+        handler = handler_for(self.services)
+        self._scheduler = await start_scheduler(self._security, LOOPBACK, evict_silent, self, oxteam=handler)
         return str(self._scheduler.address)
 
     async def accept(self, connection: socket.socket) -> None:
@@ -84,6 +93,7 @@ class TeamScheduler(SchedulerPlugin):
     def revoke(self, serials: Sequence[str]) -> None:
         if not self._security.guard.revoked.issuperset(serials):
             self._security.guard.revoke(serials)
+            self.on_revocation()
             self._notify_changed()
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:

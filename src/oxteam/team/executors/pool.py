@@ -71,8 +71,17 @@ def error_of(executor: Executor, failed: runtime.Failed) -> UserError:
 
 
 class ExecutorPool:
-    def __init__(self, cluster: Cluster, entry: str, imports: Sequence[str], notify: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        entry: str,
+        imports: Sequence[str],
+        notify: Callable[[str], None],
+        may_hold_gil: bool = False,
+    ) -> None:
+        """If the work `may_hold_gil`, a silent executor counts as lost only when its whole machine does."""
         self.executors: dict[str, Executor] = {}
+        self._may_hold_gil = may_hold_gil
         self.is_local = cluster.is_local
         self._blob_server = BlobServer()
         self.services: dict[str, Callable[..., Any]] = {
@@ -196,7 +205,7 @@ class ExecutorPool:
             executor.silent_for += listened
         silent = [executor for executor in linked if executor.silent_for > TIMEOUTS.executor_silence]
         # If all are silent, they are more likely inside a long call that holds the GIL, and nobody could take over.
-        someone_lives = any(executor.silent_for < TIMEOUTS.executor_silence / 2 for executor in linked)
+        someone_lives = not self._may_hold_gil and any(e.silent_for < TIMEOUTS.executor_silence / 2 for e in linked)
         if silent and not someone_lives and not self.is_local:  # unless the leader too has lost sight of them
             sessions = {worker.session for worker in self._cluster.workers()}
             return next((executor for executor in silent if executor.worker.session not in sessions), None)

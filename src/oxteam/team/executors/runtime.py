@@ -130,7 +130,7 @@ class ExecutorContext:
         self.inbox: SimpleQueue[Any] = SimpleQueue()
         self.intercept: Callable[[Link, Any], bool] = lambda link, message: False
         self.fetcher: BlobFetcher | None = None
-        self.host = host
+        self.security, self.host = security, host
         self.scratch = scratch
         self._driver: Link | None = None
         self._greeting: Future[SameMachine | OtherMachine] = Future()

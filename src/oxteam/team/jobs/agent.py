@@ -10,13 +10,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from oxteam import storage
 from oxteam.errors import UserError
 from oxteam.team.auth.credentials import Membership
 from oxteam.team.jobs.records import Resources
-from oxteam.team.jobs.task import AgentContext, Task
+from oxteam.team.jobs.task import AgentContext, Task, keep_results
 from oxteam.team.net.routing import RoutedSecurity
 from oxteam.timeouts import TIMEOUTS
 
@@ -26,7 +27,7 @@ class Agent:
         self, membership: Membership, security: RoutedSecurity, capacity: Resources, is_away: Callable[[], bool]
     ) -> None:
         folder = storage.private_folder(storage.cache_folder() / "jobs") / f"{membership.pin[:16]}-{membership.name}"
-        shutil.rmtree(folder, ignore_errors=True)  # what a killed agent left
+        _clear(folder)  # what a killed agent left
         self._connected, connect = asyncio.Event(), partial(security.rpc_client, retrying=True)
         self._ports: dict[str, bool] = {}
         self._context = AgentContext(membership.team, membership.name, "", capacity, folder, connect)
@@ -59,7 +60,7 @@ class Agent:
             task.stop()
         for task in self._tasks.values():
             task.wait_for_processes()
-        shutil.rmtree(self._context.folder, ignore_errors=True)
+        _clear(self._context.folder)
 
     async def _reconcile(self, assignments: dict[str, Any]) -> None:
         # A task is kept until the leader no longer names it: else it would be started again.
@@ -70,3 +71,9 @@ class Agent:
             if key not in self._tasks:
                 self._tasks[key] = Task(self._context, assignment)
             self._tasks[key].follow(assignment)
+
+
+def _clear(folder: Path) -> None:
+    for each in folder.glob("*"):
+        keep_results(each)
+    shutil.rmtree(folder, ignore_errors=True)

@@ -1,8 +1,10 @@
 """The user's side of the queue."""
 
 import asyncio
+import getpass
 import os
 import tempfile
+import uuid
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict, replace
@@ -14,7 +16,7 @@ from oxteam import storage
 from oxteam.errors import UserError, some
 from oxteam.team.auth import credentials
 from oxteam.team.jobs import file_transfer, working_dir
-from oxteam.team.jobs.records import JobSpec, JobState, LaunchMode
+from oxteam.team.jobs.records import JobSpec, JobState, LaunchMode, runs_train
 from oxteam.team.net.dask_tls import quieten_dask
 from oxteam.team.net.event_loop import BackgroundLoop
 from oxteam.team.net.routing import RoutedSecurity
@@ -34,17 +36,19 @@ class QueueClient:
         self._membership = credentials.for_driver(team)
         self._security = RoutedSecurity(self._membership.identity, self._membership.leader)
 
-    def submit(self, spec: JobSpec, data: Sequence[Path], requirements: Path | None) -> dict[str, Any]:
-        """`spec` needs no files yet: those of the working folder go with it."""
+    def submit(
+        self, spec: JobSpec, data: Sequence[Path], requirements: Path | None, array: Sequence[int] = ()
+    ) -> dict[str, Any]:
+        """`spec` needs no files yet: those of the working folder go with it. Returns the first job."""
         if requirements and requirements.is_dir():
             raise UserError(f"--requirements {requirements} is a folder. Give a file, as for `pip install -r`.")
         tree, places, command = working_dir.pack(Path.cwd(), [*data, *filter(None, [requirements])], spec.command)
         needs = places[-1] if requirements else None
-        spec = replace(spec, command=command, requirements=needs, submitter=self._membership.name)
+        spec = replace(spec, command=command, requirements=needs, submitter=self._membership.name, owner=_user())
 
         async def work(rpc: RpcClient) -> Any:
             files = await file_transfer.upload(rpc, tree, partial(rpc.call, "put", {"is_only_copy": False}))
-            return (await rpc.call("submit", asdict(replace(spec, files=files)))).body
+            return (await rpc.call("submit", {"spec": asdict(replace(spec, files=files)), "array": [*array]})).body
 
         return dict(self._with_rpc(work))
 
@@ -53,7 +57,10 @@ class QueueClient:
 
     def cancel(self, job: int) -> bool:
         """Whether its processes are known to have ended."""
-        return any(self._with_rpc(lambda rpc: rpc.call("cancel", job)).body != "running" for _ in range(_CANCEL_CALLS))
+        order = {"job": job, "by": f"{_user()} on {self._membership.name}"}
+        return any(
+            self._with_rpc(lambda rpc: rpc.call("cancel", order)).body != "running" for _ in range(_CANCEL_CALLS)
+        )
 
     def logs(self, job: int, follow: bool, show: Callable[[bytes], None]) -> dict[str, Any]:
         """Returns the job as it then stands."""
@@ -79,14 +86,15 @@ class QueueClient:
 
         return dict(self._with_rpc(work))
 
-    def fetch(self, job: int, folder: Path, overwrite: bool) -> list[Path]:
-        """Where two machines wrote one name differently, the later one's goes under node-N/."""
+    def fetch(self, jobs: int | Sequence[int], folder: Path, overwrite: bool) -> list[Path]:
+        """Of a running job: what it has written so far."""
 
         async def work(rpc: RpcClient) -> list[Path]:
-            files: dict[str, Any] = {}
-            for node, listing_hashes in enumerate((await rpc.call("written", job)).body):
-                for name, file in (await file_transfer.read_listing(rpc, listing_hashes))["files"].items():
-                    files[name if files.get(name, file) == file else f"node-{node}/{name}"] = file
+            ticket, listings = uuid.uuid4().hex, dict[int, Any]()
+            for job in [jobs] if isinstance(jobs, int) else jobs:
+                while listings.get(job) is None:
+                    listings[job] = (await rpc.call("written", {"job": job, "ticket": ticket})).body
+            files = await file_transfer.read_written(rpc, listings)
             new = {name: file for name, file in files.items() if not file_transfer.matches(folder / name, file)}
             if not overwrite and (taken := [name for name in new if os.path.lexists(folder / name)]):
                 raise UserError(f"That would replace {some(taken)}. Pass --overwrite, or another folder as --out.")
@@ -118,9 +126,13 @@ class QueueClient:
             raise UserError(f"The leader stopped answering. {cure}") from error
 
 
+def _user() -> str:
+    with suppress(OSError, KeyError, ImportError):  # a container's user may have no name
+        return getpass.getuser()
+    return "someone"
+
+
 def launch_of(command: Sequence[str], nodes: int | None) -> LaunchMode:
-    words = [Path(command[0]).stem, *command[1:]]
-    is_training = words[:2] == ["oxteam", "train"] or words[1:4] == ["-m", "oxteam", "train"]
-    if is_training and not any(word.startswith(("--processes", "--device")) for word in words):
+    if runs_train(command) and not any(word.startswith(("--processes", "--device")) for word in command):
         return LaunchMode.growing if nodes is None else LaunchMode.training
     return LaunchMode.once if nodes is None else LaunchMode.ranks

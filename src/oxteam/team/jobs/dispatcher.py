@@ -1,7 +1,6 @@
 """The leader's queue service: it answers agents, users and drivers, and places jobs again after each change."""
 
 import asyncio
-import json
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -11,17 +10,15 @@ from typing import Any
 
 from distributed.comm import Comm
 
-from oxteam import storage
 from oxteam.errors import UserError, some
 from oxteam.team.cluster.scheduler import WorkerInfo
 from oxteam.team.jobs import placement
+from oxteam.team.jobs.job_files import JobFiles
 from oxteam.team.jobs.leases import LeaseTable
 from oxteam.team.jobs.lifecycle import JobLifecycle
 from oxteam.team.jobs.records import JobRecord, JobSpec, JobState, ListingHashes, Resources
 from oxteam.team.jobs.store import JobStore
-from oxteam.team.jobs.working_dir import KEPT_DAYS
 from oxteam.team.net.rpc import LongPoll, RpcMessage, Service
-from oxteam.team.transfer.blob_store import BlobStore, digest_of
 from oxteam.timeouts import TIMEOUTS
 
 _DAY = 86_400
@@ -59,15 +56,19 @@ class Dispatcher:
         self._own_name = own_name
         self.lifecycle, self.leases, self.workers = JobLifecycle(JobStore(folder)), LeaseTable(), workers
         self.machines = {part.machine: Machine() for job in self.lifecycle.running() for part in job.parts}
-        self._files = BlobStore(storage.private_folder(folder / "files"))
+        self._files = JobFiles(folder)
+        self._close_checkpoints()
         self._waits: dict[int, str] = {}
         self._declines: dict[tuple[int, str], Decline] = {}  # by job and machine
+        # By job and ticket, and then by node: the listing of what a running job has written, or why there is none.
+        self._snapshots: dict[tuple[int, str], dict[int, ListingHashes | str]] = {}
         self._no_room: str | None = None  # while a job's files or output cannot be stored
         self._polls = LongPoll()
 
     def services(self) -> dict[str, Service]:
-        verbs = "assignments report lease release submit jobs cancel output written lacking put get"
-        return {verb: getattr(self, f"_{verb}") for verb in verbs.split()}
+        verbs = "assignments report lease release submit jobs cancel output written snapshot put checkpoint"
+        files: dict[str, Service] = {"lacking": self._files.lacking, "get": self._files.get}
+        return files | {verb: getattr(self, f"_{verb}") for verb in verbs.split()}
 
     async def run(self) -> None:
         for tick in range(2**62):
@@ -79,9 +80,9 @@ class Dispatcher:
                         self.lifecycle.lose(name)
                         del self.machines[name]
                 self.review()
+                self._close_checkpoints()
                 if tick % (_DAY // TIMEOUTS.queue_tick) == 60:
-                    listings = [job.spec.files for job in self.lifecycle.unfinished.values()]
-                    await asyncio.to_thread(self._delete_unused_files, listings)
+                    await asyncio.to_thread(self._files.delete_unused, self.lifecycle.needed_files())
 
     def review_soon(self) -> None:
         asyncio.get_running_loop().call_soon(self.review)
@@ -89,6 +90,7 @@ class Dispatcher:
     def review(self) -> None:
         """Start the jobs that fit, then grant what is left to trainings."""
         self.leases.release_expired()
+        self._snapshots = {key: each for key, each in self._snapshots.items() if key[0] in self.lifecycle.unfinished}
         here = {name: machine for name, machine in self.machines.items() if machine.is_here}
         capacities = {name: machine.capacity for name, machine in here.items() if machine.capacity}
         away = {name for name, machine in here.items() if machine.away}
@@ -121,12 +123,10 @@ class Dispatcher:
                 barred[job] = {name: decline.reason} | barred[job]
         return barred
 
-    def shown_jobs(self, latest_finished: int = -1) -> list[dict[str, Any]]:
-        jobs = [*self.lifecycle.unfinished.values(), *self.lifecycle.store.finished(latest_finished)]
-        return [self._shown(job) for job in sorted(jobs, key=lambda job: job.id)]
-
-    def _shown(self, job: JobRecord) -> dict[str, Any]:
+    def shown(self, job: JobRecord) -> dict[str, Any]:
         wait = self._no_room if job.state is JobState.running else self._waits.get(job.id)
+        if awaited := self.lifecycle.awaited_by(job) if job.state is JobState.queued else None:
+            wait = f"waits for job {some([*map(str, awaited)])} to end"
         reasons = filter(None, [job.reason if job.reason not in (wait or "") else None, wait])
         return job.shown() | {"reason": "; ".join(reasons)}
 
@@ -144,15 +144,24 @@ class Dispatcher:
         self.machines[name] = machine
         if before is None or not before.is_here or (before.agent, before.away) != (agent, machine.away):
             self.review()
-        return await self._polls.answer(lambda: self.lifecycle.assignments(name, agent), call.body["known"])
 
-    async def _report(self, call: RpcMessage) -> None:
+        def assignments() -> dict[str, Any]:
+            found = self.lifecycle.assignments(name, agent)
+            for each in found.values():
+                asked = (key for key, nodes in self._snapshots.items() if each["node"] not in nodes)
+                each["snapshots"] = [ticket for job, ticket in asked if job == each["job"]]
+            return found
+
+        return await self._polls.answer(assignments, call.body["known"])
+
+    async def _report(self, call: RpcMessage) -> RpcMessage | None:
+        """To the last report, it answers whether the files are now the job's."""
         report = call.body
         if call.pieces:
             where = report["job"], report["attempt"], report["node"], report["start"]
             with self._storing():
                 self.lifecycle.store.add_output(*where, *call.pieces)
-            return
+            return None
         with self._storing():
             self.lifecycle.record_report(report)
         if "declined" in report:
@@ -160,7 +169,9 @@ class Dispatcher:
             pause = 2 * last.pause if last else TIMEOUTS.declined_job
             self._declines[key] = Decline(report["declined"], pause, time.monotonic() + pause)
             self.machines.get(report["machine"], Machine()).fault = report["fault"]
-        self.review()
+        with suppress(UserError):  # the report is stored, whatever else fails
+            self.review()
+        return RpcMessage(self.lifecycle.has_files_of(report))
 
     @contextmanager
     def _storing(self) -> Iterator[None]:
@@ -179,62 +190,64 @@ class Dispatcher:
         return await self._polls.answer(lessee.granted, call.body["grants"], TIMEOUTS.queue_tick)
 
     async def _release(self, call: RpcMessage) -> None:
-        self.leases.record_report(call.body, None)
-        self.leases.release(call.body["id"])
+        self.leases.active.pop(call.body["id"], None)
         self.review()
 
     async def _submit(self, call: RpcMessage) -> RpcMessage:
-        number = self.lifecycle.submit(JobSpec.from_json(call.body)).id
+        jobs = self.lifecycle.submit(JobSpec.from_json(call.body["spec"]), call.body["array"])
         with suppress(UserError):  # it is queued, whatever else fails
             self.review()
-        return RpcMessage(self._shown(self.lifecycle.job(number)))
+        return RpcMessage(self.shown(self.lifecycle.job(jobs[0].id)))
 
     async def _jobs(self, call: RpcMessage) -> RpcMessage:
-        return RpcMessage(self.shown_jobs())
+        jobs = [*self.lifecycle.unfinished.values(), *self.lifecycle.store.finished()]
+        return RpcMessage([self.shown(job) for job in sorted(jobs, key=lambda job: job.id)])
 
     async def _cancel(self, call: RpcMessage) -> RpcMessage:
-        self.lifecycle.cancel(call.body)
+        self.lifecycle.cancel(call.body["job"], call.body["by"])
         self.review()
-        return await self._polls.answer(lambda: self.lifecycle.job(call.body).state, "running")
+        return await self._polls.answer(lambda: self.lifecycle.job(call.body["job"]).state, "running")
 
     async def _output(self, call: RpcMessage) -> RpcMessage:
         job = self.lifecycle.job(call.body["job"])
         cursor, text = self.lifecycle.store.output(job.id, call.body["after"])
-        return RpcMessage({"after": cursor, "job": self._shown(job)}, [text])
+        return RpcMessage({"after": cursor, "job": self.shown(job)}, [text])
 
     async def _written(self, call: RpcMessage) -> RpcMessage:
-        job = self.lifecycle.job(call.body)
-        if job.id in self.lifecycle.unfinished:
-            waiting = f"`oxteam logs {job.id} --follow` waits for that"
-            raise UserError(f"Job {job.id} is {job.state}, and its files come when it ends. {waiting}.")
-        return RpcMessage([part.written or [] for part in job.parts])
+        """Each machine's listing. A running job's machines are first asked for theirs, and meanwhile this is None."""
+        key = number, _ = call.body["job"], call.body["ticket"]
+        if self.lifecycle.job(number).state is JobState.running and key not in self._snapshots:
+            self._snapshots[key] = {}
+            self._polls.notify()
 
-    async def _lacking(self, call: RpcMessage) -> RpcMessage:
-        """The other pieces are marked as used, so that they outlast the job that is about to name them."""
-        return RpcMessage(await asyncio.to_thread(lambda: [each for each in call.body if not self._files.touch(each)]))
+        def listings() -> list[ListingHashes] | None:
+            if (job := self.lifecycle.job(number)).state is JobState.queued:
+                raise UserError(f"Job {number} is queued, and has written nothing yet.")
+            so_far = self._snapshots.get(key, {})
+            found = [
+                part.written or [] if part.written is not None or not part.runs else so_far.get(node)
+                for node, part in enumerate(job.parts)
+            ]
+            if problem := next((each for each in found if isinstance(each, str)), None):
+                raise UserError(f"Job {number}'s files cannot be fetched while it runs: {problem}")
+            return None if None in found else found  # type: ignore[return-value]
+
+        return await self._polls.answer(listings, None)
+
+    async def _snapshot(self, call: RpcMessage) -> None:
+        self._snapshots.get((call.body["job"], call.body["ticket"]), {})[call.body["node"]] = call.body["files"]
+        self._polls.notify()
 
     async def _put(self, call: RpcMessage) -> None:
-        with self._storing() if (is_only_copy := call.body["is_only_copy"]) else nullcontext():
-            await asyncio.to_thread(self._write_pieces, call.pieces, is_only_copy)
+        is_only_copy, job = call.body["is_only_copy"], call.body.get("checkpoint_of")
+        with self._storing() if is_only_copy and job is None else nullcontext():
+            await asyncio.to_thread(self._files.write, call.pieces, is_only_copy, job)
 
-    async def _get(self, call: RpcMessage) -> RpcMessage:
-        return RpcMessage(None, await asyncio.to_thread(self._read_pieces, call.body))
+    async def _checkpoint(self, call: RpcMessage) -> None:
+        if self.lifecycle.record_checkpoint(call.body):
+            await asyncio.to_thread(self._files.keep_checkpoint, call.body["job"], call.body["files"])
 
-    def _write_pieces(self, pieces: Sequence[bytes], is_only_copy: bool) -> None:
-        with storage.writing(self._files.folder):
-            for piece in pieces:
-                self._files.put(digest_of(piece), piece, is_only_copy)
-
-    def _read_pieces(self, digests: Sequence[str]) -> list[bytes]:
-        pieces = [piece for piece in map(self._files.get, digests) if piece is not None]
-        if len(pieces) < len(digests):
-            raise UserError("The leader no longer holds those files. Submit the job again.")
-        return pieces
-
-    def _delete_unused_files(self, listings: list[ListingHashes]) -> None:
-        """Keeps all that `listings` name, however old."""
-        needed: set[str] = set()
-        for hashes in set(map(tuple, listings)):
-            files = json.loads(b"".join(self._read_pieces(hashes)))["files"]
-            needed.update(hashes, *(file["pieces"] for file in files.values()))
-        self._files.delete_unused(KEPT_DAYS * _DAY, keep=needed)
+    def _close_checkpoints(self) -> None:
+        for number in set(self._files.jobs_with_checkpoints()) - self.lifecycle.unfinished.keys():
+            job = self.lifecycle.find(number)
+            self._files.close_checkpoints(number, bool(job and job.parts and job.checkpoint == job.parts[0].written))

@@ -8,9 +8,7 @@ import psutil
 
 from oxteam.team.cluster.lease import JOB_VARIABLE
 from oxteam.team.jobs.records import ResourceRequest, Resources
-from oxteam.team.system import resources
-
-_THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS", resources.CORES_VARIABLE)
+from oxteam.team.system.resources import THREAD_VARIABLES
 
 
 def for_job(job: int, team: str, share: Resources) -> dict[str, str]:
@@ -22,7 +20,7 @@ def for_job(job: int, team: str, share: Resources) -> dict[str, str]:
         "PYTHONUNBUFFERED": "1",
         "PYTHONIOENCODING": os.environ.get("PYTHONIOENCODING", "utf-8:surrogateescape"),  # as its log is kept
         "CUDA_VISIBLE_DEVICES": ",".join(visible.split(",")[n] if visible else str(n) for n in numbers) or "-1",
-        **dict.fromkeys(_THREADS, str(share.cores)),
+        **dict.fromkeys(THREAD_VARIABLES, str(share.cores)),
     }
 
 
@@ -41,7 +39,7 @@ def for_ranks(
         "GROUP_WORLD_SIZE": request.nodes,
         "TORCHELASTIC_RUN_ID": ids["job"],
         "TORCHELASTIC_RESTART_COUNT": ids["attempt"] - 1,
-        **dict.fromkeys(_THREADS, max(1, share.cores // here)),
+        **dict.fromkeys(THREAD_VARIABLES, max(1, share.cores // here)),
     }
     for name, addresses in psutil.net_if_addrs().items():
         if any(address.address == host for address in addresses):

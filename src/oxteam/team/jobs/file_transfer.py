@@ -38,11 +38,14 @@ class _Piece:
     digest: str
 
 
-async def upload(rpc: RpcClient, tree: FileTree, put: Callable[[list[bytes]], Awaitable[object]]) -> ListingHashes:
+async def upload(
+    rpc: RpcClient, tree: FileTree, put: Callable[[list[bytes]], Awaitable[object]], checkpoint_of: int | None = None
+) -> ListingHashes:
     """`put` sends some pieces."""
     files, pieces = await asyncio.to_thread(_describe, tree)
     for batch in _batches(pieces.values(), lambda piece: 0):
-        lacking = (await rpc.call("lacking", [piece.digest for piece in batch], bulky=True)).body
+        question = {"digests": [piece.digest for piece in batch], "checkpoint_of": checkpoint_of}
+        lacking = (await rpc.call("lacking", question, bulky=True)).body
         for some in _batches([pieces[digest] for digest in lacking], lambda piece: piece.size):
             await put(await asyncio.to_thread(_read, some))
     listing = json.dumps({"version": LISTING_VERSION, "files": files, "folders": tree.folders}).encode()
@@ -63,6 +66,26 @@ async def read_listing(rpc: RpcClient, listing_hashes: ListingHashes) -> dict[st
         if here.anchor or ".." in here.parts:
             raise UserError(f"The job's file {name!r} would lie outside its folder.")
     return listing
+
+
+async def read_written(rpc: RpcClient, listings: Mapping[Any, Sequence[ListingHashes]]) -> dict[str, Any]:
+    """The files of some jobs, from each one's machines' `listings`.
+
+    If two machines of a job wrote one name differently, the later one's goes under node-N/. If two jobs did, each
+    job's goes under job-ID/.
+    """
+    by_name: dict[str, dict[Any, Any]] = {}
+    for job, parts in listings.items():
+        for node, listing_hashes in enumerate(parts):
+            for name, file in (await read_listing(rpc, listing_hashes))["files"].items():
+                is_first = by_name.get(name, {}).get(job, file) == file
+                by_name.setdefault(name if is_first else f"node-{node}/{name}", {})[job] = file
+    files: dict[str, Any] = {}
+    for name, versions in by_name.items():
+        first, *others = versions.values()
+        is_agreed = all(other == first for other in others)
+        files |= {name: first} if is_agreed else {f"job-{job}/{name}": file for job, file in versions.items()}
+    return files
 
 
 async def download(

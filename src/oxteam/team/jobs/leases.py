@@ -1,9 +1,8 @@
-"""The leader's record of trainings' leases: the workers granted to each, and its progress for the status page."""
+"""The leader's record of trainings' leases: the workers granted to each."""
 
 import time
-from collections import deque
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from distributed.comm import Comm
@@ -12,9 +11,6 @@ from oxteam.team.cluster.scheduler import WorkerInfo
 from oxteam.team.jobs.placement import Usage, free_on
 from oxteam.team.jobs.records import JobRecord, LaunchMode, Resources
 from oxteam.timeouts import TIMEOUTS
-
-_MOST_POINTS = 600
-_ENDED_RUNS_KEPT = 3
 
 
 @dataclass(frozen=True)
@@ -34,60 +30,38 @@ class Grant:
 class Lessee:
     """A training that holds a lease."""
 
-    id: str
-    title: str
     job: int | None
     grants: dict[str, Grant]
     comm: Comm | None = None
     last_report: float = 0.0
-    latest: Mapping[str, Any] | None = None
-    curve: list[tuple[int, float]] = field(default_factory=list)
-    stride: int = 1
 
     def granted(self) -> dict[str, Any]:
         return {name: asdict(grant) for name, grant in self.grants.items()}
-
-    def record_steps(self, steps: Sequence[Mapping[str, Any]]) -> None:
-        for self.latest in steps:
-            step = self.latest["step"]
-            if self.curve and step <= self.curve[-1][0]:  # another fold, or another fit
-                self.curve, self.stride = [], 1
-            if not self.curve or step >= self.curve[-1][0] + self.stride:
-                self.curve.append((step, self.latest["loss"]))
-            if len(self.curve) > _MOST_POINTS:
-                self.curve, self.stride = self.curve[::2], 2 * self.stride
 
 
 class LeaseTable:
     def __init__(self) -> None:
         self.active: dict[str, Lessee] = {}
-        self.ended: deque[Lessee] = deque(maxlen=_ENDED_RUNS_KEPT)
+        self._expired: set[str] = set()
 
     def record_report(self, report: Mapping[str, Any], comm: Comm | None) -> Lessee:
-        """A lessee that the leader does not know, as after its restart, keeps the grants that it reports."""
-        if returning := next((each for each in self.ended if each.id == report["id"]), None):  # it has reconnected
-            self.ended.remove(returning)
-            self.active[returning.id] = returning
-            returning.grants = {}  # others may have been given them meanwhile; it gets back those that are free
-        if report["id"] not in self.active:
-            job = int(report["job"]) if (report["job"] or "").isdecimal() else None
-            grants = {name: Grant(**grant) for name, grant in (report["grants"] or {}).items()}
-            title = f"job {job}" if job else f"a training from {report['machine']}"
-            self.active[report["id"]] = Lessee(report["id"], title, job, grants)
-        lessee = self.active[report["id"]]
-        lessee.comm, lessee.last_report = comm, time.monotonic()
-        lessee.record_steps(report["steps"])
-        return lessee
+        """A lessee that the leader does not know, as after its restart, keeps the grants that it reports.
 
-    def release(self, name: str) -> None:
-        lessee = self.active.pop(name)
-        if lessee.latest:
-            self.ended.append(lessee)
+        One whose lease had expired does not, as others may have been given them. It gets back those that are free.
+        """
+        if (name := report["id"]) not in self.active:
+            grants = {} if name in self._expired else report["grants"] or {}
+            self.active[name] = Lessee(report["job"], {worker: Grant(**grant) for worker, grant in grants.items()})
+            self._expired.discard(name)
+        lessee = self.active[name]
+        lessee.comm, lessee.last_report = comm, time.monotonic()
+        return lessee
 
     def release_expired(self) -> None:
         for name, lessee in list(self.active.items()):
             if time.monotonic() - lessee.last_report > TIMEOUTS.lease_silence or (lessee.comm and lessee.comm.closed()):
-                self.release(name)
+                del self.active[name]
+                self._expired.add(name)
 
     def uses(self) -> list[Usage]:
         grants = (grant for lessee in self.active.values() for grant in lessee.grants.values())

@@ -1,7 +1,9 @@
 """What the queue knows of a job."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from pathlib import PurePath
 from typing import Any, Self
 
 ListingHashes = list[str]  # names a listing of files, by the hashes of the listing's own pieces
@@ -50,6 +52,11 @@ class LaunchMode(StrEnum):
     growing = "growing"  # a training that also takes idle machines
 
 
+def runs_train(command: Sequence[str]) -> bool:
+    words = [PurePath(command[0]).stem, *command[1:]]
+    return words[:2] == ["oxteam", "train"] or words[1:4] == ["-m", "oxteam", "train"]
+
+
 @dataclass(frozen=True)
 class JobSpec:
     command: list[str]
@@ -60,7 +67,14 @@ class JobSpec:
     priority: int = 0
     retries: int = 0
     name: str = ""
-    submitter: str = ""
+    submitter: str = ""  # a machine
+    owner: str = ""  # the user there
+    array_index: int | None = None
+    after: list[int] = field(default_factory=list)  # jobs that must be done first, and whose files it gets
+
+    @property
+    def is_training(self) -> bool:
+        return self.launch is not LaunchMode.ranks and runs_train(self.command)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
@@ -93,6 +107,8 @@ class JobRecord:
     exit_code: int | None = None
     started: float | None = None
     ended: float | None = None
+    cancelled_by: str | None = None
+    checkpoint: ListingHashes | None = None  # of a training: its run's folder, from which the next attempt resumes
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
@@ -103,12 +119,13 @@ class JobRecord:
 
     def shown(self) -> dict[str, Any]:
         """An entry of `oxteam jobs --json`."""
+        of_spec = "name", "command", "priority", "submitter", "owner", "array_index", "after"
         return {
             "id": self.id,
             "state": self.state,
-            **{key: getattr(self.spec, key) for key in ("name", "command", "priority", "submitter")},
+            **{key: getattr(self.spec, key) for key in of_spec},
             "machines": [part.machine for part in self.parts],
             "attempts": self.attempt,
             "reason": self.reason,
-            **{key: getattr(self, key) for key in ("exit_code", "submitted", "started", "ended")},
+            **{key: getattr(self, key) for key in ("exit_code", "submitted", "started", "ended", "cancelled_by")},
         }

@@ -24,6 +24,7 @@ import psutil
 from oxteam.errors import size_in_words
 from oxteam.team.jobs.output import OutputCapture
 from oxteam.team.system import idle_detection, malloc, processes
+from oxteam.team.system.limits import TIME_LIMIT_VARIABLE
 from oxteam.timeouts import TIMEOUTS
 
 _CHECK_SECONDS = 0.5
@@ -42,7 +43,10 @@ class JobRunner:
         self._mark = uuid.uuid4().hex
         self._wake, self._stopping = threading.Event(), threading.Event()
         self._copiers: list[threading.Thread] = []
-        self._deadline = time.monotonic() + (settings["seconds"] or float("inf"))
+        self._deadline, self._variables = float("inf"), {_MARK: self._mark}
+        if seconds := settings["seconds"]:
+            self._variables[TIME_LIMIT_VARIABLE] = str(time.time() + seconds)
+            self._deadline = time.monotonic() + seconds + TIMEOUTS.training_overrun * settings["ends_by_itself"]
 
     def run(self) -> None:
         _after(processes.take_standard_input().read, self.stop)
@@ -93,7 +97,7 @@ class JobRunner:
         inherited = {name: value for name, value in os.environ.items() if malloc.ENVIRONMENT.get(name) != value}
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         try:
-            process = subprocess.Popen(command, env=inherited | variables | {_MARK: self._mark}, **pipes)  # type: ignore[call-overload]
+            process = subprocess.Popen(command, env=inherited | variables | self._variables, **pipes)  # type: ignore[call-overload]
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", error)
             raise _Ended(127, f"{command[0]!r} could not be started on {self._machine}: {cause}") from error

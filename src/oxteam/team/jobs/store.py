@@ -13,7 +13,7 @@ from oxteam import storage
 from oxteam.errors import UserError
 from oxteam.team.jobs.records import JobRecord
 
-QUEUE_VERSION = 1
+QUEUE_VERSION = 2  # its records have more fields than those of version 1, which get their defaults
 _TABLES = f"""
 BEGIN;
 CREATE TABLE jobs (id INTEGER PRIMARY KEY AUTOINCREMENT, state TEXT, record TEXT);
@@ -23,7 +23,7 @@ PRAGMA user_version = {QUEUE_VERSION};
 COMMIT;
 """
 _OUTPUT_AT_ONCE = 2 << 20
-# Fields that format version 1 stores under other keys.
+# Fields that the format stores under other keys.
 _KEY_OF = {"request": "ask", "resources": "room", "rendezvous": "meeting", "next_state": "verdict"}
 _FIELD_OF = {key: name for name, key in _KEY_OF.items()}
 
@@ -42,11 +42,13 @@ class JobStore:
                 self._database = sqlite3.connect(self._path, isolation_level=None, check_same_thread=False)
                 unless_sound.callback(self.close)
                 self._run("PRAGMA locking_mode = EXCLUSIVE")  # the log then needs no shared memory, as on NFS
-                storage.check_version(self._path, self._run("PRAGMA user_version")[0][0], QUEUE_VERSION)
+                storage.check_version(self._path, version := self._run("PRAGMA user_version")[0][0], QUEUE_VERSION)
                 self._run("PRAGMA journal_mode = WAL")
                 if (verdict := self._run("PRAGMA quick_check(1)")[0][0]) != "ok":
                     raise ValueError(verdict.splitlines()[-1])
                 self._jobs("true")  # SQLite checks its pages' structure, and not what they hold
+                if version < QUEUE_VERSION:
+                    self._run(f"PRAGMA user_version = {QUEUE_VERSION}")
             except (OSError, sqlite3.Error, ValueError, KeyError, TypeError) as error:
                 cure = "Or move it away, to start with an empty queue; the team and its members stay."
                 raise UserError(f"{storage.damaged(self._path, error)} {cure}") from error
@@ -66,10 +68,13 @@ class JobStore:
     def next_id(self) -> int:
         return int(self._run("SELECT coalesce(max(id), 0) + 1 FROM jobs")[0][0])
 
-    def save(self, job: JobRecord) -> None:
-        record = json.dumps(asdict(job, dict_factory=partial(_renamed, _KEY_OF)))
-        with self._writing(synchronous="FULL"):
-            self._run("INSERT OR REPLACE INTO jobs VALUES (?, ?, ?)", job.id, job.state, record)
+    def save(self, *jobs: JobRecord) -> None:
+        """All or none."""
+        with self._writing(synchronous="FULL"), self._database:
+            self._run("BEGIN")
+            for job in jobs:
+                record = json.dumps(asdict(job, dict_factory=partial(_renamed, _KEY_OF)))
+                self._run("INSERT OR REPLACE INTO jobs VALUES (?, ?, ?)", job.id, job.state, record)
 
     def job(self, number: int) -> JobRecord:
         if not 0 < number < 2**63 or not (found := self._jobs("id = ?", number)):
@@ -79,8 +84,8 @@ class JobStore:
     def unfinished(self) -> list[JobRecord]:
         return self._jobs("state IN ('queued', 'running')")
 
-    def finished(self, latest: int = -1) -> list[JobRecord]:
-        return self._jobs("state NOT IN ('queued', 'running') ORDER BY id DESC LIMIT ?", latest)
+    def finished(self) -> list[JobRecord]:
+        return self._jobs("state NOT IN ('queued', 'running')")
 
     def add_output(self, job: int, attempt: int, node: int, start: int, text: bytes) -> None:
         """Output that comes twice, as its first answer was lost, is kept once."""

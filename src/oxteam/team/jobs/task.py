@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-import uuid
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import closing, suppress
@@ -21,14 +20,15 @@ from typing import Any
 
 from oxteam import storage
 from oxteam.errors import UserError
-from oxteam.team.jobs import env_vars, file_transfer, working_dir
-from oxteam.team.jobs.records import JobSpec, LaunchMode, Resources
+from oxteam.team.jobs import env_vars, file_transfer, training, working_dir
+from oxteam.team.jobs.records import JobSpec, LaunchMode, ListingHashes, Resources
 from oxteam.team.net.rpc import Refusal, RpcClient
 from oxteam.team.transfer.blob_store import BlobCache
 from oxteam.timeouts import TIMEOUTS
 
 _SEND_SECONDS = 0.2
 _OUTPUT_AT_ONCE = 1 << 20
+_SNAPSHOT_TRIES = 3
 _LEAST_ROOM = 1 << 20
 _OUTCOME_BYTES = 4096
 
@@ -53,6 +53,14 @@ class AgentContext:
             self.fault = f"{self.machine} takes no jobs, as it cannot write to {self.folder.parent}: {error.strerror}"
 
 
+def keep_results(folder: Path) -> None:
+    """Of a task that the leader has given up: if its command had come to its own end, set its files aside."""
+    with suppress(OSError, ValueError, UserError):
+        outcome = json.loads((folder / "outcome.json").read_text())
+        if outcome["exit_code"] == 0 or outcome["problem"]:
+            working_dir.set_aside(folder / "work", {}, int(folder.name.partition(".")[0]))
+
+
 class Task:
     def __init__(self, context: AgentContext, assignment: Mapping[str, Any]) -> None:
         self._context, self._spec = context, JobSpec.from_json(assignment["spec"])
@@ -63,12 +71,19 @@ class Task:
         self._rpc = context.connect()
         self._rendezvous: asyncio.Future[list[Any]] = asyncio.Future()
         self._runner: subprocess.Popen[bytes] | None = None
-        self._is_cancelled = False
+        self._inputs, self._is_cancelled = assignment["inputs"], False
+        self._checkpoint = assignment["checkpoint"]
+        self._run_folder = training.RunFolder(self._work, self._spec.command if self._spec.is_training else [])
+        self._last_report: asyncio.Task[Any] | None = None
+        self._snapshots: dict[str, asyncio.Task[None]] = {}  # by ticket
         self._preparing = asyncio.create_task(self._prepare())
         self._running = asyncio.create_task(self._run())
 
     def follow(self, assignment: Mapping[str, Any]) -> None:
         self._is_cancelled = assignment["cancelled"]
+        for ticket in assignment["snapshots"]:
+            if ticket not in self._snapshots:
+                self._snapshots[ticket] = asyncio.create_task(self._send_snapshot(ticket))
         if assignment["stop"]:
             self.stop()
         elif assignment["rendezvous"] and not self._rendezvous.done():
@@ -86,17 +101,26 @@ class Task:
 
     async def abandon(self) -> None:
         self.stop()
-        self._running.cancel()
+        for task in (self._running, *self._snapshots.values()):
+            task.cancel()
         await asyncio.to_thread(self.wait_for_processes)
+        if not (self._last_report and await self._last_report):
+            await asyncio.to_thread(keep_results, self._folder)
+        (self._folder / "outcome.json").unlink(missing_ok=True)
+        self._rpc.close()
         threading.Thread(target=shutil.rmtree, args=(self._folder, True), daemon=True).start()
 
     async def _prepare(self) -> working_dir.Stamps:
         """Returns the files as they stand before the job. No await may follow the runner's start."""
         listing = await file_transfer.read_listing(self._rpc, self._spec.files)
+        for generation in self._inputs:
+            listing["files"] |= await file_transfer.read_written(self._rpc, generation)
         with storage.writing(self._work):
             self._work.mkdir(parents=True, exist_ok=True)
         await file_transfer.download(self._rpc, listing["files"], self._work, BlobCache(), listing["folders"])
         before, rendezvous = await asyncio.to_thread(working_dir.stamps, self._work), None
+        if self._checkpoint:
+            await self._run_folder.restore(self._rpc, self._checkpoint)
         if self._spec.launch is LaunchMode.ranks:
             with socket.create_server((self._context.host, 0)) as listener:  # until every machine has its files
                 await self._rpc.call("report", self._ids | {"rendezvous": listener.getsockname()})
@@ -107,9 +131,16 @@ class Task:
     def _start_runner(self, rendezvous: list[Any] | None, files: Mapping[str, Any]) -> None:
         context, spec, share = self._context, self._spec, self._resources
         common = env_vars.for_job(self._ids["job"], context.team, share)
+        common |= {} if spec.array_index is None else {"OXTEAM_ARRAY_INDEX": str(spec.array_index)}
         ranks = env_vars.for_ranks(self._ids, spec.request, share, context.host, rendezvous) if rendezvous else [{}]
+        # A run outside the job's folder is on a disk that the machines share, and needs no copy to go on from.
+        resumes = spec.is_training and (
+            self._checkpoint
+            or (self._ids["attempt"] > 1 and not self._run_folder.path and "--overwrite" not in spec.command)
+        )
         settings = {
-            "command": spec.command,
+            "command": training.resuming(spec.command) if resumes else spec.command,
+            "ends_by_itself": spec.is_training,
             "environments": [common | rank for rank in ranks],
             "seconds": spec.request.seconds,
             "memory": spec.request.memory or context.capacity.memory,
@@ -130,16 +161,24 @@ class Task:
         )
 
     async def _run(self) -> None:
-        with closing(self._rpc):
-            await asyncio.wait([self._preparing])
-            if self._preparing.cancelled():
-                await self._report({"written": []})
-            elif error := self._preparing.exception():
-                await self._report({"written": []} | self._why_not_started(error))
+        await asyncio.wait([self._preparing])
+        last: dict[str, Any] = {"written": self._checkpoint or []}
+        if not self._preparing.cancelled():
+            if error := self._preparing.exception():
+                last |= self._why_not_started(error)
             else:
-                await self._relay_output()
+                await self._run_to_its_end()
                 await self._report(self._outcome())
-                await self._report(await self._send_files(self._preparing.result()))
+                last = await self._send_files(self._preparing.result())
+        # A task of its own, as the leader may stop naming the job before its answer to this has come.
+        self._last_report = asyncio.create_task(self._report(last))
+
+    async def _run_to_its_end(self) -> None:
+        sending = asyncio.create_task(self._run_folder.send_checkpoints(self._context.connect(), self._ids))
+        try:
+            await self._relay_output()
+        finally:
+            sending.cancel()
 
     def _why_not_started(self, error: BaseException) -> dict[str, Any]:
         """The job goes elsewhere if this machine is at fault, as when its disk is full."""
@@ -163,10 +202,22 @@ class Task:
             return {"written": written}
         problem = f"not all of its files were sent: {problem}"
         with suppress(OSError, UserError):
-            name = f"job-{self._ids['job']}-{uuid.uuid4().hex[:8]}"
-            place = await asyncio.to_thread(working_dir.set_aside, self._work, before, name)
+            place = await asyncio.to_thread(working_dir.set_aside, self._work, before, self._ids["job"])
             problem += f". They are on {self._context.machine}, in {place}"
         return {"written": written, "problem": problem}
+
+    async def _send_snapshot(self, ticket: str) -> None:
+        """What the job has written so far. It is tried again if the job rewrites a file meanwhile."""
+        files: ListingHashes | str = []
+        with closing(self._context.connect()) as rpc:
+            for _try in range(_SNAPSHOT_TRIES if self._runner else 0):
+                try:
+                    tree, _ = await asyncio.to_thread(working_dir.written_since, self._work, self._preparing.result())
+                    files = await file_transfer.upload(rpc, tree, partial(rpc.call, "put", {"is_only_copy": False}))
+                    break
+                except UserError as error:
+                    files = str(error)
+            await rpc.call("snapshot", self._ids | {"ticket": ticket, "files": files})
 
     async def _insist(self, verb: str, body: Any, pieces: Sequence[bytes]) -> None:
         """While the leader's disk is full, all waits here. Only cancelling the job gives it up."""
@@ -215,9 +266,8 @@ class Task:
                 os.killpg(self._runner.pid, signal.SIGKILL)
         return {"exit_code": 1, "problem": f"it was killed on {self._context.machine}"}
 
-    async def _report(self, report: dict[str, Any]) -> None:
+    async def _report(self, report: dict[str, Any]) -> Any:
         while True:
             with suppress(UserError):
-                await self._rpc.call("report", self._ids | report)
-                return
+                return (await self._rpc.call("report", self._ids | report)).body
             await asyncio.sleep(TIMEOUTS.long_poll)

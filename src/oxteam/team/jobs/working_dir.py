@@ -5,6 +5,7 @@ import re
 import shutil
 import sys
 import time
+import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -15,6 +16,7 @@ from pathspec import GitIgnoreSpec
 
 from oxteam import storage
 from oxteam.errors import UserError, size_in_words, some
+from oxteam.report.progress import say
 from oxteam.team.jobs.file_transfer import FileTree
 from oxteam.team.transfer.fetch import Stamp, stamp_of
 
@@ -22,6 +24,8 @@ Rules = list[tuple[Path, GitIgnoreSpec]]
 Stamps = dict[Path, Stamp | None]
 
 KEPT_DAYS = 30  # jobs' files, after their last use
+UNSENT = "unsent"  # in a machine's cache
+_MARKS_OF_A_RUN = ("steps.jsonl", "oxteam.json")
 _NEVER = (".git", "__pycache__")
 
 
@@ -44,7 +48,18 @@ def pack(folder: Path, extras: Sequence[Path], command: Sequence[str]) -> tuple[
     tree, places = FileTree(), []
     extras = [Path(os.path.abspath(extra)) for extra in extras]  # noqa: PTH100  # links keep their names
     keys_and_caches = storage.state_folder().resolve(), storage.cache_folder().resolve()
-    _add(tree, "", folder, _walk(folder, _rules_above(folder), {*extras, *keys_and_caches}), WORKING_FOLDER)
+    passed_over = {*extras, *keys_and_caches}
+    try:
+        _add(tree, "", folder, _walk(folder, _rules_above(folder), passed_over), WORKING_FOLDER)
+    except UserError:
+        tree, runs = FileTree(), list[Path]()
+        _add(tree, "", folder, _walk(folder, _rules_above(folder), passed_over, runs=runs), WORKING_FOLDER)
+        named = [Path(os.path.abspath(word.rpartition("=")[2])) for word in command]  # noqa: PTH100
+        for run in runs:
+            if any(path.is_relative_to(run) for path in named):
+                _add(tree, run.relative_to(folder).as_posix(), run, _walk(run, None, passed_over), DATA)
+            else:
+                say(f"The run in {run.relative_to(folder)} is not sent, for its size. If the job needs it, use --data.")
     for extra in extras:
         if not extra.exists():
             raise UserError(f"{extra} does not exist. Check the path.")
@@ -85,9 +100,9 @@ def written_since(folder: Path, before: Stamps) -> tuple[FileTree, str | None]:
     return tree, "; ".join(reasons + [f"{some(unreadable)} cannot be read"] * bool(unreadable)) or None
 
 
-def set_aside(folder: Path, before: Stamps, name: str) -> Path:
+def set_aside(folder: Path, before: Stamps, job: int) -> Path:
     """Keep what a job wrote for `KEPT_DAYS`, as not all of it reached the leader. Returns where it now is."""
-    home = storage.private_folder(storage.cache_folder() / "unsent")
+    home = storage.private_folder(storage.cache_folder() / UNSENT)
     for earlier in home.iterdir():
         if earlier.stat().st_mtime < time.time() - KEPT_DAYS * 86_400:
             shutil.rmtree(earlier, ignore_errors=True)
@@ -96,7 +111,7 @@ def set_aside(folder: Path, before: Stamps, name: str) -> Path:
             with suppress(OSError):
                 path.unlink()
     os.utime(folder)
-    return folder.rename(home / name)
+    return folder.rename(home / f"job-{job}-{uuid.uuid4().hex[:8]}")
 
 
 def _add(tree: FileTree, place: str, root: Path, paths: Iterable[Path], limit: FolderLimit) -> None:
@@ -120,9 +135,20 @@ def _add(tree: FileTree, place: str, root: Path, paths: Iterable[Path], limit: F
 
 
 def _walk(
-    path: Path, rules: Rules | None, passed_over: set[Path], follow: bool = True, above: tuple[Path, ...] = ()
+    path: Path,
+    rules: Rules | None,
+    passed_over: set[Path],
+    follow: bool = True,
+    above: tuple[Path, ...] = (),
+    runs: list[Path] | None = None,
 ) -> Iterator[Path]:
-    """`path` and all beneath it. With `rules`, less what git would ignore, and virtual environments."""
+    """`path` and all beneath it. With `rules`, less what git would ignore, and virtual environments.
+
+    If `runs` is given, the folders of training runs are put there instead.
+    """
+    if runs is not None and above and path.is_dir() and any((path / mark).is_file() for mark in _MARKS_OF_A_RUN):
+        runs.append(path)
+        return
     yield path
     if not path.is_dir() or (target := path.resolve()) in above or (not follow and above and path.is_symlink()):
         return
@@ -133,7 +159,7 @@ def _walk(
         raise UserError(f"Cannot list {path}: {error.strerror}. Mend that, or name it in .gitignore.") from error
     for child in children:
         if child.name not in _NEVER and child not in passed_over and not (rules is not None and _ignored(child, rules)):
-            yield from _walk(child, rules, passed_over, follow, (*above, target))
+            yield from _walk(child, rules, passed_over, follow, (*above, target), runs)
 
 
 def _ignored(path: Path, rules: Rules) -> bool:

@@ -146,6 +146,17 @@ class RoutedSecurity(TeamSecurity):
         return None
 
 
+def answer_calls(security: TeamSecurity, host: str, listener: Any) -> None:
+    """On the running loop, and for as long: let those reach `listener` who cannot dial it."""
+    if isinstance(routed := security, RoutedSecurity):
+
+        def on_call(call: Call) -> None:
+            if call.address == listener.contact_address:
+                sockets.in_background(routed.answer(call, listener))
+
+        sockets.in_background(routed.follow_calls(host, on_call))
+
+
 async def _await_callback(listener: socket.socket, first_bytes: bytes) -> Connected:
     while True:
         connection, _ = await asyncio.get_running_loop().sock_accept(listener)

@@ -2,6 +2,7 @@
 
 import hmac
 import json
+import re
 import ssl
 from collections.abc import Callable, Mapping, Sequence
 from importlib import resources
@@ -11,6 +12,7 @@ from tornado.httpserver import HTTPServer
 from tornado.netutil import bind_sockets
 from tornado.web import Application, RequestHandler
 
+from oxteam.errors import UserError
 from oxteam.team.net.addresses import on_first_free
 
 _FILES = {
@@ -37,10 +39,14 @@ class _Page(RequestHandler):
         for name, value in _HEADERS.items():
             self.set_header(name, value)
 
-    def get(self, token: str, name: str) -> None:
+    async def get(self, token: str, name: str) -> None:
         # The token is needed on loopback too: the page shows an invite, and a machine may have other users.
         if not has_token(self):
             self.send_error(403)
+        elif self.request.path == f"/{token}":  # the page's own links are relative
+            self.redirect(f"/{token}/")
+        elif (job := re.fullmatch(r"job-([0-9]{1,18})\.txt", name)) and "state" in self.settings:
+            await self._send_log(int(job[1]))
         elif name == "state.json" and "state" in self.settings:
             self.set_header("Content-Type", "application/json")
             self.write(json.dumps(self.settings["state"]()))
@@ -51,9 +57,18 @@ class _Page(RequestHandler):
         else:
             self.send_error(404)
 
+    async def _send_log(self, job: int) -> None:
+        self.set_header("Content-Type", "text/plain; charset=utf-8")
+        try:
+            for text in self.settings["state"].log(job):
+                self.write(text)
+                await self.flush()
+        except UserError:
+            self.send_error(404)
+
     def write_error(self, status_code: int, **_: Any) -> None:
         self.set_header("Content-Type", "text/plain")
-        self.finish("Use the whole address that the leader printed.\n")
+        self.finish("Use the whole address that the leader printed last. It changes whenever a machine is revoked.\n")
 
 
 async def serve(

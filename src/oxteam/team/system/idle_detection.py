@@ -37,9 +37,10 @@ def pin_to_cores(cores: int) -> None:
     with suppress(AttributeError, psutil.Error):  # macOS has no affinity
         own = psutil.Process()
         chosen = (own.cpu_affinity() or [])[-cores:]
-        for thread in own.threads() if sys.platform == "linux" else ():  # there, each has its own
-            with suppress(OSError):
-                os.sched_setaffinity(thread.id, chosen)
+        if sys.platform == "linux":  # there, each thread has its own
+            for thread in own.threads():
+                with suppress(OSError):
+                    os.sched_setaffinity(thread.id, chosen)
         own.cpu_affinity(chosen)
 
 

@@ -1,9 +1,14 @@
 """The caps that a member sets on its machine, and sizes and durations as users write them."""
 
+import math
+import os
 import re
+import time
 from dataclasses import dataclass
 
 from oxteam.errors import UserError, require_positive
+
+TIME_LIMIT_VARIABLE = "OXTEAM_JOB_ENDS"  # in Unix seconds
 
 _LEAST_MEMORY = 10**6
 
@@ -49,3 +54,8 @@ def parse_duration(limit: str | None) -> float | None:
     if not seconds:
         raise UserError(f"{limit!r} is not a time limit. Write it as 90s, 30m, 2h, 1d or HH:MM:SS.")
     return seconds
+
+
+def time_limit() -> float:
+    """When the job that this process is part of must end, by `time.monotonic`."""
+    return float(os.environ.get(TIME_LIMIT_VARIABLE, math.inf)) - time.time() + time.monotonic()

@@ -14,6 +14,7 @@ from dask.system import cpu_count
 
 # Caps, which `join` and the queue set for what they start.
 CORES_VARIABLE, MEMORY_VARIABLE = "OXTEAM_CORES", "OXTEAM_MEMORY"
+THREAD_VARIABLES = "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS", CORES_VARIABLE
 
 
 def cores() -> int:

@@ -9,6 +9,7 @@ from time import monotonic
 
 from oxteam.errors import UserError
 from oxteam.report.progress import Progress, StepView, WorkerView
+from oxteam.report.run_status import Activity, current_or_unshown
 from oxteam.train.callbacks import Callback, Run
 from oxteam.train.checkpoint.checkpointer import Checkpointer
 from oxteam.train.core import cautions, frozen, optimizers, precision
@@ -85,6 +86,7 @@ class Driver:
         batches, replicas = self._batches, self._replicas
         run_size = size_of_run(replicas.spec, batches, self._state.last_step - self._state.step)
         self._check = JobCheck(replicas, batches)
+        current_or_unshown().activity = Activity("starting and measuring the workers")
 
         def check() -> bool:
             self._cautions |= self._stepper.with_failover(self._check.at_the_start)
@@ -95,6 +97,7 @@ class Driver:
         self._result.precision = replicas.spec.precision
         if replicas.spec.precision != precision.FULL:
             self._progress.status(f"Computing in {replicas.spec.precision}, with the weights kept as they are.")
+        self._show_absences()
         for line in self._scaling.describe():
             self._progress.status(line)
 
@@ -164,9 +167,11 @@ class Driver:
         epochs = self._state.epochs if last is None or is_stream else self._batches.epoch_of(last)
         view = StepView(run.step, last, run.epoch, epochs, run.loss, workers)
         self._progress.step(view, ended)
-        self._replicas.team.cluster.report_step(
-            vars(view) | {"workers": {name: vars(each) for name, each in workers.items()}}
-        )
+        self._show_absences()
+
+    def _show_absences(self) -> None:
+        if not self._replicas.pool.is_local:
+            current_or_unshown().left_out = self._replicas.absences()
 
     def _close_epoch(self) -> None:
         run = self._run

@@ -161,7 +161,7 @@ class ManyMachines:
         self._next_review = monotonic() + max(_REVIEW_SECONDS, _REVIEW_COST_RATIO * choice.took_seconds)
         for newcomer in sorted(choice.newcomers, key=lambda each: each.name):
             if reason := best.left_out.get(newcomer.name):
-                newcomer.sat_out = True
+                newcomer.sat_out = reason
                 replicas.pool.tell_once(f"{newcomer.name} is left out: {reason}.")
         is_worth_it = choice.present_seconds > _WORTH_A_CHANGE * best.step_seconds
         self._reviews_for_change = self._reviews_for_change + 1 if is_worth_it else 0

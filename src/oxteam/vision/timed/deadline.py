@@ -1,5 +1,6 @@
 """The time that a command has left."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ class Deadline:
     seconds: float  # in all; infinite when a plan is repeated
     started: float  # by `monotonic`
     reserved: float = 10  # to start Python, write the report and end the workers
+    limit: float = math.inf  # when the job that runs it must end, by `monotonic`
 
     @property
     def used(self) -> float:
@@ -21,7 +23,7 @@ class Deadline:
     @property
     def left(self) -> float:
         """For computing, before the report must be written."""
-        return (1 - _SPARE_SHARE) * self.seconds - self.reserved - self.used
+        return min((1 - _SPARE_SHARE) * self.seconds - self.used, self.limit - monotonic()) - self.reserved
 
     @contextmanager
     def paused(self) -> Iterator[None]:

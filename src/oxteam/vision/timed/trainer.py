@@ -11,6 +11,7 @@ import torch
 from oxteam import storage
 from oxteam.errors import UserError, count
 from oxteam.report.progress import clock, say
+from oxteam.report.run_status import current_or_unshown
 from oxteam.team.team import Team, handle_of
 from oxteam.train.checkpoint.run_folder import CHECKPOINT
 from oxteam.train.core.batchnorm_sync import has_batch_norm
@@ -95,7 +96,7 @@ class TimedTrainer:
                 workers.close()
                 stage = workers.enter_context(self._frozen_stage(better))
                 speed = stage.measure(_MEASURING_SECONDS)
-            self.classifier = stage.classifier
+            self.classifier, current_or_unshown().model = stage.classifier, self.recipe.model
             self.recipe = replace(self.recipe, image_size=self.classifier.config.image_size)
             self._plan = replace(repeated, is_repeat=True) if repeated else Plan(0, None, 1.0, speed)
             if self.recipe.tune == Tune.head or (self.recipe.has_weights and last_layer(self.classifier)):
@@ -152,6 +153,7 @@ class TimedTrainer:
         loss = optimization.make_loss(self.recipe, train.targets, len(self.splits.classes.labels))
         plan.head_penalty, accuracy = stage.fit_head(self._features, loss, plan.head_penalty)
         self._kept.consider(accuracy, None)
+        current_or_unshown().validation = {"accuracy": accuracy}
         storage.write_tensors(self._out / FEATURES, {"features": self._features}, {"version": FEATURES_VERSION})
         say(
             f"A first model is saved after {clock(self._deadline.used)}: a head on frozen features, "
@@ -233,7 +235,7 @@ class TimedTrainer:
                 clip_grad_norm=optimization.MOST_GRADIENT_NORM,
                 max_steps=min(most_steps, options.max_steps or most_steps),
                 metrics={"accuracy": metrics.accuracy},
-                callbacks=[schedule, self._kept],
+                callbacks=[schedule, self._kept, *([tuner.pause_in_time()] if plan.is_repeat else [])],
                 out=self._out,
                 resume=options.resume,
             )

@@ -13,6 +13,7 @@ from typing import Any, Self, TypeVar
 import torch
 
 from oxteam.errors import NoWorkerLeft
+from oxteam.team.cluster.client import BUSY_WITH
 from oxteam.team.cluster.scheduler import WorkerInfo
 from oxteam.team.executors.pool import Arrived, ExecutorPool, Lost, error_of
 from oxteam.team.executors.runtime import Failed
@@ -70,6 +71,7 @@ class ReplicaGroup:
         self.payloads = Payloads(spec, self.pool)
         self._is_hopeless = False  # to wait for the worker that was last dropped
         self._topics: set[str] = set()
+        self._dropped: dict[str, str] = {}  # and why
         self._tickets, self._commits, self._has_unsent = itertools.count(), 0, False
 
     def __enter__(self) -> Self:
@@ -149,7 +151,7 @@ class ReplicaGroup:
         self.standbys[member.name] = self.active.pop(member.name)
         self._end_catch_ups(member)
         if reason:
-            member.sat_out = True
+            member.sat_out = reason
             self.notify(f"{member.name} is left out: {reason}.")
 
     def cut_off(self, speeds: Iterable[tuple[str, float]]) -> set[str]:
@@ -205,6 +207,16 @@ class ReplicaGroup:
         for member in [each for each in self.everyone if each.name in taken]:
             if [*self.active] != [member.name]:
                 self.drop(member, "is needed by its owner", failures=0)
+
+    def absences(self) -> dict[str, str]:
+        """Why each other worker takes no part."""
+        if self.team.only:
+            return {}
+        reasons = dict.fromkeys((each.name for each in self.team.cluster.workers()), f"it is busy with {BUSY_WITH}")
+        reasons |= {name: each.sat_out or "it is getting ready" for name, each in self.standbys.items()}
+        reasons |= {name: f"it {reason}" for name, reason in self._dropped.items() if name not in self.standbys}
+        reasons |= dict.fromkeys(self.catching_up, "it is catching up")
+        return {name: reason for name, reason in reasons.items() if name not in self.active}
 
     def begin(self) -> None:
         self.under_way = True
@@ -282,6 +294,7 @@ class ReplicaGroup:
     def drop(self, member: ReplicaHandle, reason: str, failures: int = 1) -> tuple[ReplicaHandle, Lost]:
         was_working = self.active.pop(member.name, None) is not None
         self.standbys.pop(member.name, None)
+        self._dropped[member.name] = reason
         self._is_hopeless = failures >= _LASTING_FAILURE
         self._end_catch_ups(member)
         self.reachability.forget(member)

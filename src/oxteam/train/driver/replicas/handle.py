@@ -14,7 +14,7 @@ class ReplicaHandle:
     is_set_up: bool = False  # once it has been sent the model
     ready: m.Ready | None = None  # once it has loaded the model
     is_late: bool = False  # the run did not wait for it
-    sat_out: bool = False  # it was there, but left out
+    sat_out: str = ""  # why it was last left out
     unsent: m.Commit | None = None  # goes with the next message, as each one costs both sides time
     throughput: Throughput = field(default_factory=Throughput)
 

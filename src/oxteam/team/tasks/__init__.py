@@ -1,0 +1,1 @@
+"""A Dask cluster on the team, for `team.client()`."""

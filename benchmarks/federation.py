@@ -6,6 +6,7 @@ census      the raw columns split three ways, with shuffled ids that partly over
 straggler   one party at a fifth of the speed, synchronous against asynchronous
 scale       time and memory at one and ten times the rows
 labels      labels recovered from the residuals, and AUC, at several --label-epsilon
+trees       boosted trees by samples and by features, beside scikit-learn's pooled ones
 private     AUC under --epsilon, and the cost of --secure-aggregation
 """
 
@@ -41,6 +42,15 @@ POOLED_FIT = """import sys
 from sklearn.datasets import load_svmlight_file
 from sklearn.linear_model import LogisticRegression
 LogisticRegression(max_iter=1000).fit(*load_svmlight_file(sys.argv[1]))"""
+POOLED_TREES = """import sys
+import pandas as pd
+from sklearn.ensemble import HistGradientBoostingClassifier
+table, *new = (pd.read_csv(file).drop(columns="id") for file in sys.argv[1:])
+kinds = {name: table[name].astype("category").dtype for name in table.select_dtypes(exclude="number")}
+model = HistGradientBoostingClassifier(categorical_features="from_dtype", random_state=0)
+model.fit(table.astype(kinds).drop(columns="income"), table.income)
+for rows in new:
+    print(model.predict_proba(rows.astype(kinds).drop(columns="income"))[:, 1].tolist())"""
 HALVES = ["--columns", "a=1-66", "--columns", "b=67-123"]
 OWNERS = {
     "bank": "age workclass fnlwgt gain loss income",
@@ -215,6 +225,42 @@ def labels(folder):
         )
 
 
+def trees(folder):
+    training, test = census("adult.data"), census("adult.test")
+    training.to_csv(folder / "pooled.csv", index=False)
+    test.to_csv(folder / "new.csv", index=False)
+    by_age = training.sort_values("age", kind="stable")
+    for at, rows in enumerate(np.array_split(np.arange(len(by_age)), 4)):
+        by_age.iloc[rows].to_csv(folder / f"site{at}.csv", index=False)
+    (folder / "new").mkdir()
+    for at, (name, columns) in enumerate(OWNERS.items()):
+        training.sample(frac=1, random_state=at)[["id", *columns.split()]].to_csv(folder / f"{name}.csv", index=False)
+        test[["id", *columns.split()]].to_csv(folder / "new" / f"{name}.csv", index=False)
+    sites, parties = sorted(folder.glob("site*")), [folder / f"{name}.csv" for name in OWNERS]
+    cases = {
+        "by samples": (sites, [folder / "new.csv"], []),
+        "by samples, secure": (sites, [folder / "new.csv"], ["--secure-aggregation"]),
+        "by features": (parties, [folder / "new" / party.name for party in parties], []),
+    }
+    seconds, results = {name: [] for name in ["pooled", *cases]}, {}
+    for repeat in range(3):
+        seconds["pooled"].append(timed(sys.executable, "-c", POOLED_TREES, folder / "pooled.csv")[0])
+        for name, (files, _, flags) in cases.items():
+            took, results[name] = train(
+                folder / f"{name}{repeat}", files, "--label-column", "income", "--model", "trees", *flags
+            )
+            seconds[name].append(took)
+    pooled = timed(sys.executable, "-c", POOLED_TREES, folder / "pooled.csv", folder / "new.csv")[1]
+    print(f"scikit-learn, pooled: {quality(test.income, json.loads(pooled))}, {median(seconds['pooled']):.1f} s")
+    for name, (_, new, _) in cases.items():
+        chances, moved = scores(folder / f"{name}2", new)["p_>50K"][test.id], results[name]["bytes"].values()
+        print(
+            f"{name}: {quality(test.income, chances)}, {median(seconds[name]):.1f} s = "
+            f"{median(seconds[name]) / median(seconds['pooled']):.1f} x, "
+            f"{sum(sum(one.values()) for one in moved) / 1e6:.0f} MB"
+        )
+
+
 def private(folder):
     training, test = census("adult.data"), census("adult.test")
     for at in range(4):
@@ -232,7 +278,7 @@ def private(folder):
 if __name__ == "__main__":
     parts = {
         one.__name__.removesuffix("_split"): one
-        for one in (features, layouts, census_split, straggler, scale, labels, private)
+        for one in (features, layouts, census_split, straggler, scale, labels, trees, private)
     }
     for part in sys.argv[1:] or parts:
         with scratch() as place:

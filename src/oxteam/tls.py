@@ -9,7 +9,7 @@ import struct
 import tempfile
 import weakref
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -56,7 +56,13 @@ class PinMismatch(Exception):
 
 
 def connect_pinned(
-    host: str, port: int, pin: bytes, timeout: float, context: ssl.SSLContext | None = None, alpn: Sequence[str] = ()
+    host: str,
+    port: int,
+    pin: bytes,
+    timeout: float,
+    context: ssl.SSLContext | None = None,
+    alpn: Sequence[str] = (),
+    dial: Callable[[tuple[str, int], float], socket.socket] = socket.create_connection,
 ) -> ssl.SSLSocket:
     """A connection on which nothing has been sent yet, to the server whose certificate has `pin`.
 
@@ -68,7 +74,7 @@ def connect_pinned(
     if alpn:
         context.set_alpn_protocols(alpn)
     try:
-        connection = context.wrap_socket(socket.create_connection((host, port), timeout))
+        connection = context.wrap_socket(dial((host, port), timeout))
     except ssl.SSLCertVerificationError as error:
         raise PinMismatch from error
     if pin_of(connection.getpeercert(binary_form=True) or b"") != pin:

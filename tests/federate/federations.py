@@ -1,5 +1,6 @@
 """Small tables, federations whose parties are threads on real sockets, and central references."""
 
+import base64
 import csv
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -69,6 +70,10 @@ def weights_of(run, party):
 
 def sent_by(run, party):
     return [json.loads(line) for line in (run / "parties" / party / "sent.jsonl").read_text().splitlines()]
+
+
+def array_of(entry):
+    return np.frombuffer(base64.b64decode(entry["base64"]), entry["dtype"]).reshape(entry["shape"])
 
 
 def standardised(table, columns="x0 x1 x2 x3 x4 x5"):

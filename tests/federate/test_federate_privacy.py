@@ -1,6 +1,5 @@
 """What leaves a party, as the coordinator reads it after TLS, and what keeps it from leaving."""
 
-import base64
 import hashlib
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ import torch
 from federations import (
     HERE,
     PowerCut,
+    array_of,
     at_step,
     by_features,
     by_samples,
@@ -47,10 +47,6 @@ def received_frames(monkeypatch):
 
     monkeypatch.setattr(server, "messages", listening)
     return frames
-
-
-def array_of(entry):
-    return np.frombuffer(base64.b64decode(entry["base64"]), entry["dtype"]).reshape(entry["shape"])
 
 
 def leaks(frames, table):
@@ -273,7 +269,7 @@ def test_the_mlp_s_gradient_and_each_row_s_norm_match_torch():
 
 
 def test_a_dry_run_sends_nothing_and_its_hash_approves_that_job_only(tmp_path, monkeypatch, received_frames):
-    for variable in ("https_proxy", "grpc_proxy"):  # which must not be used
+    for variable in ("https_proxy", "grpc_proxy"):  # a proxy that does not answer is passed over
         monkeypatch.setenv(variable, "http://127.0.0.1:1")
     monkeypatch.setenv("no_proxy", "")
     table = people()

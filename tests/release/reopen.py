@@ -186,7 +186,9 @@ def federation_resumed(layout):
 
 def leader():
     def jobs():
-        return json.loads(invoke("jobs", "--json"))
+        added_since = "owner", "array_index", "after", "cancelled_by"
+        listed = json.loads(invoke("jobs", "--json"))
+        return [{key: value for key, value in job.items() if key not in added_since} for job in listed]
 
     def fetched(job):
         invoke("fetch", job, "--out", out := Path(f"fetched-{job}"))

@@ -1,4 +1,4 @@
-"""federate run, predict, serve and join."""
+"""federate run, describe, predict, serve and join."""
 
 import functools
 import io
@@ -28,7 +28,20 @@ Files = Annotated[list[str], Argument(metavar="[NAME=]FILE...", help="One table 
 Resume = Annotated[bool, Option("--resume", help="Go on with the run in RUN.")]
 Log = Annotated[bool, Option("--log", help="Keep all that a party sends in its sent.jsonl.")]
 LabelEpsilon = Annotated[str | None, Option(metavar="X|off", help="Protect labels with this epsilon, or do not.")]
+Columns = Annotated[list[str] | None, Option(metavar="NAME=C,...", help="Use only these of a party's.")]
 OwnModels = Annotated[list[str] | None, Option(metavar="NAME=MODEL", help="One party's own: as `join --model`.")]
+MinCount = Annotated[
+    int | None, Option(metavar="N", help="Hold back summaries and figures that rest on fewer rows.", show_default="5")
+]
+IdColumns = Annotated[
+    list[str] | None,
+    Option(
+        metavar="C",
+        help="The column that rows are matched by. Repeat it for a key of several.",
+        show_default="id, or else position",
+    ),
+]
+Categorical = Annotated[list[str] | None, Option(metavar="C", help="A column whose numbers are codes. Repeatable.")]
 
 
 def _setting(kind: Any, metavar: str, text: str, default: str | bool = False) -> Any:
@@ -37,19 +50,19 @@ def _setting(kind: Any, metavar: str, text: str, default: str | bool = False) ->
 
 _SETTINGS = {
     "label_column": _setting(list[str], "C", "The column to predict. Repeat it for several tasks.", "label"),
-    "id_column": _setting(str, "C", "The column that rows are matched by.", "id, or else position"),
+    "id_column": IdColumns,
     "ids": _setting(str, "auto|text|numbers", "As numbers, 007 matches 7.", "auto"),
     "task": _setting(str, "auto|classes|regression", "What kind of label it is.", "auto"),
-    "categorical": _setting(list[str], "C", "A column whose numbers are codes. Repeatable."),
+    "categorical": Categorical,
     "holdout": _setting(str, "SHARE|last:N", "Labelled rows that are kept for the report.", "0.2"),
     "complete_rows": Annotated[bool, Option("--complete-rows", help="Use only rows that have every column.")],
-    "model": _setting(str, "linear|mlp", "The sub-model, unless a party chooses its own.", "linear"),
+    "model": _setting(str, "linear|mlp|trees", "The sub-model, unless a party chooses its own.", "linear"),
     "algorithm": _setting(str, "auto|sgd|prox|admm|fedavg", "The optimiser.", "auto"),
     "l1": _setting(float, "X", "The L1 penalty, beside the mean loss.", "0, or 1/rows with prox"),
     "l2": _setting(float, "X", "The L2 penalty.", "1/rows"),
     "lr": _setting(float, "X", "A network's learning rate.", "by its kind"),
     "proximal": _setting(float, "X", "The pull towards the shared model, for unlike data.", "0.01"),
-    "rounds": _setting(int, "N", "The most rounds.", "until converged; 30 for networks"),
+    "rounds": _setting(int, "N", "The most rounds.", "until converged; 30 for networks; 150 for trees"),
     "staleness": _setting(int, "N", "Steps that a party may run ahead. 0 is synchronous.", "4 where allowed"),
     "quorum": _setting(int, "N", "Go on while N parties are present.", "all"),
     "seed": _setting(int, "N", "For the held-out rows and the networks.", "0"),
@@ -62,6 +75,7 @@ _SETTINGS = {
     "delta": _setting(float, "X", "Its delta.", "1e-6"),
     "clip": _setting(float, "X", "Its bound on a row's gradient.", "1"),
     "label_range": _setting(str, "LOW,HIGH", "The bounds of a numeric label that is to be protected."),
+    "min_count": MinCount,
 }
 
 
@@ -98,7 +112,7 @@ def run(
     out: Annotated[Path, Option(metavar="RUN", help="The folder for the run, and each party's own.")],
     settings: dict[str, Any],
     label_epsilon: LabelEpsilon = None,
-    columns: Annotated[list[str] | None, Option(metavar="NAME=C,...", help="Use only these of a party's.")] = None,
+    columns: Columns = None,
     no_labels: Annotated[list[str] | None, Option(metavar="NAME", help="Ignore a party's labels.")] = None,
     party_model: OwnModels = None,
     encoding: Encoding = None,
@@ -112,6 +126,25 @@ def run(
     options: dict[str, Any] = {"label_epsilon": label_epsilon, "encoding": encoding, "log": log}
     _show(federate.run(parties, out=out, resume=resume, **options, **settings), as_json)
     say(f"Each party's model and report.html are in {out / 'parties'}.")
+
+
+@app.command()
+def describe(
+    files: Files,
+    out: Annotated[Path, Option(metavar="DIR", help="The folder for description.csv.")],
+    min_count: MinCount = None,
+    id_column: IdColumns = None,
+    categorical: Categorical = None,
+    columns: Columns = None,
+    encoding: Encoding = None,
+    log: Log = False,
+    as_json: AsJson = False,
+) -> None:
+    """Counts, means, spreads and missing shares, by site and pooled. Across organisations: serve --describe."""
+    stop_on_sigterm()
+    parties = _parties(files, columns=_by_name(columns))
+    settings: dict[str, Any] = {"min_count": min_count, "id_column": id_column, "categorical": categorical}
+    _show(federate.describe(parties, out=out, log=log, encoding=encoding, **settings), as_json)
 
 
 @app.command()
@@ -142,12 +175,13 @@ def serve(
     invites: Annotated[Path | None, Option(metavar="DIR", help="Write each invite to DIR/NAME too.")] = None,
     predict: Annotated[Path | None, Option(metavar="RUN", help="Score new rows with this run's model.")] = None,
     to: Annotated[list[str] | None, Option(metavar="PARTY", help="Who gets the predictions.")] = None,
+    describe: Annotated[bool, Option("--describe", help="Only summarise the columns.")] = False,
     timeout: Annotated[float | None, Option(metavar="S", help="Give up after S seconds of silence.")] = None,
     resume: Resume = False,
     as_json: AsJson = False,
 ) -> None:
     """Coordinate parties on other machines, and print the line that each joins with."""
-    where: dict[str, Any] = {"listen": listen, "advertise": advertise, "timeout": timeout}
+    where: dict[str, Any] = {"listen": listen, "advertise": advertise, "timeout": timeout, "describe": describe or None}
     coordinator = federate.serve(parties or (), out=out, resume=resume, predict=predict, to=to, **where, **settings)
     with coordinator:
         say("Give each party its own line:")
@@ -164,7 +198,7 @@ def join(
     file: Annotated[Path, Argument(metavar="FILE", help="Its table: CSV, xlsx, Parquet or LIBSVM.")],
     columns: Annotated[str, Option(metavar="C,...", help="Use only these; for LIBSVM, FIRST-LAST.")] = "",
     no_labels: Annotated[bool, Option("--no-labels", help="Ignore this table's labels.")] = False,
-    model: Annotated[str | None, Option(metavar="linear|mlp|FILE.py:FUNCTION", help="Its own sub-model.")] = None,
+    model: Annotated[str | None, Option(metavar="linear|mlp|trees|FILE.py:FUNCTION", help="Its own sub-model.")] = None,
     personal: Annotated[str, Option(metavar="NAME,...", help="Parts of its module that are never shared.")] = "",
     label_epsilon: LabelEpsilon = None,
     encoding: Encoding = None,
@@ -176,6 +210,7 @@ def join(
     ] = None,
     out: Annotated[Path | None, Option(metavar="FILE", help="For predictions.", show_default="in RUN")] = None,
     timeout: Annotated[float, Option(metavar="S", help="How long to dial a silent coordinator.")] = 600,
+    proxy: Annotated[str | None, Option(metavar="URL|none", help="An HTTP proxy.", show_default="https_proxy")] = None,
     log: Log = False,
     as_json: AsJson = False,
     attached: Annotated[bool, Option("--attached", hidden=True)] = False,
@@ -189,12 +224,20 @@ def join(
     choices: dict[str, Any] = {"columns": columns, "model": model, "personal": personal, "label_epsilon": label_epsilon}
     party = federate.Party(file, labels=not no_labels, encoding=encoding, **choices)
     if dry_run:
-        disclosed = federate.dry_run(invite, party)
+        disclosed = federate.dry_run(invite, party, proxy=proxy)
         print(json.dumps(disclosed) if as_json else disclosed["statement"])
         return
     approval = approve if approve is not None else yes or _ask
     result = federate.join(
-        invite, party, approve=approval, run=run, out=out, log=log, timeout=timeout, progress=not attached
+        invite,
+        party,
+        approve=approval,
+        run=run,
+        out=out,
+        log=log,
+        timeout=timeout,
+        progress="readings" if attached else True,
+        proxy=proxy,
     )
     _show(result, as_json)
 
@@ -233,10 +276,17 @@ def _parties(files: list[str], **choices: dict[str, Any]) -> dict[str, Any]:
 
 
 def _show(result: dict[str, Any], as_json: bool) -> None:
-    from oxteam.federate.summary import HEADER, figure_rows
+    from oxteam.federate.net import printable
+    from oxteam.federate.summary import DESCRIPTION_HEADER, HEADER, cells, figure_rows
 
     if as_json:
         print(json.dumps(result))
+    elif "description" in result:
+        print_table(
+            DESCRIPTION_HEADER,
+            [[*map(printable, row)] for row in cells(result["description"], DESCRIPTION_HEADER, digits=5)],
+            all_left=True,
+        )
     elif "figures" in result:
         moving = " The objective was still moving; more --rounds would help." if result["converged"] is False else ""
         say(f"Trained in {result['rounds']} rounds and {result['seconds']['training']:.1f} s.{moving}")

@@ -9,16 +9,17 @@ from oxteam.errors import UserError, missing_extra
 
 if TYPE_CHECKING:
     from oxteam.federate.coordinator.serve import Coordinator, serve
-    from oxteam.federate.local import predict, run
+    from oxteam.federate.local import describe, predict, run
     from oxteam.federate.party.join import dry_run, join
     from oxteam.federate.party.options import OwnModel, Party
 
-__all__ = ["Coordinator", "OwnModel", "Party", "dry_run", "join", "predict", "run", "serve"]
+__all__ = ["Coordinator", "OwnModel", "Party", "describe", "dry_run", "join", "predict", "run", "serve"]
 
 _MODULES = {
     "Coordinator": "coordinator.serve",
     "OwnModel": "party.options",
     "Party": "party.options",
+    "describe": "local",
     "dry_run": "party.join",
     "join": "party.join",
     "predict": "local",

@@ -10,8 +10,10 @@ from typing import Any, Self
 from oxteam.errors import UserError, require_positive
 from oxteam.tables.rows import LIBSVM_LABEL, column_key
 
-PROTOCOL = 1
-FORMAT_VERSION = 1  # of every file that a federation stores
+PROTOCOL = 2
+FORMAT_VERSION = 1  # of every file that a federation stores, but for the next
+NEWEST_VERSION = 2  # of federation.json, and of a party's model that version 1 cannot describe
+MODELS = ("linear", "mlp", "trees")
 MAX_PARTIES = 200
 StrPath = str | os.PathLike[str]
 _NAME = re.compile(r"\w[\w.-]{0,63}")
@@ -19,7 +21,7 @@ _CHOICES = {
     "ids": ("auto", "text", "numbers"),
     "task": ("auto", "classes", "regression"),
     "split": ("any", "features", "samples"),
-    "model": ("linear", "mlp"),
+    "model": MODELS,
     "algorithm": ("auto", "sgd", "prox", "admm", "fedavg"),
     "compress": ("none", "loss-aware", "significance", "topk"),
     "quantise": ("auto", "none", "bf16", "int4"),
@@ -36,9 +38,11 @@ class FederationJob:
 
     parties: tuple[str, ...]
     to: tuple[str, ...] = ()  # who gets the predictions, when the job is to score new rows
+    describe: bool = False  # the job is only to summarise the columns
+    version: int = NEWEST_VERSION  # 1: an earlier release began it, and its readings, labels' loss and figures stay
     # The tables.
     label_column: tuple[str, ...] = ()
-    id_column: str | None = None
+    id_column: str | tuple[str, ...] | None = None
     ids: str = "auto"
     task: str = "auto"
     categorical: tuple[str, ...] = ()
@@ -65,6 +69,7 @@ class FederationJob:
     delta: float = 1e-6
     clip: float = 1.0
     label_range: tuple[float, ...] = ()
+    min_count: int = 5
 
     @classmethod
     def of(cls, **settings: Any) -> Self:
@@ -74,14 +79,20 @@ class FederationJob:
         for name in ("parties", "to", "label_column", "categorical", "label_range"):
             if (given := settings.get(name)) is not None:
                 settings[name] = (given,) if isinstance(given, str) else tuple(given)
+        if not isinstance(key := settings.get("id_column"), str | None):
+            settings["id_column"] = tuple(key) if len(key) > 1 else next(iter(key), None)
         return cls(**{name: value for name, value in settings.items() if value is not None})
+
+    @classmethod
+    def stored(cls, saved: dict[str, Any], **changes: Any) -> Self:
+        return cls.of(**{"version": 1, "min_count": 1} | saved | changes)
 
     def __post_init__(self) -> None:
         self._check_parties()
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise UserError(f"--{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}.")
-        require_positive(rounds=self.rounds, quorum=self.quorum)
+        require_positive(rounds=self.rounds, quorum=self.quorum, **{"--min-count": self.min_count})
         for name in ("l1", "l2", "proximal", "staleness", "seed", "lr", "compress_level", "epsilon", "delta", "clip"):
             above_zero = name in ("lr", "compress_level", "epsilon", "delta", "clip")
             number = getattr(self, name)
@@ -98,6 +109,10 @@ class FederationJob:
     @property
     def tasks(self) -> list[str]:
         return list(dict.fromkeys(map(column_key, self.label_column))) or [LIBSVM_LABEL]
+
+    @property
+    def id_columns(self) -> tuple[str, ...]:
+        return (self.id_column,) if isinstance(self.id_column, str) else self.id_column or ()
 
     @property
     def codec(self) -> str:
@@ -132,6 +147,14 @@ class FederationJob:
             )
         if self.epsilon and (self.l1 or self.algorithm in ("prox", "admm")):
             raise UserError("--epsilon works with --algorithm fedavg or sgd, and without --l1.")
+        if self.describe and (self.epsilon or self.secure_aggregation):
+            raise UserError(
+                "A description shows each site's own figures. Leave out --epsilon and --secure-aggregation."
+            )
+        if self.epsilon and self.model == "trees":
+            raise UserError("--epsilon works with --model linear or mlp, and not with trees.")
+        if self.version not in (1, NEWEST_VERSION) or (self.version == 1 and (self.describe or self.model == "trees")):
+            raise UserError("An earlier release began this run. Begin a new one, with another --out.")
         if self.delta >= 1:
             raise UserError("--delta must be below 1, and should be below one over the number of rows.")
         if self.secure_aggregation and (self.quorum or len(self.parties)) < 3:

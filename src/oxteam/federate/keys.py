@@ -9,7 +9,7 @@ import numpy as np
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM, AESSIV
 
 from oxteam.federate.net.wire import Array, Malformed
 
@@ -24,6 +24,19 @@ def derive(secret: bytes, purpose: str) -> bytes:
 def random_words(key: bytes, length: int) -> Array:
     """AES in counter mode, as 64-bit words."""
     return np.frombuffer(Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor().update(bytes(8 * length)), "<u8")
+
+
+def encrypt_name(key: bytes, column: str, name: str) -> str:
+    """The same at every holder of `key`, so that the coordinator can join their lists, though not read them."""
+    content = name.encode(errors="replace") + b"\1"
+    return AESSIV(key).encrypt(content.ljust(-(-len(content) // 32) * 32, b"\0"), [column.encode()]).hex()
+
+
+def decrypt_name(key: bytes, column: str, token: str) -> str:
+    try:
+        return AESSIV(key).decrypt(bytes.fromhex(token), [column.encode()]).rstrip(b"\0")[:-1].decode()
+    except (InvalidTag, ValueError) as error:
+        raise Malformed("a category was altered") from error
 
 
 class KeyPair:

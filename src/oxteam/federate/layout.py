@@ -2,18 +2,20 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from oxteam.errors import UserError, some
-from oxteam.federate.job import FederationJob
+from oxteam.federate.job import MODELS, FederationJob
 from oxteam.federate.net.wire import Malformed, Message
+from oxteam.federate.privacy import DEFAULT_ROUNDS
 from oxteam.federate.tasks import MAX_CLASSES, LabelTask
 from oxteam.tables.rows import MAX_ROWS
 
-NUMBERS, TEXT, EMPTY = "numbers", "text", "empty"
+NUMBERS, TEXT, WORDS, EMPTY = "numbers", "text", "words", "empty"
 MODULE = "module"  # the one block of parties that bring modules of their own
+BOOSTING, TREE_ROUNDS = "boosting", 150
 MAX_FEATURES = 10_000_001
 MAX_CATEGORIES = 2000  # of one column at one party; rarer categories are encoded as all zeros
 
@@ -26,30 +28,37 @@ class PartyInfo:
     key: str  # its public key, with which other parties encrypt to it
     fingerprint: str  # a keyed hash: shows only whether a party that reconnects has the same data and options
     model: str
-    columns: dict[str, str] = field(default_factory=dict)  # name to NUMBERS, TEXT or EMPTY
+    columns: dict[str, str] = field(default_factory=dict)  # name to NUMBERS, TEXT, WORDS or EMPTY
     span: list[int] = field(default_factory=list)  # of sparse features: the first index, and one past the last
     exact_span: bool = False  # the span was given with --columns, not taken from the indices that occur
     labels: dict[str, list[str] | None] = field(default_factory=dict)  # to its classes, or None if they are numbers
     label_epsilon: float | str | None = None
     has_ids: bool = False
+    guessed_id: str = ""  # the column, if the job names none and the party took this one for its name
     padded_ids: int = 0  # the length of ids that are digits with a leading zero
     bare_ids: int = 0  # the shortest, where all are digits and none has a leading zero
     samples: int = 0  # of a party with a module of its own and no table, whose `rows` are its ids
+
+    @property
+    def comparable(self) -> list[str]:
+        """What a match may be checked by."""
+        labels = [*self.labels] if self.label_epsilon in (None, "off") else []
+        return [*labels, *(name for name, kind in self.columns.items() if kind != EMPTY)]
 
     @classmethod
     def parse(cls, hello: Message) -> Self:
         info = cls(**hello.fields)
         for name in ("rows", "samples", "padded_ids", "bare_ids"):
             hello.get(name, int)
-        for name in ("key", "fingerprint"):
+        for name in ("key", "fingerprint", "guessed_id"):
             hello.get(name, str)
         classes = [classes for classes in info.labels.values() if classes is not None]
         if not (
             0 < info.rows <= MAX_ROWS
             and info.samples >= 0
             and len(bytes.fromhex(info.key)) == 32
-            and info.model in ("linear", "mlp", "module")
-            and set(info.columns.values()) <= {NUMBERS, TEXT, EMPTY}
+            and info.model in (*MODELS, "module")
+            and set(info.columns.values()) <= {NUMBERS, TEXT, WORDS, EMPTY}
             and all(isinstance(names, list) and all(isinstance(name, str) for name in names) for names in classes)
             and (info.span == [] or _is_span(*info.span))
             and (info.label_epsilon in (None, "off") or float(info.label_epsilon or 0) > 0)
@@ -68,7 +77,7 @@ class ColumnBlock:
 
     name: str
     holders: list[str]
-    columns: dict[str, str]  # name to NUMBERS or TEXT
+    columns: dict[str, str]  # name to NUMBERS, TEXT or WORDS
     spans: list[list[int]]
 
     @property
@@ -77,8 +86,8 @@ class ColumnBlock:
 
     @property
     def has_shared_text(self) -> bool:
-        """Its holders then need a common key, to hash the categories alike."""
-        return self.is_shared and TEXT in self.columns.values()
+        """Its holders then need a common key, to encrypt the categories alike."""
+        return self.is_shared and not {TEXT, WORDS}.isdisjoint(self.columns.values())
 
     def describe(self) -> str:
         return some([*self.columns, *(f"{first}-{past - 1}" for first, past in self.spans)], 6)
@@ -92,12 +101,13 @@ def find_blocks(infos: Mapping[str, PartyInfo]) -> list[ColumnBlock]:
     groups: dict[tuple[str, ...], tuple[dict[str, str], list[list[int]]]] = defaultdict(lambda: ({}, []))
     for column in sorted(holders):
         kinds = {infos[name].columns[column]: name for name in holders[column]}
-        if NUMBERS in kinds and TEXT in kinds:
+        text = WORDS if WORDS in kinds else TEXT
+        if NUMBERS in kinds and text in kinds:
             raise UserError(
-                f"The column {column!r} holds numbers at {kinds[NUMBERS]} but text at {kinds[TEXT]}. "
+                f"The column {column!r} holds numbers at {kinds[NUMBERS]} but text at {kinds[text]}. "
                 "Mend it, rename one of them, or name it in --categorical."
             )
-        groups[tuple(holders[column])][0][column] = TEXT if TEXT in kinds else NUMBERS
+        groups[tuple(holders[column])][0][column] = text if text in kinds else NUMBERS
     spans = _widened_spans(infos)
     for first, past in itertools.pairwise(sorted({edge for span in spans.values() for edge in span})):
         if inside := tuple(name for name, span in spans.items() if span[0] <= first < span[1]):
@@ -166,6 +176,22 @@ def _is_number(text: str) -> bool:
     return True
 
 
+def without_lone_guesses(infos: Mapping[str, PartyInfo]) -> dict[str, PartyInfo]:
+    """A column that only looks like ids is of no use if another table has none: rows then match by position."""
+    if all(info.has_ids for info in infos.values()):
+        return dict(infos)
+    return {name: replace(info, has_ids=False) if info.guessed_id else info for name, info in infos.items()}
+
+
+def unused_guesses(infos: Mapping[str, PartyInfo], matched: Collection[str]) -> list[str]:
+    return [
+        f"{name} seems to have ids in {info.guessed_id!r}, but another party has none, so rows are matched by their "
+        "position. Make sure that the tables have the same order, or give each the column and --id-column."
+        for name, info in infos.items()
+        if name in matched and info.guessed_id and not info.has_ids
+    ]
+
+
 def find_pairs(
     job: FederationJob, infos: Mapping[str, PartyInfo], blocks: list[ColumnBlock], owners: list[str]
 ) -> list[tuple[str, str]]:
@@ -176,7 +202,8 @@ def find_pairs(
         if not ((one in owners and (False, True) in sides) or (other in owners and (True, False) in sides)):
             continue
         alike = one in owners and other in owners and (True, True) in sides
-        if alike and (job.split == "samples" or job.epsilon or not (infos[one].has_ids and infos[other].has_ids)):
+        have_ids = all(infos[name].has_ids and not infos[name].guessed_id for name in (one, other))
+        if alike and (job.split == "samples" or job.epsilon or not have_ids):
             continue
         if job.split == "samples" or job.epsilon:
             setting = "--epsilon protects" if job.epsilon else "--split samples allows"
@@ -195,6 +222,12 @@ def _check_ids(job: FederationJob, one: str, other: str, infos: Mapping[str, Par
                 f"The ids of {first} have leading zeros and those of {second} have none, as when a spreadsheet drops "
                 "them. Give --ids numbers to match 007 with 7, or --ids text to keep them apart."
             )
+    if infos[one].has_ids and infos[one].guessed_id != infos[other].guessed_id:
+        ours, theirs = (infos[name].guessed_id or "id" for name in (one, other))
+        raise UserError(
+            f"{one} seems to have its ids in {ours!r}, and {other} in {theirs!r}. If those are the same ids, give the "
+            "columns one name. Otherwise give --id-column, or delete both to match by position."
+        )
     if not infos[one].has_ids and infos[one].rows != infos[other].rows:
         raise UserError(
             f"With no ids, rows are matched by position, but {one} has {infos[one].rows:,} and {other} "
@@ -236,7 +269,12 @@ def choose_method(
 ) -> Method:
     """`linked`: several parties compute outputs for the same row."""
     networks = sorted({name for block in blocks for name in block.holders if infos[name].model != "linear"})
-    convex = not networks and not job.epsilon
+    convex, has_trees = not networks and not job.epsilon, any(infos[name].model == "trees" for name in networks)
+    if shared := next(
+        (block for block in blocks if block.is_shared and infos[block.holders[0]].model == "trees"), None
+    ):
+        _check_shared_trees(job, shared, is_alone=len(blocks) == 1 and not linked)
+        return Method(BOOSTING, 0, job.rounds or TREE_ROUNDS, False)
     algorithm = job.algorithm
     if algorithm == "auto":
         algorithm = "admm" if convex else "prox" if job.l1 else "sgd" if linked or job.staleness else "fedavg"
@@ -247,7 +285,21 @@ def choose_method(
     in_step = algorithm == "fedavg" or (algorithm == "admm" and linked)
     if in_step and job.staleness:
         raise UserError(f"Here {algorithm} works in synchronous rounds. Leave out --staleness, or use --algorithm sgd.")
-    synchronous = in_step or job.secure_aggregation or job.epsilon
+    synchronous = in_step or job.secure_aggregation or job.epsilon or has_trees
     staleness = job.staleness if job.staleness is not None else 0 if synchronous else 4
-    default_rounds = 30 if not convex else 200 if algorithm == "fedavg" else 1000
+    default_rounds = (
+        TREE_ROUNDS if has_trees else DEFAULT_ROUNDS if not convex else 200 if algorithm == "fedavg" else 1000
+    )
     return Method(algorithm, staleness, job.rounds or default_rounds, convex)
+
+
+def _check_shared_trees(job: FederationJob, block: ColumnBlock, is_alone: bool) -> None:
+    if not is_alone:
+        raise UserError(
+            f"{some(block.holders)} share the columns {block.describe()}. Trees can be shared only if every party has "
+            "the same columns and its own labels. Choose columns with --columns, or give these parties another --model."
+        )
+    unfit = {"algorithm": job.algorithm != "auto", "staleness": job.staleness, "quorum": job.quorum, "l1": job.l1}
+    unfit |= {"compress": job.compress != "none", "quantise": job.codec != "none"}
+    if flags := [name for name, is_given in unfit.items() if is_given]:
+        raise UserError(f"Shared trees are grown from every party's exact histograms. Leave out --{flags[0]}.")

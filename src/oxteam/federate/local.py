@@ -47,12 +47,26 @@ def run(
     folders = {name: Path(out, PARTIES, name) for name in parties}
     with serve(list(parties), out=out, resume=resume, listen=_LOOPBACK, progress=progress, **settings) as coordinator:
         finished = resume and all((folder / RESULT).exists() for folder in folders.values())
-        options = {name: {"run": folders[name], "log": log} for name in parties}
+        options = {name: {"run": folders[name], "log": log, "progress": progress and "readings"} for name in parties}
         result = _run_parties(coordinator, {} if finished else parties, options)
     # A party that protects its labels reports only estimates to the coordinator, so take its own figures.
     present = (name for name in parties if name not in result["absent"])
     own = [storage.read_json(folders[name] / RESULT, FORMAT_VERSION) for name in present]
-    return result | {"figures": [entry for one in own for entry in one["figures"] if entry["party"] == one["party"]]}
+    figures = [entry for one in own for entry in one["figures"] if entry["party"] == one["party"]]
+    warnings = dict.fromkeys(warning for one in (result, *own) for warning in one.get("warnings", ()))
+    return result | {"figures": figures, "warnings": [*warnings]}
+
+
+def describe(
+    data: Data, *, out: StrPath, log: bool = False, progress: bool = True, encoding: str | None = None, **settings: Any
+) -> dict[str, Any]:
+    """Summarise each column of `data`, by party and pooled, into description.csv in the folder `out`."""
+    parties = _named(data, encoding=encoding)
+    with serve(list(parties), out=out, describe=True, listen=_LOOPBACK, progress=progress, **settings) as coordinator:
+        shown = {"log": log, "progress": progress and "readings"}
+        return _run_parties(
+            coordinator, parties, {name: {"run": Path(out, PARTIES, name), **shown} for name in parties}
+        )
 
 
 def predict(
@@ -78,7 +92,10 @@ def predict(
         tempfile.TemporaryDirectory() as scratch,
         serve(list(parties), predict=run, to=receivers, listen=_LOOPBACK, progress=progress) as coordinator,
     ):
-        options = {name: {"run": Path(run, PARTIES, name), "out": Path(scratch, name), "log": log} for name in parties}
+        options = {
+            name: {"run": Path(run, PARTIES, name), "out": Path(scratch, name), "log": log, "progress": False}
+            for name in parties
+        }
         result = _run_parties(coordinator, parties, options)
         texts = [Path(scratch, name).read_bytes().decode() for name in receivers]
     storage.write_text(Path(out), texts[0] if len(texts) == 1 else _merged(texts, bool(result["matches"])))
@@ -142,11 +159,13 @@ def _run_parties(coordinator: Coordinator, parties: dict[str, Any], options: dic
     def run_party(name: str) -> None:
         try:
             if name in processes:
-                _supervise(processes[name], coordinator.invites[name])
+                _supervise(
+                    processes[name], coordinator.invites[name], f"{name}: " if options[name]["progress"] else None
+                )
             else:
                 from oxteam.federate.party.join import join
 
-                join(coordinator.invites[name], parties[name], approve=True, timeout=0, progress=False, **options[name])
+                join(coordinator.invites[name], parties[name], approve=True, timeout=0, proxy="none", **options[name])
         except Exception as error:
             failures[name] = error
             coordinator._server.interrupt(UserError(f"{name} stopped."))
@@ -183,20 +202,25 @@ def _command(party: Party, options: dict[str, Any]) -> list[str]:
     arguments = [f"--{flag}={value}" for flag, value in flags.items() if value]
     arguments += ["--log"] * options["log"] + ["--no-labels"] * (not party.labels)
     arguments += ["--", "-", os.fspath(party.data)]
-    return [sys.executable, "-m", "oxteam", "federate", "join", "--attached", *arguments]
+    return [sys.executable, "-m", "oxteam", "federate", "join", "--attached", "--proxy=none", *arguments]
 
 
-def _supervise(process: "subprocess.Popen[str]", invite: str) -> None:
-    """Send the invite by pipe, as other users can see a command line. The party ends when that pipe closes."""
+def _supervise(process: "subprocess.Popen[str]", invite: str, readings: str | None) -> None:
+    """Send the invite by pipe, as other users can see a command line. The party ends when that pipe closes.
+
+    Its notes are passed on, and so are the lines that begin with `readings`.
+    """
     assert process.stdin
     assert process.stderr
     with suppress(OSError):  # it has ended already, and its reason is read below
         print(invite, file=process.stdin, flush=True)
     stderr = ""
     for line in process.stderr:
-        stderr += line
-        if "--encoding" in line and "oxteam: " not in stderr:  # a note on how its table was read, and not an error
+        is_note = "--encoding" in line or line.startswith(("Warning: ", readings or "Warning: "))
+        if is_note and not (line.startswith("oxteam: ") or "oxteam: " in stderr):
             say(line.rstrip())
+        else:
+            stderr += line
     if process.wait():
         message = stderr.strip().rpartition("oxteam: ")[2]
         raise UserError(message or f"Its process ended with the code {process.returncode}.")

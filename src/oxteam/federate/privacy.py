@@ -1,7 +1,8 @@
 """Differential privacy: of labels, by randomising them once, and of whole rows, by DP-SGD."""
 
 import math
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from oxteam.federate.keys import derive, random_words
 from oxteam.federate.net.wire import Array
 from oxteam.federate.tasks import LabelTask
 
-SAMPLING, STEPS_PER_ROUND = 0.05, 20
+SAMPLING, STEPS_PER_ROUND, DEFAULT_ROUNDS = 0.05, 20, 30
 _GRID_POINTS = 1024
 # A column's scale is read from a noisy histogram on a grid that does not depend on the data.
 _MAGNITUDES = 2.0 ** np.arange(-20, 50, 0.5)
@@ -20,9 +21,19 @@ _CENTRES = np.concatenate([-_MAGNITUDES[::-1], [0], _MAGNITUDES])
 HISTOGRAM_BINS = len(_CENTRES)
 
 
+def _uniform(key: bytes, length: int) -> Array:
+    return (random_words(key, length) >> 11) / 2.0**53
+
+
+def _normal(key: bytes, length: int) -> Array:
+    """From AES, by Box and Muller's method."""
+    radius, angle = _uniform(key, 2 * length).reshape(2, length)
+    return np.sqrt(-2 * np.log1p(-radius)) * np.cos(2 * np.pi * angle)
+
+
 def protect_labels(task: LabelTask, targets: Array, epsilon: float, key: bytes) -> Array:
     """Unbiased noisy versions of `targets`, by randomised response or Laplace noise. The same key gives the same."""
-    first, second = ((random_words(derive(key, use), len(targets)) >> 11) / 2.0**53 for use in ("first", "second"))
+    first, second = (_uniform(derive(key, use), len(targets)) for use in ("first", "second"))
     if not task.classes:  # --label-range is scaled to -1 to 1
         noise = np.log1p(-first) - np.log1p(-second)
         return np.clip(targets, -1, 1) + noise[:, None] * 2 / epsilon
@@ -37,9 +48,13 @@ def keep_share(classes: int, epsilon: float) -> float:
     return -math.expm1(-epsilon) / (1 + (classes - 1) * math.exp(-epsilon))
 
 
+def laplace_variance(epsilon: float) -> float:
+    return 8 / epsilon**2
+
+
 def label_noise(task: LabelTask, epsilon: float) -> float:
     """Roughly how many times the variance of a residual grows."""
-    return 1 / keep_share(len(task.classes), epsilon) ** 2 if task.classes else 1 + 32 / epsilon**2
+    return 1 / keep_share(len(task.classes), epsilon) ** 2 if task.classes else 1 + 4 * laplace_variance(epsilon)
 
 
 def histogram_noise(job: FederationJob) -> float:
@@ -49,8 +64,9 @@ def histogram_noise(job: FederationJob) -> float:
 
 
 def noisy_histogram(values: Array, deviation: float, key: bytes) -> Array:
+    """Asked again, it gives the same answer. Any other counts or deviation get other noise, which cannot cancel."""
     counts = np.bincount(np.searchsorted((_CENTRES[1:] + _CENTRES[:-1]) / 2, values), minlength=HISTOGRAM_BINS)
-    return counts + np.random.default_rng(int.from_bytes(key)).normal(0, deviation, HISTOGRAM_BINS)
+    return counts + deviation * _normal(derive(key, f"{deviation!r} {counts.tolist()}"), HISTOGRAM_BINS)
 
 
 def histogram_moments(counts: Array, deviation: float) -> tuple[float, float]:
@@ -70,12 +86,21 @@ def _multiplier(point: float) -> float:
 class PrivacyBudget:
     """DP-SGD with the noise that spends `job.epsilon` in `rounds` rounds. It allows no more rounds than that."""
 
-    def __init__(self, job: FederationJob, rounds: int, tasks: int, spent: int, record: Callable[[int], None]) -> None:
+    def __init__(
+        self,
+        job: FederationJob,
+        rounds: int,
+        tasks: int,
+        spent: int,
+        record: Callable[[int], None],
+        earlier: Sequence[float] = (),
+    ) -> None:
+        """`earlier` are the noise multipliers of other histograms of these rows, which count too."""
         import dp_accounting  # which takes a second
 
         self._job, self._rounds, self._tasks, self._record = job, rounds, tasks, record
         self._dp: Any = dp_accounting
-        self._random = np.random.default_rng()
+        self._earlier = earlier
         self.spent = spent
         self.multiplier = self._calibrate()
 
@@ -92,7 +117,7 @@ class PrivacyBudget:
         return STEPS_PER_ROUND
 
     def sample(self, rows: int) -> Array:
-        return np.flatnonzero(self._random.random(rows) < SAMPLING)
+        return np.flatnonzero(_uniform(os.urandom(32), rows) < SAMPLING)
 
     def clipping(self, squared_norms: Array) -> Array:
         """The factor for each row's gradient."""
@@ -100,7 +125,7 @@ class PrivacyBudget:
 
     def add_noise(self, gradient: Array, rows: int) -> None:
         """Turn a sum of clipped gradients into a noisy mean, in place."""
-        gradient += self._random.normal(0, self.multiplier * self._job.clip, len(gradient))
+        gradient += self.multiplier * self._job.clip * _normal(os.urandom(32), len(gradient))
         gradient /= SAMPLING * rows
 
     def _calibrate(self) -> float:
@@ -108,7 +133,8 @@ class PrivacyBudget:
         job, rounds = self._job, self._rounds
         assert job.epsilon
         if self._epsilon(_multiplier(_GRID_POINTS), rounds) > job.epsilon:
-            raise UserError(f"--epsilon {job.epsilon:g} is too small for {rounds} rounds. Raise it.")
+            also = ", beside the histograms that an earlier attempt sent" * bool(self._earlier)
+            raise UserError(f"--epsilon {job.epsilon:g} is too small for {rounds} rounds{also}. Raise it.")
         if self._epsilon(_multiplier(1), rounds) <= job.epsilon:
             return _multiplier(1)
         bracket = self._dp.ExplicitBracketInterval(1, _GRID_POINTS)
@@ -128,4 +154,4 @@ class PrivacyBudget:
         dp = self._dp
         step = dp.PoissonSampledDpEvent(SAMPLING, dp.GaussianDpEvent(multiplier))
         steps = [dp.SelfComposedDpEvent(step, rounds * STEPS_PER_ROUND * self._tasks)] if rounds else []
-        return dp.ComposedDpEvent([dp.GaussianDpEvent(histogram_noise(self._job)), *steps])
+        return dp.ComposedDpEvent([*map(dp.GaussianDpEvent, (*self._earlier, histogram_noise(self._job))), *steps])

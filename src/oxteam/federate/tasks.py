@@ -1,4 +1,4 @@
-"""What is predicted from a label column: its link function, its loss, and its metrics."""
+"""What is predicted from a label column: its link function and its loss."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -78,30 +78,7 @@ class LabelTask:
         return outputs
 
     def probabilities(self, outputs: Array) -> Array:
-        return self._by_class(self.mean(outputs))
+        return self.by_class(self.mean(outputs))
 
-    def figures(self, outputs: Array, targets: Array) -> dict[str, float]:
-        """With protected labels for targets, these are estimates of the true figures.
-
-        Not scikit-learn's metrics, which refuse such targets, and whose import would triple a party's start-up time.
-        """
-        if not len(outputs):
-            return {}
-        loss = self.loss(outputs, targets) / len(outputs)
-        if not self.classes:
-            explained = {"r2": 1 - 2 * loss / float(targets.var())} if targets.var() else {}
-            return {"rmse": self.scale * (2 * loss) ** 0.5} | explained
-        chosen = self.probabilities(outputs).argmax(axis=1)
-        found = {"log_loss": loss, "accuracy": float(self._by_class(targets)[np.arange(len(chosen)), chosen].mean())}
-        scores = outputs if self.width == 1 else self.mean(outputs)
-        areas = [_auc(*pair) for pair in zip(scores.T, targets.T, strict=True) if 0 < pair[1].mean() < 1]
-        return ({"auc": float(np.mean(areas))} if areas else {}) | found
-
-    def _by_class(self, values: Array) -> Array:
+    def by_class(self, values: Array) -> Array:
         return np.hstack([1 - values, values]) if self.width == 1 else values
-
-
-def _auc(scores: Array, positive: Array) -> float:
-    _, rank = np.unique(scores, return_inverse=True)
-    positives, negatives = np.bincount(rank, positive), np.bincount(rank, 1 - positive)
-    return float(positives @ (np.cumsum(negatives) - negatives / 2) / (positives.sum() * negatives.sum()))

@@ -1,6 +1,6 @@
 """One column of a table, read as numbers, as categories or as the text that was typed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +14,11 @@ from oxteam.errors import UserError
 
 _MISSING = ("", "?", "-", ".", "na", "n/a", "nan", "null", "#n/a", "#div/0!", "#value!", "#num!", "#ref!")
 _GAP = "[ '\u00a0\u202f\u2019]"
-# Ways to write a number: the whole cell's pattern, what groups its thousands, and its decimal mark.
-_POINT = (rf"^[+-]?((\d+|[1-9]\d{{0,2}}((,|{_GAP})\d{{3}})+)(\.\d*)?|\.\d+)([eE][+-]?\d+)?$", f",|{_GAP}", ".")
-_COMMA = (rf"^[+-]?(\d+|[1-9]\d{{0,2}}((\.|{_GAP})\d{{3}})+)(,\d+)?([eE][+-]?\d+)?$", rf"\.|{_GAP}", ",")
+# Ways to write a number, by their decimal mark: the whole cell's pattern, and what groups its thousands.
+STYLES = {
+    ".": (rf"^[+-]?((\d+|[1-9]\d{{0,2}}((,|{_GAP})\d{{3}})+)(\.\d*)?|\.\d+)([eE][+-]?\d+)?$", f",|{_GAP}"),
+    ",": (rf"^[+-]?(\d+|[1-9]\d{{0,2}}((\.|{_GAP})\d{{3}})+)(,\d+)?([eE][+-]?\d+)?$", rf"\.|{_GAP}"),
+}
 _UNIT = r"\s*[$€£¥%]\s*"
 
 
@@ -30,24 +32,35 @@ class Column:
     def texts(self) -> list[str]:
         return [cell or "" for cell in self._text().to_pylist()]
 
-    def categories(self) -> tuple[NDArray[np.int32], list[str]]:
-        """Each row's place in a list of distinct values, in which a missing one is ""."""
+    def distinct(self) -> tuple[NDArray[np.int32], list[str]]:
+        """Each row's place in a list of the cells as they were typed."""
         encoded = self._text().dictionary_encode(null_encoding="encode")
-        values = ["" if _is_missing(value) else value for value in encoded.dictionary.to_pylist()]
-        return _as_numpy(encoded.indices, np.int32), values
+        return _as_numpy(encoded.indices, np.int32), [value or "" for value in encoded.dictionary.to_pylist()]
+
+    def categories(self, kept: Container[str] = ()) -> tuple[NDArray[np.int32], list[str]]:
+        """As `distinct`, but a missing value is "", unless its spelling is `kept`."""
+        codes, values = self.distinct()
+        return codes, ["" if is_missing(value) and value not in kept else value for value in values]
+
+    def cast(self) -> NDArray[np.float64] | None:
+        """If every cell is a number as programs write them, or is empty."""
+        with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            return _as_numpy(pc.cast(self.cells, pa.float64(), safe=False), np.float64)
+        return None
+
+    def bounded(self, numbers: NDArray[np.float64]) -> NDArray[np.float64]:
+        if len(huge := np.flatnonzero(np.abs(numbers) > 1e30)):
+            raise UserError(f"{self.place(huge[0])}: {self.name} is {numbers[huge[0]]}. Mend the cell, or empty it.")
+        return numbers
 
     def numbers(self) -> NDArray[np.float64] | None:
-        """With NaN where one is missing. None for a column of text."""
-        try:
-            found = _as_numpy(pc.cast(self.cells, pa.float64(), safe=False), np.float64)
-        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        """By this column alone, as federations of version 1 read it; reading.py does better. None if it is text."""
+        if (found := self.cast()) is None:
             codes, values = self.categories()
             if (distinct := self._parse(values, codes)) is None:
                 return None
             found = distinct[codes]
-        if len(huge := np.flatnonzero(np.abs(found) > 1e30)):
-            raise UserError(f"{self.place(huge[0])}: {self.name} is {found[huge[0]]}. Mend the cell, or empty it.")
-        return found
+        return self.bounded(found)
 
     def _text(self) -> Any:
         try:
@@ -61,17 +74,15 @@ class Column:
                 return np.array([value or "nan" for value in values], dtype=np.float64)
         if 2 * sum(any(map(str.isdigit, value)) for value in values[:200]) < len(values[:200]) - 1:
             return None
-        text = pc.replace_substring(pc.replace_substring_regex(text_array(values), _UNIT, ""), "\u2212", "-")
-        text = pc.replace_substring_regex(text, r"^\((.+)\)$|^(.+)-$", r"-\1\2")  # as accountants write losses
-        blank = np.array([not value for value in values])
-        fits = {style: blank | pc.match_substring_regex(text, style[0]).to_pylist() for style in (_POINT, _COMMA)}
-        readings = [_read(text, *style[1:]) for style, fit in fits.items() if fit.all()]
+        text, blank = bare_numbers(values), np.array([not value for value in values])
+        fitting = {mark: blank | fits(text, mark) for mark in STYLES}
+        readings = [read_numbers(text, mark) for mark, fit in fitting.items() if fit.all()]
         if len(readings) == 2 and self.separator != "," and len(at := np.flatnonzero(abs(np.subtract(*readings)) > 0)):
             raise UserError(
                 f"{self.place(int(np.argmax(codes == at[0])))}: {self.name} is {values[at[0]]}, where the mark may "
                 "part thousands or decimals. Save the column with a decimal point and no mark between thousands."
             )
-        if not readings and (fit := max(fits.values(), key=np.sum)).sum() > 10 and fit[codes].mean() > 0.95:
+        if not readings and (fit := max(fitting.values(), key=np.sum)).sum() > 10 and fit[codes].mean() > 0.95:
             row = int(np.argmin(fit[codes]))
             raise UserError(
                 f"{self.place(row)}: {self.name} is {values[codes[row]]!r}, among numbers. "
@@ -87,12 +98,22 @@ def text_array(texts: list[str] | tuple[str, ...]) -> Any:
     return pa.Array.from_buffers(pa.string(), len(texts), [None, pa.py_buffer(ends), pa.py_buffer(b"".join(encoded))])
 
 
-def _is_missing(value: str | None) -> bool:
-    return value is None or (len(value) < 8 and value.lower() in _MISSING)
+def is_missing(value: str) -> bool:
+    return len(value) < 8 and value.lower() in _MISSING
 
 
-def _read(text: Any, grouping: str, decimal: str) -> NDArray[np.float64]:
-    plain = pc.replace_substring(pc.replace_substring_regex(text, grouping, ""), decimal, ".")
+def bare_numbers(values: list[str]) -> Any:
+    """Without currency and percent signs, and with a plain minus."""
+    text = pc.replace_substring(pc.replace_substring_regex(text_array(values), _UNIT, ""), "\u2212", "-")
+    return pc.replace_substring_regex(text, r"^\((.+)\)$|^(.+)-$", r"-\1\2")  # as accountants write losses
+
+
+def fits(text: Any, decimal_mark: str) -> NDArray[np.bool_]:
+    return np.array(pc.match_substring_regex(text, STYLES[decimal_mark][0]).to_pylist(), bool)
+
+
+def read_numbers(text: Any, decimal_mark: str) -> NDArray[np.float64]:
+    plain = pc.replace_substring(pc.replace_substring_regex(text, STYLES[decimal_mark][1], ""), decimal_mark, ".")
     return np.array([value or "nan" for value in plain.to_pylist()], dtype=np.float64)
 
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import re
 import unicodedata
 from collections import Counter
 from contextlib import suppress
@@ -13,10 +14,14 @@ from oxteam.tables.encoding import decode
 from oxteam.tables.rows import MAX_ROWS, Row
 
 _SEPARATORS = ",;\t| "
+_MARKDOWN = re.compile(r"^ *((```|~~~)\w*|\|?( *:?-{2,}:? *\|)+( *:?-{2,}:?)?) *(?=\r?$)", re.MULTILINE)
 
 
-def text_and_separator(path: Path, content: bytes, encoding: str | None) -> tuple[str, str]:
+def text_and_separator(path: Path, content: bytes, encoding: str | None, tidy: bool = True) -> tuple[str, str]:
+    """With `tidy`, the lines that only Markdown needs are emptied."""
     text = unicodedata.normalize("NFC", decode(path, content, encoding).lstrip("\ufeff"))
+    if tidy and any(mark in text[:100_000] + text[-1000:] for mark in ("```", "~~~", "-|", "-:|", "- |", ": |")):
+        text = _MARKDOWN.sub("", text)
     if max(text.count("\n"), text.count("\r")) > MAX_ROWS:
         raise UserError(f"{path} has over {MAX_ROWS:,} rows, the limit for a table. Split it.")
     return text, max(_SEPARATORS, key=lambda separator: _regularity(text, separator))

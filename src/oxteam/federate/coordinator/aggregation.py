@@ -1,6 +1,7 @@
 """Adding up an array from each of its holders: in the clear, or by secure aggregation."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -64,22 +65,31 @@ class SecureSum:
             raise PartyLeft
 
 
-def add_up(server: FederationServer, kind: str, holders: Holders, sizes: Mapping[str, int], secure: bool) -> Arrays:
-    """Sum arrays during the set-up, when every holder must answer."""
+def add_up(
+    server: FederationServer,
+    request: Message,
+    holders: Holders,
+    sizes: Mapping[str, int],
+    secure: bool,
+    is_precise: bool = True,
+) -> Arrays:
+    """Sum arrays when every holder must answer. Unless `is_precise`, they travel as parameters do."""
     names = dict.fromkeys(name for own in holders.values() for name in own)
-    max_bytes = 8 * len(secure_aggregation.STATISTIC_UNITS) * sum(sizes.values())
+    units = secure_aggregation.STATISTIC_UNITS if is_precise else secure_aggregation.PARAMETER_UNITS
+    max_bytes = 8 * len(units) * sum(sizes.values())
     if secure and names:
-        masked = SecureSum(server, holders, sizes, secure_aggregation.STATISTIC_UNITS)
+        masked = SecureSum(server, holders, sizes, units)
         if not all(map(masked.takes_part, names)):
             raise PartyLeft
-        requests = {name: Message(kind, masked.fields(name)) for name in names}
+        requests = {name: replace(request, fields=request.fields | masked.fields(name)) for name in names}
         for name, reply in server.gather_all(requests, max_bytes).items():
             with validating(name):
                 masked.add(name, reply)
         return masked.finish()[0]
     sums = {one: np.zeros(sizes[one]) for one in holders}
-    for name, reply in server.gather_all(dict.fromkeys(names, Message(kind)), max_bytes).items():
+    dtype, largest = (np.float64, 1e70) if is_precise else (np.float32, 1e30)
+    for name, reply in server.gather_all(dict.fromkeys(names, request), max_bytes).items():
         with validating(name):
             for one in (one for one, own in holders.items() if name in own):
-                sums[one] += reply.array(one, np.float64, (sizes[one],), largest=1e70)
+                sums[one] += reply.array(one, dtype, (sizes[one],), largest)
     return sums

@@ -4,16 +4,27 @@ from typing import Any
 
 import numpy as np
 
+from oxteam.federate.coordinator.inference import exact_fits
 from oxteam.federate.coordinator.plan import FederationPlan
+from oxteam.federate.figures import TOO_FEW
+from oxteam.federate.job import FederationJob
 from oxteam.federate.net import printable
 from oxteam.federate.net.server import FederationServer, PartyLeft, validating
-from oxteam.federate.net.wire import Arrays, Message
+from oxteam.federate.net.wire import Arrays, Message, prefixed
 
 
-def evaluate_final_model(server: FederationServer, plan: FederationPlan, shared: Arrays) -> dict[str, Any]:
+def evaluate_final_model(
+    server: FederationServer, job: FederationJob, plan: FederationPlan, shared: Arrays
+) -> dict[str, Any]:
     """With the parties that are here. Raises PartyLeft if one of them leaves."""
+    fits, no_errors = exact_fits(server, job, plan, shared) if plan.tasks else ({}, "")
+    shared = shared | {param: fit[: plan.params[param].size].astype(np.float32) for param, fit in fits.items()}
     requests = {
-        name: Message("settle", {}, {param: shared[param] for param, one in plan.params.items() if name in one.shares})
+        name: Message(
+            "settle",
+            {},
+            {key: one for key, one in shared.items() if key not in plan.params or name in plan.params[key].shares},
+        )
         for name in plan.setup_messages
         if name in server.connections
     }
@@ -30,7 +41,10 @@ def evaluate_final_model(server: FederationServer, plan: FederationPlan, shared:
                 total[slots] += outputs[passive].array(route, np.float32, (len(slots), exchange.shape[1]))
     if any(server.connections.get(name) is not connections[name] for name in outputs):
         raise PartyLeft
-    evaluated = server.gather_all({name: Message("assess", {}, own) for name, own in sums.items()})
+    fields = {"no_errors": no_errors, "intercepts": _intercepts(plan, outputs)}
+    evaluated = server.gather_all(
+        {name: Message("assess", fields, own | prefixed("fit/", fits)) for name, own in sums.items()}
+    )
     figures, objective = [], 0.0
     for name, reply in evaluated.items():
         with validating(name):
@@ -48,7 +62,22 @@ def evaluate_final_model(server: FederationServer, plan: FederationPlan, shared:
 def _entry(name: str, entry: dict[str, Any]) -> dict[str, Any]:
     sides = {side: {printable(key): float(one) for key, one in entry[side].items()} for side in ("alone", "joint")}
     about = {"party": name, "task": printable(entry["task"]), "rows": int(entry["rows"])}
-    return about | sides | {"estimated": bool(entry.get("estimated"))}
+    about |= (
+        {"events": {printable(one): int(rows) for one, rows in entry["events"].items()}} if "events" in entry else {}
+    )
+    return about | sides | {"estimated": bool(entry.get("estimated"))} | ({"note": TOO_FEW} if "note" in entry else {})
+
+
+def _intercepts(plan: FederationPlan, outputs: dict[str, Message]) -> dict[str, list[float]]:
+    """By task, the sum of the blocks' intercepts: if all are linear, and every training row has them all."""
+    parts: Arrays = {}
+    for name, reply in outputs.items():
+        with validating(name):
+            for key, own in reply.fields.get("intercepts", {}).items():
+                parts[key] = np.array(own, float).reshape(plan.tasks[int(key.partition("/")[2])].width)
+    by_task = {str(at): [f"{block.name}/{at}" for block in plan.blocks] for at in range(len(plan.tasks))}
+    whole = {at: keys for at, keys in by_task.items() if all(key in parts and key in plan.served for key in keys)}
+    return {at: np.sum([parts[key] for key in keys], axis=0).tolist() for at, keys in whole.items()}
 
 
 def _mean_outputs(plan: FederationPlan, outputs: dict[str, Message]) -> dict[str, list[float]]:

@@ -4,11 +4,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from oxteam.errors import count, some
-from oxteam.federate.layout import ColumnBlock, Method, PartyInfo
+from oxteam.federate.layout import BOOSTING, ColumnBlock, Method, PartyInfo
 from oxteam.federate.routes import Route
 from oxteam.federate.tasks import LabelTask
 
-_ALGORITHMS = {"sgd": "SGD", "prox": "proximal SGD", "admm": "ADMM", "fedavg": "FedAvg"}
+_ALGORITHMS = {
+    "sgd": "SGD",
+    "prox": "proximal SGD",
+    "admm": "ADMM",
+    "fedavg": "FedAvg",
+    BOOSTING: "boosting on summed histograms",
+}
 
 
 def describe(

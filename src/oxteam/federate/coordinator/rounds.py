@@ -65,6 +65,10 @@ class RoundLoop:
         self._secure: SecureSum | None = None
         self.steps: Counter[str] = Counter()
 
+    @property
+    def values(self) -> Arrays:
+        return self.global_params.values
+
     def missing(self) -> list[str]:
         """The absent parties that the run cannot go on without."""
         absent = [name for name in self._job.parties if name not in self._server.connections]

@@ -56,12 +56,18 @@ class ScoringRun:
 
     def _score(self) -> tuple[dict[str, Any], dict[str, Message]]:
         server, job, blocks = self._server, self._job, self._plan.blocks
-        infos = matching.read_infos(server, job.parties)
+        infos = layout.without_lone_guesses(matching.read_infos(server, job.parties))
+        by_id = {name for found in self._plan.summary["matches"] if found["by"] == "id" for name in found["parties"]}
+        if len(infos) > 1 and (lacking := [name for name in infos if name in by_id and not infos[name].has_ids]):
+            raise UserError(
+                f"The model was trained on rows that were matched by id, but {some(lacking)} now has no column of ids. "
+                "Give it the name that it had in training."
+            )
         connections = dict(server.connections)
         pairs = layout.find_pairs(replace(job, epsilon=None), infos, blocks, list(job.to)) if self._plan.linked else []
         matched = {name for pair in pairs for name in pair}
         for name, connection in connections.items():
-            connection.send(Message("layout", {"matched": name in matched}))
+            connection.send(Message("layout", {"matched": name in matched, "by_position": not infos[name].has_ids}))
         matches = matching.match(server, infos, pairs)
         counts = matching.match_counts(infos, pairs, matches)
         for line in describe_matches(infos, counts):

@@ -11,9 +11,10 @@ from typing import Any
 
 from oxteam import storage, tls
 from oxteam.errors import UserError
+from oxteam.federate.coordinator.describing import DescribingRun
 from oxteam.federate.coordinator.scoring import ScoringRun, load_plan, parties_needed
 from oxteam.federate.coordinator.training import CHECKPOINT, PLAN, RESULT, TrainingRun
-from oxteam.federate.job import FORMAT_VERSION, PROTOCOL, FederationJob, StrPath
+from oxteam.federate.job import NEWEST_VERSION, PROTOCOL, FederationJob, StrPath
 from oxteam.federate.net import status_printer
 from oxteam.federate.net.server import FederationServer
 from oxteam.team.net.addresses import own_addresses
@@ -25,7 +26,9 @@ IDENTITY = "federation.json"
 class Coordinator(AbstractContextManager["Coordinator"]):
     """It listens from the moment it is made. `invites` has each party's; `wait` does the work."""
 
-    def __init__(self, server: FederationServer, work: TrainingRun | ScoringRun, invites: dict[str, str]) -> None:
+    def __init__(
+        self, server: FederationServer, work: TrainingRun | ScoringRun | DescribingRun, invites: dict[str, str]
+    ) -> None:
         self._server, self._work, self.invites = server, work, invites
 
     def wait(self) -> dict[str, Any]:
@@ -72,7 +75,7 @@ def serve(
         raise UserError(f"Parties cannot dial {host}. Give --advertise, with the name or address that they reach.")
     secrets = identity["secrets"]
     server = FederationServer(secrets, status_printer(progress), timeout)
-    work = TrainingRun(server, job, folder) if predict is None else ScoringRun(server, job, folder)
+    work = (ScoringRun if job.to else DescribingRun if job.describe else TrainingRun)(server, job, folder)
     authority = tls.Authority(**identity["authority"])
     terms = {"protocol": PROTOCOL, "federation": identity["federation"], "job": asdict(job)}
     port = server.listen(host, port, authority, terms)
@@ -80,8 +83,13 @@ def serve(
         pin = tls.pin_of(ssl.PEM_cert_to_DER_cert(authority.certificate))
         dialled = _host_and_port(advertise or f"[{host}]", port)
         invites = {name: tls.Invite(*dialled, pin, bytes.fromhex(secret)).token() for name, secret in secrets.items()}
-        if predict is None:
-            where = {"listen": f"[{host}]:{port}", "advertise": advertise, "job": asdict(job)}
+        if not (job.to or job.describe):
+            where = {
+                "version": NEWEST_VERSION,
+                "listen": f"[{host}]:{port}",
+                "advertise": advertise,
+                "job": asdict(job),
+            }
             storage.write_json(folder / IDENTITY, identity | where, private=True)
     except BaseException:
         server.close(None)
@@ -92,16 +100,16 @@ def serve(
 def _new_identity(federation: str, job: FederationJob) -> dict[str, Any]:
     secrets = {name: os.urandom(tls.SECRET_BYTES).hex() for name in job.parties}
     authority = asdict(tls.Authority.create())
-    return {"version": FORMAT_VERSION, "federation": federation, "authority": authority, "secrets": secrets}
+    return {"federation": federation, "authority": authority, "secrets": secrets}
 
 
 def _training_job(
     out: Path, parties: Sequence[str], settings: dict[str, Any], resume: bool
 ) -> tuple[FederationJob, dict[str, Any]]:
     if resume and (out / IDENTITY).exists():
-        identity = storage.read_json(out / IDENTITY, FORMAT_VERSION)
+        identity = storage.read_json(out / IDENTITY, NEWEST_VERSION)
         given = {name: value for name, value in (settings | {"parties": parties or None}).items() if value is not None}
-        stored, job = asdict(FederationJob.of(**identity["job"])), FederationJob.of(**identity["job"] | given)
+        stored, job = asdict(FederationJob.stored(identity["job"])), FederationJob.stored(identity["job"], **given)
         for name, value in asdict(job).items():
             if value != stored[name] and (out / PLAN).exists():
                 flag = name.replace("_", "-")
@@ -115,10 +123,10 @@ def _training_job(
 
 
 def _scoring_job(run: Path, parties: Sequence[str], settings: dict[str, Any]) -> tuple[FederationJob, dict[str, Any]]:
-    plan, trained = load_plan(run), storage.read_json(run / IDENTITY, FORMAT_VERSION)
+    plan, trained = load_plan(run), storage.read_json(run / IDENTITY, NEWEST_VERSION)
     if others := [name for name, value in settings.items() if name != "to" and value is not None]:
         raise UserError(f"Scoring takes its settings from {run}. Leave out --{others[0].replace('_', '-')}.")
-    job = FederationJob.of(**trained["job"] | {"to": settings["to"]})
+    job = FederationJob.stored(trained["job"], to=settings["to"])
     if strangers := set(parties) - set(job.parties):
         raise UserError(f"{min(strangers)} took no part in {run}, whose parties are {', '.join(job.parties)}.")
     named = [name for name in job.parties if name in (*parties, *job.to)]

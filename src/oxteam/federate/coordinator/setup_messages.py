@@ -46,10 +46,12 @@ class SetupMessages:
                     initial_values[param] = reply.array(param, np.float32, (sizes[first],))
         return params, initial_values
 
-    def end(self, params: Mapping[str, SharedParam], given: Arrays) -> dict[str, list[Message]]:
+    def end(
+        self, params: Mapping[str, SharedParam], given: Arrays, for_all: Arrays | None = None
+    ) -> dict[str, list[Message]]:
         """Record each party's "start" message, which is not sent until the plan is saved."""
         self._server.require_unchanged(self._connections)
         for name, messages in self.messages.items():
             held = {param: values for param, values in given.items() if name in params[param].shares}
-            messages.append(Message("start", {}, held))
+            messages.append(Message("start", {}, held | (for_all or {})))
         return self.messages

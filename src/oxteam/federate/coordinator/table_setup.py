@@ -7,14 +7,16 @@ from typing import Any
 import numpy as np
 
 from oxteam.errors import UserError, some
-from oxteam.federate import layout, privacy
+from oxteam.federate import layout, privacy, sites
 from oxteam.federate.coordinator import matching
 from oxteam.federate.coordinator.aggregation import add_up
 from oxteam.federate.coordinator.layout_text import describe
 from oxteam.federate.coordinator.plan import Exchange, FederationPlan, SharedParam
+from oxteam.federate.coordinator.plausibility import check_matches
 from oxteam.federate.coordinator.setup_messages import SetupMessages
 from oxteam.federate.job import FederationJob
 from oxteam.federate.layout import PartyInfo, by_consensus, param_name
+from oxteam.federate.learn.binning import GRID, MOST_INPUTS, Binning
 from oxteam.federate.net.server import FederationServer, validating
 from oxteam.federate.net.wire import SMALL, Array, Arrays, Malformed, Message, prefixed
 from oxteam.federate.routes import HELD_OUT, TRAIN, Route, claim_once, find_route, route_name
@@ -24,11 +26,13 @@ class TableSetup:
     """It needs every party throughout, and raises PartyLeft if one leaves."""
 
     def __init__(self, server: FederationServer, job: FederationJob, infos: dict[str, PartyInfo]) -> None:
+        infos = layout.without_lone_guesses(infos)
         self._server, self._job, self._infos, self._setup = server, job, infos, SetupMessages(server)
         self._blocks, self._tasks = layout.find_blocks(infos), layout.find_tasks(job, infos)
         self._shared = [block for block in self._blocks if block.is_shared]
         self._pairs = layout.find_pairs(job, infos, self._blocks, [name for name in infos if infos[name].labels])
         self._matched = {name for pair in self._pairs for name in pair}
+        self._warnings = layout.unused_guesses(infos, self._matched)
         layout.check_sharing(job, self._shared)
 
     def run(self) -> FederationPlan:
@@ -37,12 +41,16 @@ class TableSetup:
         for name in self._infos:
             blocks = [asdict(block) for block in self._blocks if name in block.holders]
             fields = {"blocks": blocks, "tasks": list(map(asdict, self._tasks)), "matched": name in self._matched}
-            self._setup.send(name, Message("layout", fields | {"keys": keys}))
+            self._setup.send(
+                name, Message("layout", fields | {"keys": keys, "by_position": not self._infos[name].has_ids})
+            )
         labelled = self._count_labels()
         began = time.monotonic()
         self._matches = matching.match(self._server, self._infos, self._pairs)
         summary: dict[str, Any] = {"matches": matching.match_counts(self._infos, self._pairs, self._matches)}
         summary["matching_seconds"] = time.monotonic() - began
+        if self._job.version > 1:
+            self._warnings += check_matches(self._server, self._job, self._infos, self._pairs, self._matches)
         self._find_routes(labelled)
         self._method = layout.choose_method(self._job, self._infos, self._blocks, bool(self._linked))
         summary["layout"] = describe(
@@ -52,7 +60,9 @@ class TableSetup:
         self._server.say(summary["layout"])
         self._send_plans(summary["layout"])
         params, initial_values = self._setup.agree(self._param_shares, self._consensus)
-        return self._plan(params, self._setup.end(params, initial_values | self._sums_of_squares(params)), summary)
+        bins = self._agree_on_bins() if self._method.algorithm == layout.BOOSTING else {}
+        messages = self._setup.end(params, initial_values | self._sums_of_squares(params), bins)
+        return self._plan(params, messages, summary | {"warnings": self._warnings})
 
     def _count_labels(self) -> list[dict[str, Array]]:
         """For each task and owner, which rows train and which are held out. Also scales the labels that are numbers."""
@@ -130,7 +140,7 @@ class TableSetup:
 
     def _shares(self) -> dict[str, dict[str, float]]:
         rows: dict[str, dict[str, int]] = {}
-        for block in self._shared:
+        for block in self._shared if self._method.algorithm != layout.BOOSTING else ():
             for at in range(len(self._tasks)):
                 own = rows.setdefault(
                     param_name(block.name, at, self._is_exact(block)), dict.fromkeys(block.holders, 0)
@@ -150,6 +160,7 @@ class TableSetup:
         holders = dict.fromkeys(name for block in self._shared for name in block.holders)
         requests = {name: Message("survey", {"sealed": self._sealed[name]}) for name in holders}
         tokens: dict[str, dict[str, list[str]]] = {block.name: {} for block in self._shared}
+        by_site: dict[str, dict[str, set[str]]] = {}
         for name, reply in self._server.gather_all(requests, 64 * SMALL).items():
             with validating(name):
                 for block in (block for block in self._shared if name in block.holders):
@@ -157,16 +168,37 @@ class TableSetup:
                         if len(own) > layout.MAX_CATEGORIES or column not in block.columns:
                             raise Malformed("it has too many categories")
                         tokens[block.name][column] = sorted({*tokens[block.name].get(column, ()), *map(str, own)})
+                        if block.columns[column] == layout.TEXT:
+                            by_site.setdefault(column, {})[name] = set(filter(None, own))
+        self._warnings += [each for column, own in by_site.items() for each in sites.categories_disagree(column, own)]
         each = privacy.HISTOGRAM_BINS if self._job.epsilon else 4
         sizes = {block.name: each * list(block.columns.values()).count(layout.NUMBERS) for block in self._shared}
         numeric = {block.name: block.holders for block in self._shared if sizes[block.name]}
-        return tokens, add_up(self._server, "statistics", numeric, sizes, self._job.secure_aggregation)
+        return tokens, add_up(self._server, Message("statistics"), numeric, sizes, self._job.secure_aggregation)
 
     def _send_plans(self, summary: str) -> None:
         job, (tokens, sums), self._param_shares = self._job, self._pool_column_stats(), self._shares()
         totals = [sum(int(route.rows.sum()) for route in routes) for routes in self._training]
-        l1, l2 = zip(*map(job.strengths, totals, (task.scale for task in self._tasks), self._noises()), strict=True)
-        config = {"totals": totals, "l1": l1, "l2": l2, "algorithm": self._method.algorithm, "proximal": job.proximal}
+        noises = self._noises()
+        # The likelihood of randomised classes is flatter by itself. In trials, the root then calibrated it best.
+        factors = [
+            noise**0.5 if task.classes and job.version > 1 else noise
+            for task, noise in zip(self._tasks, noises, strict=True)
+        ]
+        l1, l2 = zip(*map(job.strengths, totals, (task.scale for task in self._tasks), factors), strict=True)
+        config: dict[str, Any] = {
+            "totals": totals,
+            "l1": l1,
+            "l2": l2,
+            "algorithm": self._method.algorithm,
+            "proximal": job.proximal,
+        }
+        config["randomised"] = [
+            job.version > 1 and bool(task.classes) and noise > 1
+            for task, noise in zip(self._tasks, noises, strict=True)
+        ]
+        for warning in self._warnings:
+            self._server.warn(warning)
         exact = {param_name(block.name, at, True) for block in self._shared for at in range(len(totals))}
         self._exact_params = [param for param in self._param_shares if param in exact]
         self._consensus = self._exact_params if by_consensus(self._method.algorithm) else []
@@ -176,6 +208,7 @@ class TableSetup:
             "terms": [max(route.max_summands for route in routes) for routes in self._training],
             "consensus": self._consensus,
             "layout": summary,
+            "warnings": self._warnings,
         }
         for name in self._infos:
             own = [block.name for block in self._shared if name in block.holders]
@@ -207,7 +240,24 @@ class TableSetup:
         widths = {param: self._tasks[int(param.partition("/")[2])].width for param in self._exact_params}
         inputs = {param: params[param].size // width for param, width in widths.items()}
         holders = {param: list(params[param].shares) for param in inputs}
-        return add_up(self._server, "energies", holders, inputs, self._job.secure_aggregation)
+        return add_up(self._server, Message("energies"), holders, inputs, self._job.secure_aggregation)
+
+    def _agree_on_bins(self) -> Arrays:
+        (block,), first = self._shared, self._job.parties[0]
+        reply = self._server.gather_all({first: Message("tree_inputs")})[first]
+        with validating(first):
+            categories = np.array(reply.get("categories", list), np.int32)
+            if not (0 < len(categories) <= MOST_INPUTS and 0 <= categories.min() <= categories.max() < 2**16):
+                raise Malformed("it has too many inputs or categories for trees")
+        size = GRID * int((categories == 0).sum())
+        counts = add_up(
+            self._server,
+            Message("energies"),
+            {block.name: block.holders},
+            {block.name: size},
+            self._job.secure_aggregation,
+        )
+        return vars(Binning.of(categories, counts[block.name].reshape(-1, GRID)))
 
     def _plan(
         self, params: dict[str, SharedParam], setup_messages: dict[str, list[Message]], summary: dict[str, Any]

@@ -8,6 +8,7 @@ from typing import Any
 
 from oxteam import storage
 from oxteam.errors import UserError
+from oxteam.federate.coordinator.boosting import BoostingLoop
 from oxteam.federate.coordinator.evaluation import evaluate_final_model
 from oxteam.federate.coordinator.matching import read_infos
 from oxteam.federate.coordinator.module_setup import set_up_modules
@@ -15,6 +16,7 @@ from oxteam.federate.coordinator.plan import FederationPlan
 from oxteam.federate.coordinator.rounds import RoundLoop
 from oxteam.federate.coordinator.table_setup import TableSetup
 from oxteam.federate.job import FORMAT_VERSION, FederationJob
+from oxteam.federate.layout import BOOSTING
 from oxteam.federate.net.server import Connection, FederationServer, PartyLeft
 from oxteam.federate.net.wire import Message
 from oxteam.timeouts import TIMEOUTS
@@ -34,7 +36,8 @@ class TrainingRun:
         checkpoint = self._out / CHECKPOINT
         shared, stored = storage.read_tensors(checkpoint, FORMAT_VERSION, "numpy") if checkpoint.exists() else ({}, {})
         self._progress |= stored
-        self._rounds = RoundLoop(self._server, self._job, plan, shared)
+        loop = BoostingLoop if plan.method.algorithm == BOOSTING else RoundLoop
+        self._rounds = loop(self._server, self._job, plan, shared)
         self._rounds.steps.update(self._progress["steps"])
         for name, moved in self._progress["bytes"].items():
             self._server.received[name] += moved["sent"]
@@ -115,7 +118,7 @@ class TrainingRun:
 
     def _write_checkpoint(self) -> None:
         header = {"version": FORMAT_VERSION} | self._progress
-        storage.write_tensors(self._out / CHECKPOINT, self._rounds.global_params.values, header, "numpy", private=True)
+        storage.write_tensors(self._out / CHECKPOINT, self._rounds.values, header, "numpy", private=True)
 
     def _evaluate_final_model(self) -> dict[str, Any]:
         plan, server, deadline = self._plan, self._server, time.monotonic() + TIMEOUTS.party_return
@@ -128,11 +131,12 @@ class TrainingRun:
                 server.next(absent, deadline)
             else:
                 with suppress(PartyLeft):
-                    evaluation = evaluate_final_model(server, plan, self._rounds.global_params.values)
+                    evaluation = evaluate_final_model(server, self._job, plan, self._rounds.values)
                     break
         return {
             "version": FORMAT_VERSION,
             **{key: plan.summary[key] for key in ("layout", "matches")},
+            "warnings": plan.summary.get("warnings", []),
             "algorithm": plan.method.algorithm,
             **{key: self._progress[key] for key in ("rounds", "steps", "bytes")},
             "converged": self._converged(),

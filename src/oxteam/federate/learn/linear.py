@@ -42,13 +42,17 @@ class LinearLearner:
     def initial_values(self) -> Arrays:
         return {}
 
-    def sums_of_squares(self) -> Arrays:
-        """Each shared input's sum of squares here. The totals over all parties give a weight's curvature, and rho."""
+    def sums_of_squares(self, least: int) -> Arrays:
+        """Each shared input's sum of squares here. The totals over all parties give a weight's curvature, and rho.
+
+        An input that fewer than `least` rows have gets a constant, which serves as well.
+        """
         found = {param: np.zeros(len(values)) for param, values in self._shared.items()}
         for task, examples in self._examples.items():
             for block, inputs in examples.inputs.items():
                 if (param := param_name(block, task, True)) in found:
-                    found[param] = squares(inputs).T @ examples.served[block].astype(float)
+                    served = examples.served[block].astype(float)
+                    found[param] = np.where((inputs != 0).T @ served < least, least - 1, squares(inputs).T @ served)
         return found
 
     def begin(self, given: Arrays) -> None:

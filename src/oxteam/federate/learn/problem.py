@@ -1,5 +1,6 @@
 """What a party minimises in one step: a loss of its own outputs, on its examples."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,10 +39,36 @@ class ExactLoss:
         return self.task.loss(outputs, self.targets)
 
     def gradient(self, outputs: Array, rows: Rows = ALL) -> Array:
-        return self.task.mean(outputs) - self.targets[rows]
+        return self.task.mean(outputs) - self.expected(outputs, rows)
+
+    def expected(self, outputs: Array, rows: Rows = ALL) -> Array:
+        """The true labels, as far as they are known."""
+        return self.targets[rows]
 
     def curvature(self, outputs: Array) -> Array:
         return self.task.curvature(outputs)
+
+
+@dataclass(frozen=True)
+class RandomisedLoss(ExactLoss):
+    """The likelihood of randomised classes. Unlike the loss on unbiased targets, it gains nothing from overconfidence.
+
+    `targets` are the randomised labels, each of which was `kept` with that chance, and otherwise drawn anew.
+    """
+
+    kept: float
+
+    def value(self, outputs: Array) -> float:
+        return -float(np.log(self._joint(outputs, ALL).sum(axis=1) + 1e-300).sum())
+
+    def expected(self, outputs: Array, rows: Rows = ALL) -> Array:
+        joint = self._joint(outputs, rows)
+        return (joint / (joint.sum(axis=1, keepdims=True) + 1e-300))[:, -self.task.width :]
+
+    def _joint(self, outputs: Array, rows: Rows) -> Array:
+        """The chance of each true class together with the label that was seen."""
+        seen = self.kept * self.task.by_class(self.targets[rows]) + (1 - self.kept) / len(self.task.classes)
+        return self.task.probabilities(outputs) * seen
 
 
 @dataclass(frozen=True)
@@ -100,3 +127,4 @@ class FitConfig:
     proximal: float
     lr: float | None
     seed: int
+    randomised: Sequence[bool] = ()  # some owner has a `RandomisedLoss`

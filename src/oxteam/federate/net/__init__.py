@@ -13,7 +13,6 @@ def channel_options() -> list[tuple[str, int]]:
     """For both ends. Pings find a peer that has vanished or frozen, even while both ends compute."""
     ping, silence = round(1000 * TIMEOUTS.party_ping), round(1000 * TIMEOUTS.party_silence)
     return [
-        ("grpc.enable_http_proxy", 0),
         ("grpc.keepalive_time_ms", ping),
         ("grpc.keepalive_timeout_ms", silence),
         ("grpc.http2.ping_timeout_ms", silence),

@@ -3,19 +3,23 @@
 import base64
 import json
 import queue
+import socket
 import ssl
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
+from http.client import HTTPException
 from pathlib import Path
 from typing import Any
+from urllib.parse import SplitResult
 
 import grpc
 from cryptography import x509
 
 from oxteam import storage, tls
 from oxteam.errors import UserError
-from oxteam.federate.net import SECRET_HEADER, SERVICE, address, channel_options
+from oxteam.federate.net import SECRET_HEADER, SERVICE, address, channel_options, proxies
 from oxteam.federate.net.wire import MAX_MESSAGE, SMALL, Malformed, Message, frames, messages
 from oxteam.timeouts import TIMEOUTS
 
@@ -32,12 +36,14 @@ def read_invite(given: str) -> tls.Invite:
 
 
 class FederationClient:
-    def __init__(self, invite: tls.Invite) -> None:
-        certificate = _pinned_certificate(invite)
+    def __init__(self, invite: tls.Invite, proxy: str | None = None) -> None:
+        """`proxy` is as --proxy."""
+        route, certificate = _find_route(invite, proxy)
         name = x509.load_der_x509_certificate(certificate).subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
         keys = grpc.ssl_channel_credentials(ssl.DER_cert_to_PEM_cert(certificate).encode())
         options = [
             *channel_options(),
+            ("grpc.http_proxy", route.geturl()) if route else ("grpc.enable_http_proxy", 0),
             ("grpc.ssl_target_name_override", name[0].value),
             ("grpc.default_authority", "oxteam"),
             ("grpc.use_local_subchannel_pool", 1),
@@ -84,19 +90,31 @@ def _incoming(call: Any, limit: int) -> Iterator[Message]:
     raise CoordinatorUnreachable("it hung up")
 
 
-def _pinned_certificate(invite: tls.Invite) -> bytes:
+def _find_route(invite: tls.Invite, proxy: str | None) -> tuple[SplitResult | None, bytes]:
+    problems = []
+    for route in proxies.routes(proxy, invite.host, invite.port):
+        try:
+            return route, _pinned_certificate(invite, route)
+        except CoordinatorUnreachable as error:
+            problems.append(str(error))
+    raise CoordinatorUnreachable("; and directly, ".join(problems))
+
+
+def _pinned_certificate(invite: tls.Invite, proxy: SplitResult | None) -> bytes:
     """gRPC cannot check a pin, so a handshake of our own fetches the certificate that gRPC will then insist on."""
     host, port = invite.host, invite.port
+    dial = partial(proxies.tunnel, proxy) if proxy else socket.create_connection
     try:
-        with tls.connect_pinned(host, port, invite.pin, TIMEOUTS.party_connect, alpn=["h2"]) as connection:
+        with tls.connect_pinned(host, port, invite.pin, TIMEOUTS.party_connect, alpn=["h2"], dial=dial) as connection:
             return connection.getpeercert(binary_form=True) or b""
     except tls.PinMismatch as error:
         raise UserError(
             f"The server at {address(host, port)} is not the coordinator that made this invite. "
             "Nothing was sent. Ask for a new invite."
         ) from error
-    except OSError as error:
-        raise CoordinatorUnreachable(error.strerror or str(error)) from error
+    except (OSError, HTTPException) as error:
+        through = f"through the proxy {proxy.hostname}, " if proxy else ""
+        raise CoordinatorUnreachable(through + (getattr(error, "strerror", None) or str(error))) from error
 
 
 def _log_line(message: Message) -> str:

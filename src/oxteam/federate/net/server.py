@@ -16,6 +16,7 @@ from oxteam import tls
 from oxteam.errors import UserError, some
 from oxteam.federate.net import SECRET_HEADER, SERVICE, address, channel_options, printable
 from oxteam.federate.net.wire import SMALL, Malformed, Message, frames, messages
+from oxteam.report.progress import say
 
 _HELLO_LIMIT = 16 * SMALL
 _FIRST_NOTICE, _NEXT_NOTICE = 3.0, 30.0  # seconds of silence before the server says whom it waits for
@@ -106,6 +107,10 @@ class FederationServer:
             connection.close(reason)
         self._server.stop(2).wait()
         self._pool.shutdown()
+
+    def warn(self, text: str) -> None:
+        """Whether or not progress is shown."""
+        say(f"Warning: {printable(text)}")
 
     def interrupt(self, error: Exception) -> None:
         """From any thread: have the coordinator raise `error`."""

@@ -12,6 +12,7 @@ from oxteam.federate.job import FORMAT_VERSION
 
 MODEL, LOG, RESULT = "model.safetensors", "sent.jsonl", "result.json"
 REPORT, PREDICTIONS = "report.html", "predictions.csv"
+COEFFICIENTS = "coefficients.csv"
 _IDENTITY = "party.json"
 
 
@@ -29,22 +30,28 @@ class PartyFolder:
 
     def __init__(self, path: Path, federation: str, name: str) -> None:
         self.path = storage.private_folder(path)
-        stored = _read_identity(path)
+        releases = (stored := _read_identity(path)).get("releases", {})
         if (stored.get("federation"), stored.get("name")) != (federation, name):
             if (path / MODEL).exists():
                 raise UserError(f"{path} holds another federation's model, or another party's. Give a new --run.")
             stored = {"version": FORMAT_VERSION, "federation": federation, "name": name, "secret": os.urandom(32).hex()}
+            stored["releases"] = releases  # an attempt that was given up has still spent them
             storage.write_json(path / _IDENTITY, stored, private=True)
         self._stored = stored
         self.secret = bytes.fromhex(stored["secret"])
         self.spent = int(stored.get("spent", 0))  # rounds of differential privacy, before this process began
 
-    def bind(self, plan: dict[str, Any]) -> bool:
-        """Record the first plan, and say whether `plan` is the same. Reusing noise under another could leak data."""
-        digest = hashlib.sha256(json.dumps(plan, sort_keys=True).encode()).hexdigest()
-        if "plan" not in self._stored:
-            self.record("plan", digest)
-        return bool(self._stored["plan"] == digest)
+    @property
+    def releases(self) -> dict[str, float]:
+        """The noisy histograms that were ever made here, each with its noise multiplier."""
+        return dict(self._stored.get("releases", {}))
+
+    def bind(self, key: str, value: object) -> bool:
+        """Record the first value, and say whether this is the same. Reusing noise under another could leak data."""
+        digest = hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+        if key not in self._stored:
+            self.record(key, digest)
+        return bool(self._stored[key] == digest)
 
     def record(self, key: str, value: object) -> None:
         if value != self._stored.get(key):

@@ -6,29 +6,37 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from oxteam import tls
+from oxteam import storage, tls
 from oxteam.errors import UserError
 from oxteam.federate.job import PROTOCOL, FederationJob, StrPath
 from oxteam.federate.net import address, printable, status_printer
 from oxteam.federate.net.client import CoordinatorUnreachable, FederationClient, read_invite
 from oxteam.federate.net.wire import Malformed, Message
+from oxteam.federate.party.describing import TableDescriber
 from oxteam.federate.party.disclosure import disclose
 from oxteam.federate.party.folder import LOG, PREDICTIONS, PartyFolder, trained_encoding
 from oxteam.federate.party.options import Party, Refusal, as_party
 from oxteam.federate.party.own_model import OwnTrainer
 from oxteam.federate.party.participant import Participant
+from oxteam.federate.party.readings import describe_readings
 from oxteam.federate.party.scoring import TableScorer
 from oxteam.federate.party.table_party import TableParty, Terms
 from oxteam.federate.party.training import TableTrainer
 from oxteam.report.progress import say
 
+_READINGS_SHOWN = 100
 
-def dry_run(invite: StrPath, data: Any, *, timeout: float = 10, encoding: str | None = None) -> dict[str, str]:
+Handler = Participant | TableScorer | TableDescriber
+
+
+def dry_run(
+    invite: StrPath, data: Any, *, timeout: float = 10, encoding: str | None = None, proxy: str | None = None
+) -> dict[str, str]:
     """What joining would send and to whom, as `statement`, and the `hash` to approve. Nothing of the data is sent."""
     invitation = read_invite(os.fspath(invite))
-    client, terms = _connect(invitation, timeout, lambda _: None)
+    client, terms = _connect(invitation, proxy, timeout, lambda _: None)
     client.close()
     party = as_party(data, encoding=encoding)
     own = TableParty(party, terms, bytes(32)) if isinstance(party, Party) else OwnTrainer(party, terms, bytes(32))
@@ -45,23 +53,27 @@ def join(
     out: StrPath | None = None,
     log: bool = False,
     timeout: float = 600,
-    progress: bool = True,
+    progress: bool | Literal["readings"] = True,
     encoding: str | None = None,
+    proxy: str | None = None,
 ) -> dict[str, Any]:
     """Take part in a federation with `data`: a `Party`, what that takes, or an `OwnModel`. Returns its result.
 
     `approve` is the hash from `dry_run`, True for any job, or a function that is shown the statement.
+    With `progress="readings"`, it says only how its table was read.
     """
-    status = status_printer(progress)
+    status = status_printer(progress and progress != "readings")
     party, invitation = as_party(data, encoding=encoding), read_invite(os.fspath(invite))
-    client, terms = _connect(invitation, timeout, status)
+    client, terms = _connect(invitation, proxy, timeout, status)
     path = Path(terms.name + "-federated" if run is None else run)
     with closing(client):
-        handler: Participant | TableScorer
+        handler: Handler
         own: TableParty | OwnTrainer
         if terms.job.to and isinstance(party, Party):
             out = path / PREDICTIONS if out is None else Path(out)
             own = handler = TableScorer(_with_trained_encoding(party, path), terms, path, out)
+        elif terms.job.describe and isinstance(party, Party):
+            own = handler = TableDescriber(party, terms, storage.private_folder(path))
         else:
             folder = PartyFolder(path, terms.federation, terms.name)
             trainer = (
@@ -71,12 +83,15 @@ def join(
             )
             own, handler = trainer, Participant(trainer, terms, folder, status)
         _require_approval(approve, *_disclose(terms, own, invitation))
+        if progress and (readings := _readings(own)):
+            shown = readings[:_READINGS_SHOWN] + ["and more, which --dry-run lists"] * bool(readings[_READINGS_SHOWN:])
+            say("\n".join(printable(f"{terms.name}: {line}") for line in shown))
         try:
             while not _answer_requests(client, handler, path / LOG if log else None):
                 status("The line to the coordinator dropped.")
                 handler.save()
                 time.sleep(0.1)
-                client, again = _connect(invitation, timeout, status)
+                client, again = _connect(invitation, proxy, timeout, status)
                 if again != terms:
                     raise UserError("The coordinator came back with another job. Join again to approve it.")
         finally:
@@ -96,7 +111,13 @@ def _with_trained_encoding(party: Party, run: Path) -> Party:
 
 def _disclose(terms: Terms, own: TableParty | OwnTrainer, invite: tls.Invite) -> tuple[str, str]:
     parameters = own.shared_names() if isinstance(own, OwnTrainer) else []
-    return disclose(terms, own.info(), address(invite.host, invite.port), parameters)
+    return disclose(terms, own.info(), address(invite.host, invite.port), parameters, _readings(own))
+
+
+def _readings(own: TableParty | OwnTrainer) -> list[str]:
+    if isinstance(own, TableTrainer):
+        return own.readings
+    return [] if isinstance(own, OwnTrainer) or own.job.to else describe_readings(own.dataset)
 
 
 def _require_approval(approve: str | bool | Callable[[str], bool], statement: str, digest: str) -> None:
@@ -110,7 +131,7 @@ def _require_approval(approve: str | bool | Callable[[str], bool], statement: st
         )
 
 
-def _answer_requests(client: FederationClient, handler: Participant | TableScorer, log: Path | None) -> bool:
+def _answer_requests(client: FederationClient, handler: Handler, log: Path | None) -> bool:
     """Returns whether the work was finished before the connection dropped."""
     hello, handlers = handler.start_session()
     requests = client.requests()
@@ -139,18 +160,20 @@ def _answer_requests(client: FederationClient, handler: Participant | TableScore
     return True
 
 
-def _connect(invite: tls.Invite, timeout: float, status: Callable[[str], None]) -> tuple[FederationClient, Terms]:
+def _connect(
+    invite: tls.Invite, proxy: str | None, timeout: float, status: Callable[[str], None]
+) -> tuple[FederationClient, Terms]:
     where = address(invite.host, invite.port)
     began, pause, announced = time.monotonic(), 0.05, False
     while True:
         try:
-            client = FederationClient(invite)
+            client = FederationClient(invite, proxy)
             return client, _read_terms(client)
         except CoordinatorUnreachable as error:
             if time.monotonic() - began > timeout:
                 raise UserError(
                     f"The coordinator at {where} does not answer ({error}). Check that it runs, and that "
-                    "this machine may reach that port. Then join again."
+                    "this machine may reach that port, if need be by --proxy. Then join again."
                 ) from error
             if not announced:
                 status(f"Waiting for the coordinator at {where}.")

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from oxteam.errors import UserError, require_positive
+from oxteam.federate.job import MODELS
 from oxteam.federate.net.wire import LARGEST_VALUE, Array
 from oxteam.tables.encoding import check_encoding
 
@@ -18,8 +19,8 @@ class Party:
     """A party's data and its own choices.
 
     `data` is a path, a data frame or a dict of columns. `columns` limits which are used. `model` is "linear",
-    "mlp", or a function (inputs, outputs) that makes a torch module. Its parts named in `personal` are never shared.
-    `encoding` is that of a text file that is not Unicode; by default, the one that the party trained with.
+    "mlp", "trees", or a function (inputs, outputs) that makes a torch module. Its parts named in `personal` are never
+    shared. `encoding` is that of a text file that is not Unicode; by default, the one that the party trained with.
     """
 
     data: Any
@@ -42,8 +43,8 @@ class Party:
             if not 0.01 <= epsilon < math.inf:
                 raise UserError(f"--label-epsilon must be 0.01 or more, or off, not {self.label_epsilon!r}.")
             object.__setattr__(self, "label_epsilon", epsilon)
-        if isinstance(self.model, str) and self.model not in ("linear", "mlp") and ":" not in self.model:
-            raise UserError(f"--model must be linear, mlp or FILE.py:FUNCTION, not {self.model!r}.")
+        if isinstance(self.model, str) and self.model not in MODELS and ":" not in self.model:
+            raise UserError(f"--model must be linear, mlp, trees or FILE.py:FUNCTION, not {self.model!r}.")
 
     @property
     def has_file(self) -> bool:
@@ -56,7 +57,7 @@ class Party:
     def model_kind(self, default: str) -> str:
         if self.model is None:
             return default
-        return str(self.model) if self.model in ("linear", "mlp") else "module"
+        return str(self.model) if self.model in MODELS else "module"
 
 
 @dataclass(frozen=True)

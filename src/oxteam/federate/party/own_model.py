@@ -19,10 +19,11 @@ from oxteam.federate.party.table_party import Handlers, Terms
 class OwnTrainer:
     def __init__(self, own: OwnModel, terms: Terms, secret: bytes) -> None:
         job = terms.job
-        if job.to or job.epsilon or job.split == "features":
+        if job.to or job.describe or job.epsilon or job.split == "features":
             raise UserError(
                 "An OwnModel shares parameters, without --epsilon, and scores at home. This job is another."
             )
+        self.warnings: list[str] = []
         self._own, self._job, self._secret, self._ids = own, job, secret, list(map(str, own.ids))
         self.key_pair = KeyPair(derive(secret, "channel"))
         self._psi = PsiParty(len(self._ids), self._ids or None, secret, terms.federation)

@@ -10,41 +10,47 @@ import numpy as np
 
 from oxteam import storage
 from oxteam.errors import UserError
-from oxteam.federate.job import FORMAT_VERSION
+from oxteam.federate.job import NEWEST_VERSION
 from oxteam.federate.layout import ColumnBlock, PartyInfo
 from oxteam.federate.learn.problem import FitConfig
 from oxteam.federate.net.wire import Array, Malformed, Message
 from oxteam.federate.party.folder import MODEL
 from oxteam.federate.party.options import Party
 from oxteam.federate.party.preprocessing import Preprocessor
+from oxteam.federate.party.requests import require
+from oxteam.federate.party.stored_model import unfamiliar
 from oxteam.federate.party.table_party import Handlers, TableParty, Terms
 from oxteam.federate.routes import HELD_OUT, STATUSES, count_statuses
 from oxteam.federate.tasks import LabelTask
 from oxteam.tables import csv_text
+from oxteam.tables.reading import Reading
 
 
 class TableScorer(TableParty):
     def __init__(self, party: Party, terms: Terms, run: Path, out: Path) -> None:
         if not (run / MODEL).exists():
             raise UserError(f"{run} holds no model. Give --run the folder in which {terms.name} trained.")
-        state, stored = storage.read_tensors(run / MODEL, FORMAT_VERSION, "numpy")
+        state, stored = storage.read_tensors(run / MODEL, NEWEST_VERSION, "numpy")
         if (stored["federation"], stored["name"]) != (terms.federation, terms.name):
             raise UserError(f"{run} is not the part of {terms.name} in this federation. Give the right --run.")
-        super().__init__(party, terms, os.urandom(32))
-        self.kind, self._out = stored["model"], out
+        readings = {name: Reading(**one) for name, one in stored.get("readings", {}).items()}
+        super().__init__(party, terms, os.urandom(32), readings)
+        self.kind, self._out, self._matched = stored["model"], out, False
         self.blocks = [ColumnBlock(**one) for one in stored["blocks"]]
         self._tasks = [LabelTask.parse(one) for one in stored["tasks"]]
-        self.matrices = {block: Preprocessor(**one).matrix(self.dataset) for block, one in stored["recipes"].items()}
+        self.use_preprocessors({block: Preprocessor(**one) for block, one in stored["recipes"].items()})
+        for finding in unfamiliar(self, stored.get("ranges", {})):
+            self.warn(f"At {terms.name}, {finding}.")
         self._learner = self.new_learner(FitConfig(self._tasks, [], [], [], "", {}, 0, None, 0), {}, stored["exact"])
         self._learner.load(state)
         self.result: dict[str, Any] | None = None
 
     def info(self) -> PartyInfo:
-        return PartyInfo(self.dataset.table.rows, self.key_pair.public, "", self.kind, **self.dataset.id_style())
+        return PartyInfo(self.dataset.table.rows, self.key_pair.public, "", self.kind, **self._id_style)
 
     def start_session(self) -> tuple[Message, Handlers]:
         handlers: Handlers = {
-            "layout": lambda request: self.set_row_order(request.get("matched", bool)),
+            "layout": self._take_layout,
             **self.matching_handlers(),
             "score": self._score,
             "finish": self._finish,
@@ -54,7 +60,16 @@ class TableScorer(TableParty):
     def save(self) -> None:
         """Scoring changes nothing."""
 
+    def _take_layout(self, layout: Message) -> None:
+        self._matched = layout.get("matched", bool)
+        require(not self._matched or self.job.split != "samples", "match rows, which the job does not allow")
+        self.set_row_order(self._matched, layout.get("by_position", bool))
+
     def _score(self, plan: Message) -> Message:
+        require(
+            self._matched or not any(name.startswith("serves/") for name in plan.arrays),
+            "fetch outputs for rows that were not matched",
+        )
         receives = self.terms.name in self.job.to
         self._subset = self.select_rows(plan, HELD_OUT, 0, np.ones(len(self.order), bool) if receives else None)
         if self._subset is None:
@@ -77,7 +92,7 @@ class TableScorer(TableParty):
                 outputs[self._subset.examples.rows[own]] += self._outputs[own]
             storage.write_text(self._out, csv_text(self._lines(outputs, statuses)))
             result = {"out": str(self._out), "rows": {self.terms.name: count_statuses(statuses)}}
-        self.result = result
+        self.result = result | ({"warnings": self.warnings} if self.warnings else {})
         return Message("finish")
 
     def _lines(self, outputs: Array, statuses: Array) -> Iterator[tuple[str, ...]]:

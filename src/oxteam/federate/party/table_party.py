@@ -12,18 +12,24 @@ from oxteam.errors import UserError
 from oxteam.federate.job import FederationJob
 from oxteam.federate.keys import KeyPair, derive
 from oxteam.federate.layout import ColumnBlock, PartyInfo
+from oxteam.federate.learn.boosting import TreeLearner
 from oxteam.federate.learn.linear import LinearLearner
 from oxteam.federate.learn.mlp import HIDDEN, NumpyMlp
 from oxteam.federate.learn.network import NetworkLearner
 from oxteam.federate.learn.problem import Examples, FitConfig, Matrix
+from oxteam.federate.net import printable
 from oxteam.federate.net.wire import Array, Message
 from oxteam.federate.party.dataset import PartyDataset
 from oxteam.federate.party.options import Party
+from oxteam.federate.party.preprocessing import Preprocessor
 from oxteam.federate.party.psi import PsiParty
 from oxteam.federate.privacy import PrivacyBudget
 from oxteam.federate.routes import route_name
+from oxteam.report.progress import say
+from oxteam.tables.reading import Reading
 
 Handlers = dict[str, Callable[[Message], Message | None]]
+Learner = LinearLearner | NetworkLearner | TreeLearner
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,7 @@ class RowSubset:
     own: str | None  # the route of its own rows
     linked_rows: Array  # the indices, among its own rows, of those that passive parties add outputs to
 
-    def outputs(self, learner: LinearLearner | NetworkLearner, task: int, width: int) -> Array:
+    def outputs(self, learner: Learner, task: int, width: int) -> Array:
         return sum(learner.outputs(task, self.examples).values(), np.zeros((len(self.examples.rows), width)))
 
     def for_others(self, outputs: Array) -> dict[str, Array]:
@@ -58,13 +64,16 @@ class RowSubset:
 
 
 class TableParty:
-    def __init__(self, party: Party, terms: Terms, secret: bytes) -> None:
+    def __init__(self, party: Party, terms: Terms, secret: bytes, trained: Mapping[str, Reading] | None = None) -> None:
         self.party, self.terms, self.job, self.secret = party, terms, terms.job, secret
-        self.dataset = PartyDataset(party, terms.job)
+        self.dataset = PartyDataset(party, terms.job, trained)
         self.key_pair = KeyPair(derive(secret, "channel"))
         self.kind = party.model_kind(self.job.model)
         self.blocks: list[ColumnBlock] = []
+        self.preprocessors: dict[str, Preprocessor] = {}
         self.matrices: dict[str, Matrix] = {}
+        self.warnings: list[str] = []
+        self._ids, self._id_style = self.dataset.ids, self.dataset.id_style()
         self.set_row_order(matched=False)
 
     def info(self) -> PartyInfo:
@@ -79,9 +88,20 @@ class TableParty:
             "label_epsilon": self.party.label_epsilon if dataset.labels else None,
         }
         fingerprint = derive(self.secret, dataset.table.digest + json.dumps(described)).hex()[:32]
-        return PartyInfo(key=self.key_pair.public, fingerprint=fingerprint, **described, **dataset.id_style())
+        return PartyInfo(key=self.key_pair.public, fingerprint=fingerprint, **described, **self._id_style)
 
-    def set_row_order(self, matched: bool) -> None:
+    def warn(self, text: str) -> None:
+        if text not in self.warnings:
+            self.warnings.append(text)
+            say(f"Warning: {printable(text)}")
+
+    def use_preprocessors(self, preprocessors: dict[str, Preprocessor]) -> None:
+        prepare = Preprocessor.tree_inputs if self.kind == "trees" else Preprocessor.matrix
+        self.preprocessors = preprocessors
+        self.matrices = {block: prepare(each, self.dataset) for block, each in preprocessors.items()}
+
+    def set_row_order(self, matched: bool, by_position: bool = False) -> None:
+        self.dataset.ids = None if by_position and self.dataset.guessed_id else self._ids
         if matched:
             self.dataset.require_distinct_ids()
         ids = self.dataset.ids if matched else None
@@ -122,11 +142,14 @@ class TableParty:
 
     def new_learner(
         self, config: FitConfig, examples: Mapping[int, Examples], exact: bool, budget: PrivacyBudget | None = None
-    ) -> LinearLearner | NetworkLearner:
+    ) -> Learner:
         """`exact`: linear, and fitted by a convex solver."""
         widths = {block: matrix.shape[1] for block, matrix in self.matrices.items()}
         if exact or not self.blocks:
             return LinearLearner(widths, config, examples)
+        if self.kind == "trees":
+            ((block, preprocessor),) = self.preprocessors.items()
+            return TreeLearner(block, preprocessor.tree_categories(), config, examples)
         outputs = sum(task.width for task in config.tasks)
         models = {block: self._network(block, width, outputs, config.seed) for block, width in widths.items()}
         return NetworkLearner(models, config, examples, budget)

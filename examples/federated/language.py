@@ -121,12 +121,13 @@ def main(options):
     tokenizer, pretrained = (kind.from_pretrained(options.encoder) for kind in (AutoTokenizer, AutoModel))
     top = pretrained.encoder.layer[FROZEN]
     random.Random(0).shuffle(pool)
+    sizes = [options.intent_examples or options.examples, options.examples]
     held = 40 if options.quick else 700
     validation, test, pool = (
         encode(one, tokenizer, pretrained, intents, tags)
-        for one in (pool[:held], test[:held], pool[held:][: max(2 * options.examples, held)])
+        for one in (pool[:held], test[:held], pool[held:][: max(sum(sizes), held)])
     )
-    rounds = 6 if options.quick else 16 if options.examples < 200 else 80
+    rounds = 6 if options.quick else 16 if max(sizes) < 200 else 80
 
     def alone(modules, datasets, seed, lr):
         for module, dataset in zip(modules, datasets, strict=True):
@@ -152,12 +153,13 @@ def main(options):
     def method(train):
         def run(seed, lr):
             torch.manual_seed(seed)
-            datasets = [TensorDataset(*pool[rows]) for rows in torch.randperm(len(pool)).split(options.examples)[:2]]
+            datasets = [TensorDataset(*pool[rows]) for rows in torch.randperm(len(pool))[: sum(sizes)].split(sizes)]
             modules = [
                 Understander(copy.deepcopy(top), *task) for task in (("intents", len(intents)), ("slots", len(tags)))
             ]
             train(modules, datasets, seed, lr)
-            return figures(modules, validation, tags), figures(modules, test, tags)
+            chosen_by = figures(modules, validation, tags)
+            return chosen_by, chosen_by if options.validation else figures(modules, test, tags)
 
         return run
 
@@ -173,5 +175,7 @@ def main(options):
 if __name__ == "__main__":
     parser = arguments(__doc__)
     parser.add_argument("--examples", type=int, default=1400, help="for each party")
+    parser.add_argument("--intent-examples", type=int, help="for the party with intents, if it has another number")
+    parser.add_argument("--validation", action="store_true", help="report on the validation data, to choose a setting")
     parser.add_argument("--encoder", default="sentence-transformers/all-MiniLM-L6-v2", help="a BERT, by name or folder")
     main(parser.parse_args())

@@ -123,3 +123,10 @@ def test_the_leaders_link_carries_all_that_closed_machines_exchange():
     # Each sends 2 MB to each other, at 1 MB/s.
     expected = {("",): 4, ("a",): 4, ("ab", "a"): 4, ("ab",): 4, ("abc", "c"): 8, ("abc",): 12}
     assert {case: seconds(*case) for case in expected} == pytest.approx(expected, abs=0.01)
+
+
+def test_local_steps_are_forecast_to_end_with_each_epoch():
+    def seconds(every, epoch_steps):
+        return predict(pair(GIGABIT / 10), replace(RESNET, sync_every=every, epoch_steps=epoch_steps)).step_seconds
+
+    assert seconds(24, epoch_steps=11) == seconds(11, None) > seconds(24, None)

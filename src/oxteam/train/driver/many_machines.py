@@ -45,7 +45,7 @@ class ManyMachines:
         self._selective = replicas.spec.optimizer is not None and replicas.team.only is None
         self._profiler = Profiler(replicas, dataset, sample, timed=self._selective)
         self.compressions = Compressions(replicas.spec)
-        sizes = StepSpec(run_size.batch_size, run_size.slice_size, 0)
+        sizes = StepSpec(run_size.batch_size, run_size.slice_size, 0, epoch_steps=run_size.epoch_steps)
         self._step_spec = self.compressions.applied(replicas.compression, sizes)
         self._chooser = replicas.held.enter_context(ThreadPoolExecutor(1, "oxteam-chooser"))
         self._choice: Future[_Choice] | None = None

@@ -49,7 +49,8 @@ def suits_this_process(spec: TrainSpec, batches: Batches, steps: int) -> bool:
 
 def size_of_run(spec: TrainSpec, batches: Batches, steps: int) -> local_sizing.RunSize:
     batch_size = sum(len(micro_batch.rows) for micro_batch in batches.micro_batches(1))
-    return local_sizing.RunSize(batch_size, batches.slice_size, steps, spec.gradient_bytes())
+    epoch_steps = batches.last_step_of(1)
+    return local_sizing.RunSize(batch_size, batches.slice_size, steps, spec.gradient_bytes(), epoch_steps)
 
 
 def start_scaling(

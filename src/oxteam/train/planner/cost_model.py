@@ -50,6 +50,12 @@ class StepSpec:
     sync_every: int = 1
     by_sample: bool = False
     coding_bytes: float = 0.0  # compressing takes a worker as long as handling this many more
+    epoch_steps: int | None = None
+
+    @property
+    def steps_an_exchange(self) -> float:
+        """An epoch ends with an exchange, however few steps have passed since the last."""
+        return self.epoch_steps / math.ceil(self.epoch_steps / self.sync_every) if self.epoch_steps else self.sync_every
 
     @property
     def unit(self) -> int:
@@ -70,7 +76,7 @@ class Forecast:
 
 def predict(workers: Sequence[Candidate], spec: StepSpec) -> Forecast:
     """For a team of exactly these `workers`."""
-    size, every, machines = len(workers), spec.sync_every, len({worker.machine for worker in workers})
+    size, every, machines = len(workers), spec.steps_an_exchange, len({worker.machine for worker in workers})
     handled = 2 * (size - 1) / size * spec.wire_bytes  # each worker sends this much, and receives it
     crossing = 2 * (machines - 1) / machines * spec.wire_bytes  # and each machine this much
     work = (_CONTENTION * handled + spec.coding_bytes * (size > 1)) / every

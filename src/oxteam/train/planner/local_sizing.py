@@ -33,6 +33,7 @@ class RunSize:
     slice_size: int
     steps: int
     gradient_bytes: int  # 0 where nothing is exchanged
+    epoch_steps: int | None = None
 
     @property
     def slices_per_step(self) -> int:

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from oxteam import federate, graphs, ops, vision
+    from oxteam import federate, graphs, ops, random, vision
     from oxteam.errors import UserError
     from oxteam.kernels.kernel import kernel
     from oxteam.team.node.supervisor import join
@@ -25,6 +25,7 @@ __all__ = [
     "join",
     "kernel",
     "ops",
+    "random",
     "vision",
 ]
 
@@ -42,7 +43,7 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("federate", "graphs", "ops", "vision"):
+    if name in ("federate", "graphs", "ops", "random", "vision"):
         return import_module(f"oxteam.{name}")
     if name == "__version__":
         return import_module("importlib.metadata").version("oxteam")

@@ -3,8 +3,11 @@
 import importlib.util
 import itertools
 import random
+import re
 
 import numpy as np
+
+SIMULATIONS = 100_000  # the first seed of those that use the forms of simulations
 
 
 class Writer:
@@ -131,6 +134,40 @@ class Writer:
         )
 
 
+class SimulationWriter(Writer):
+    """With casts that wrap, random numbers, a short vector and a local array."""
+
+    def whole(self, names, depth=2):
+        if not depth or self.random.random() < 0.6:
+            return super().whole(names, depth)
+        x, y, cast = self.whole(names, depth - 1), self.whole(names, 0), self.pick("uint8", "int16", "uint32", "int32")
+        return self.pick(
+            f"int((np.{cast}(np.int64({x})) * np.{cast}(113) ** 5 {self.pick('+', '^', '-')} abs({y})) % 89)",
+            f"int(tally[{x} % 4])",
+            f"oxteam.random.integers(n, {x}, low=-5, high=60)" if self.random.random() < 0.15 else x,
+        )
+
+    def real(self, names):
+        if self.random.random() < 0.5:
+            return super().real(names)
+        return self.pick(f"float(v[{self.whole(names, 0)} % 3])", "float(v.max())", "oxteam.random.uniform(n, x)")
+
+    def statement(self, names, depth, in_loop, result):
+        if self.random.random() < 0.7:
+            return super().statement(names, depth, in_loop, result)
+        return self.pick(
+            lambda: [f"tally[{self.whole(names, 1)} % 4] = {self.whole(names, 1)} % 50"],
+            lambda: [f"v = 0.5 * v + 0.25 * POINTS[{self.pick(*names)} % 5]"],
+            lambda: [f"v[{self.pick(*names)} % 3] *= 0.75"],
+            lambda: [f"v {self.pick('+', '-')}= 0.125 * POINTS[{self.pick(*names)} % 5, ::-1]"],
+        )
+
+    def module(self):
+        start = "    v, tally = np.ones(3), np.zeros(4, int)\n"
+        text = re.sub(r"(?m)^def .*\n", lambda head: head[0] + start, super().module())
+        return f"import numpy as np, oxteam\nPOINTS = np.arange(15, dtype='f4').reshape(5, 3) / 16\n{text}"
+
+
 class AsPython:
     """An array whose elements are Python's own numbers."""
 
@@ -147,7 +184,7 @@ class AsPython:
 
 def generated(seed, folder):
     """The function, its shape, its arguments, and what CPython makes of it: an array, or the error's type."""
-    writer, numbers = Writer(seed), np.random.default_rng(seed)
+    writer, numbers = (SimulationWriter if seed >= SIMULATIONS else Writer)(seed), np.random.default_rng(seed)
     (path := folder / f"generated{seed}.py").write_text(writer.module())
     spec = importlib.util.spec_from_file_location(path.stem, path)
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
@@ -158,7 +195,8 @@ def generated(seed, folder):
     )
     module.COUNTS, module.LEVELS, module.GRID = wrapped = [AsPython(array) for array in arrays]
     try:
-        expected = np.array([module.main(at, *wrapped, 3, 0.75) for at in np.ndindex(writer.shape)], float)
+        with np.errstate(over="ignore"):
+            expected = np.array([module.main(at, *wrapped, 3, 0.75) for at in np.ndindex(writer.shape)], float)
         expected = expected.reshape(*writer.shape, 3)
     except IndexError:
         expected = IndexError

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from kernel_tools import needs_webgpu
-from random_kernels import generated
+from random_kernels import SIMULATIONS, generated
 
 import oxteam
 from oxteam.kernels.call import Call, StopFlag
@@ -20,6 +20,7 @@ ALL_SEEDS = range(*map(int, os.environ.get("OXTEAM_KERNEL_SEEDS", "16").split(":
 SEEDS = [seed if seed < 8 else pytest.param(seed, marks=pytest.mark.slow) for seed in ALL_SEEDS]
 # A software GPU takes up to ten seconds to compile the longer kernels.
 GPU_SEEDS = [seed if seed in (0, 4, 6, 10) else pytest.param(seed, marks=pytest.mark.slow) for seed in ALL_SEEDS[::2]]
+SIMULATION_SEEDS = [pytest.param(SIMULATIONS + seed, marks=[pytest.mark.slow] * (seed > 1)) for seed in ALL_SEEDS[:8]]
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +51,17 @@ def test_webgpu_agrees_even_if_it_pauses_at_every_other_iteration(seed, generate
         monkeypatch.setattr("oxteam.kernels.gpu.budget.WorkBudget.split", lambda _, cells: (cells, 2))
     function, shape, arguments, expected = generate(seed)
     assert_agrees(oxteam.kernel(function).over(shape, backend="webgpu"), arguments, expected, 1e-5)
+
+
+@pytest.mark.parametrize("seed", SIMULATION_SEEDS)
+def test_simulations_and_their_reductions_agree_with_python(seed, backend, generate):
+    function, shape, arguments, expected = generate(seed)
+    precision, tolerance = (32, 1e-4) if backend == "webgpu" else (64, 0)
+    over = partial(oxteam.kernel(function).over, shape, backend=backend, precision=precision)
+    assert_agrees(over(), arguments, expected, tolerance)
+    how = ("sum", "min", "max")[seed % 3]
+    reduced = expected if expected is IndexError else getattr(np, how)(expected.reshape(-1, 3), axis=0)
+    assert_agrees(over(reduce=how), arguments, reduced, tolerance or 1e-13)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -79,6 +79,20 @@ def test_every_worker_takes_part_and_is_reported(team):
         churn.over((1, 1), team, workers=3, timeout=0.1)(SEEDS, 1)
 
 
+def test_a_sum_and_a_histogram_do_not_depend_on_who_helped(team):
+    @kernel
+    def weighted(at, scales):
+        return oxteam.random.integers(1, *at, high=9), oxteam.random.normal(1, *at) * scales[at[0]]
+
+    for options in {"reduce": "sum"}, {"reduce": "max"}, {"bins": 9}:
+        reports = []
+        shared = weighted.over((301, 3001), team, "cpu", spread=True, workers=2, on_progress=reports.append, **options)
+        np.testing.assert_array_equal(shared(SEEDS), weighted.over((301, 3001), backend="cpu", **options)(SEEDS))
+        assert sorted(reports[-1].cells) == ["ann", "bob"]
+        with pytest.raises(IndexError, match=r"at the cell \(300, "):
+            shared(SEEDS[:300])
+
+
 def test_small_work_stays_local(own_team, monkeypatch):
     # On a busy machine, the time that this thread waits for a core would make any tile look long.
     monkeypatch.setattr("oxteam.kernels.cpu.engine.perf_counter", time.thread_time)

@@ -20,10 +20,12 @@ from oxteam.kernels.gpu import native
 OUTSIDE = {
     "a[0] = 1": "cannot change an array",
     "x = [n for n in a]": "comprehension",
-    "x = a[1:]": "slice",
-    "x = a + 1": "not an array",
-    "x = a.sum()": r"\.sum of an array",
-    "x = np.linalg.norm(a)": "cannot call np.linalg.norm",
+    "x = a[at[0] :]": "slice",
+    "x = a + 1": "1 to 256 numbers, and this has 300",
+    "x = a.std()": r"\.std of an array",
+    "x = np.linalg.inv(a)": "cannot call np.linalg.inv",
+    "x = a[:2] + a[:3]": r"shapes \(2,\) and \(3,\)",
+    "x = np.zeros(at[0])": "must be constant",
     "x = np.random.rand()": "cannot call np.random.rand",
     "x = a[0.5]": "not a float",
     "x = a[0, 0]": "a has 1 axis",
@@ -48,7 +50,7 @@ def test_what_is_outside_the_subset_is_refused_at_its_line(line, tmp_path):
     (path := tmp_path / "mine.py").write_text(f"import numpy as np\ndef subject(at, a):\n    {line}\n    return 1\n")
     exec(compile(path.read_text(), path, "exec"), scope := {})
     with pytest.raises(UserError, match=OUTSIDE[line]) as caught:
-        kernel(scope["subject"]).over(2)(np.ones(2))
+        kernel(scope["subject"]).over(2)(np.ones(300))
     assert str(caught.value).startswith(f"{path}, line 3:\n    {line}\n")
     assert "team.map" in str(caught.value)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,6 +14,7 @@ from oxteam.kernels.bounds import rows_read
 from oxteam.kernels.faults import CellFault
 from oxteam.kernels.ir import Program
 from oxteam.kernels.spans import Spans
+from oxteam.kernels.summary import Summary
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,17 @@ class Call:
     shape: tuple[int, ...]  # in cells
     numbers: tuple[bool | int | float, ...]
     array_shapes: tuple[tuple[int, ...], ...]
+    summary: Summary | None = None  # with `reduce=` or `bins=`, whose parts are then the rows of `shape`
+
+    @property
+    def bins(self) -> int | None:
+        return self.summary.bins if self.summary else None
+
+    @property
+    def cell_by_cell(self) -> "Call":
+        """Of `bins=`: the call that gives each cell's bin, with the cells in one line."""
+        assert self.summary
+        return replace(self, shape=(self.summary.cells,), summary=None)
 
     @property
     def given(self) -> tuple[bool | int | float, ...]:
@@ -34,13 +46,18 @@ class Call:
     @property
     def starts_within_32_bits(self) -> bool:
         extents = (*self.shape, *(extent for shape in self.array_shapes for extent in shape))
+        extents += (self.summary.cells + self.summary.part,) if self.summary else ()
         ints = (number for number in self.numbers if isinstance(number, int))
-        return not self.program.has_wide_constant and max(extents) < ir.SMALL and all(ir.fits(n, 32) for n in ints)
+        return not self.program.needs_wide_ints and max(extents) < ir.SMALL and all(ir.fits(n, 32) for n in ints)
 
     def new_output(self, rows: int) -> NDArray[Any]:
+        if self.bins:
+            return np.empty((rows, self.bins), np.float64 if self.program.dtype.startswith("float") else np.int64)
         return np.empty((rows, *self.shape[1:], *self.program.cell_shape), self.program.dtype)
 
     def rows_read(self, rows: range) -> list[Spans]:
+        if self.summary and self.bins:
+            return self.cell_by_cell.rows_read(self.summary.places(rows))
         return rows_read(self.program, tuple(n if type(n) is int else None for n in self.given), self.shape, rows)
 
     def error_of(self, fault: CellFault, int_bits: int = 64) -> UserError:
@@ -53,7 +70,13 @@ class Call:
             number, axis = location.array, fault.reason - faults.BAD_INDEX
             where = f"axis {axis} of {self.program.arrays[number].name}, whose shape is {self.array_shapes[number]}"
             error, message = "index", f"The index {fault.value} is out of range for {where}."
-        return faults.ERRORS[error](f"{location}\n{message} (In {self.program.name}, at the cell {fault.cell}.)")
+        cell = fault.cell
+        if self.summary:  # a reduction's own cell stands for many of the user's
+            cell = self.summary.cell_at(cell[0]) if len(cell) == 1 else ()
+        where = f", at the cell {cell}" if cell else ""
+        raised = faults.ERRORS[error](f"{location}\n{message} (In {self.program.name}{where}.)")
+        vars(raised)["_cell"] = fault.cell
+        return raised
 
 
 class StopFlag:

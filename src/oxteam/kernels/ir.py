@@ -1,15 +1,31 @@
 """The typed intermediate representation: one operation per statement, structured control flow, all calls inlined."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, get_args
 
 Type = Literal["bool", "int", "float"]  # each widens to the next
 
 # Operations on ints that fault when their result does not fit. `offset` is a sum that is known to fit.
+# The last few fault only where ints have 32 bits. `unsigned32` reads the low 32 bits as a number without a sign.
 OVERFLOWING = frozenset({"add", "sub", "mul", "neg", "abs", "floordiv", "shl", "to_int"})
+OVERFLOWING |= {"unsigned32", "add64", "sub64", "mul64", "shl64"}
+# Operations on the low 32 or 64 bits of ints, such as `mul32`. Each wraps, and gives its bits as a signed number.
+_WRAPPING: dict[str, Callable[[int, int, int], int]] = {
+    "add": lambda a, b, bits: a + b,
+    "sub": lambda a, b, bits: a - b,
+    "mul": lambda a, b, bits: a * b,
+    "shl": lambda a, b, bits: a << b % bits,
+    "lshr": lambda a, b, bits: a % 2**bits >> b % bits,
+    "udiv": lambda a, b, bits: a % 2**bits // (b % 2**bits),
+}
+WRAPPING: dict[str, Callable[[int, int], int]] = {
+    f"{name}{bits}": lambda a, b, exact=exact, bits=bits: signed(exact(a, b, bits), bits)  # type: ignore[misc]
+    for name, exact in _WRAPPING.items()
+    for bits in (32, 64)
+}
 # Functions of floats, by their names in C.
 UNARY_MATHS = (
     *("sqrt", "floor", "ceil", "trunc", "rint", "cbrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p"),
@@ -21,15 +37,29 @@ SMALL = 2**30  # with 32-bit ints every extent is below this, so that `offset` c
 
 
 @dataclass(frozen=True)
+class NumpyType:
+    """The type that NumPy would give a value. Only the translation looks at it.
+
+    One that was `read` from an array works as a Python number until it meets a `cast` one. A `maybe` is cast on
+    some paths only.
+    """
+
+    name: str
+    origin: Literal["read", "cast", "maybe"]
+
+
+@dataclass(frozen=True)
 class Var:
     number: int
     type: Type
+    numpy: NumpyType | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
 class Const:
     value: bool | int | float
     type: Type
+    numpy: NumpyType | None = field(default=None, compare=False)
 
 
 Atom = Var | Const
@@ -126,6 +156,7 @@ class Program:
     dtype: str  # of the output
     float_bits: int
     locations: Sequence[SourceLocation]
+    reduced_shape: tuple[int, ...] = ()  # of what `reduce=` gives
 
     @property
     def given(self) -> tuple[Var, ...]:
@@ -145,7 +176,9 @@ class Program:
         return any(atom.type == "float" for atom in self._used())
 
     @cached_property
-    def has_wide_constant(self) -> bool:
+    def needs_wide_ints(self) -> bool:
+        if any(assign.op in ("lshr64", "udiv64") for assign in assignments(self.body)):
+            return True
         return not all(fits(int(a.value), 32) for a in self._used() if isinstance(a, Const) and a.type == "int")
 
     def _used(self) -> list[Atom]:
@@ -168,6 +201,16 @@ def widest(*atoms: Atom, at_least: Type = "bool") -> Type:
 
 def fits(number: int, bits: int) -> bool:
     return bool(-(2 ** (bits - 1)) <= number < 2 ** (bits - 1))
+
+
+def signed(number: int, bits: int) -> int:
+    """The number whose two's complement is those low bits."""
+    return int((number + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1))
+
+
+def is_uint32(result: Atom) -> bool:
+    """Whether a result's low 32 bits are to be stored as a number without a sign."""
+    return result.numpy == NumpyType("uint32", "cast")
 
 
 def walk(body: Sequence[Statement]) -> Iterator[Statement]:

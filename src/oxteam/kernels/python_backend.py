@@ -26,6 +26,7 @@ _TEMPLATES = {
     "not": "not {}",
     "neg": "-{}",
     "shl": "{} << _min({}, 64)",
+    "unsigned32": "{} & 0xFFFFFFFF",
     "to_float": "_float({})",
     "narrow": "_float(_float32({}))",
 }
@@ -60,7 +61,7 @@ def _compiled(program: Program) -> Callable[..., Any]:
         (0, f"def cell(_arrays, _stop, {', '.join(map(writer.name, (*program.cell, *program.given)))}):", None),
         (1, "_exit = None", None),
         *writer.body(program.body, 1),
-        (1, f"return ({''.join(f'{writer.name(result)}, ' for result in program.results)})", None),
+        (1, f"return ({''.join(f'{writer.result(result)}, ' for result in program.results)})", None),
     ]
     tree = ast.parse("\n".join("    " * depth + code for depth, code, _ in lines))
     first = program.locations[0] if program.locations else ir.SourceLocation("<kernel>", 1, "")
@@ -93,6 +94,11 @@ class _PythonWriter:
             value = np.dtype(f"float{self._program.float_bits}").type(atom.value)
         self.constants[name := f"_constant{len(self.constants)}"] = value
         return name
+
+    def result(self, atom: Atom) -> str:
+        if atom.numpy and atom.numpy.name in ("uint32", "uint64") and atom.numpy.origin == "cast":
+            return f"{self.name(atom)} & {np.iinfo(atom.numpy.name).max}"
+        return self.name(atom)
 
     def body(self, body: Sequence[Statement], depth: int) -> Iterator[Line]:
         yield depth, "pass", None
@@ -156,12 +162,14 @@ def _builtins(float_bits: int) -> dict[str, Any]:
     functions: dict[str, Any] = {
         **{name: getattr(np, _NUMPY_NAMES.get(name, name), None) for name in names},
         **{function.__name__: function for function in (abs, min, max, int, bool, print, breakpoint)},
+        **ir.WRAPPING,
         "erf": like_c(math.erf, 0),
         "erfc": like_c(math.erfc, 0),
         "isnan": math.isnan,
         "isinf": math.isinf,
         "tgamma": like_c(math.gamma, math.nan),
         "lgamma": like_c(math.lgamma, math.inf),
+        "array": np.array,
         "float": real,
         "float32": np.float32,
         "to_int": lambda x: 2**64 if math.isinf(x) else int(x),

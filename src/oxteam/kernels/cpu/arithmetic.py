@@ -25,7 +25,25 @@ def compute(b: Builder, op: str, element: str, *args: Operand) -> tuple[Operand,
         limit = 2.0 ** (int(element[1:]) - 1)
         fits = b.op("and", b.op("fcmp oge", x, -limit), b.op("fcmp olt", x, limit))
         return b.cast("fptosi", b.select(fits, x, 0), element), b.inverted(fits)
+    if op == "unsigned32" and element == "i32":
+        return x, b.op("icmp slt", x, 0)
+    if op == "unsigned32":
+        return b.op("and", x, 2**32 - 1), None
+    if op in ir.WRAPPING and op.endswith("64") and element == "i32":
+        return _of_ints(b, op[:-2], *args)
+    if op in ir.WRAPPING:
+        return b.cast(
+            "sext", _wrapping(b, op[:-2], *(b.cast("trunc", arg, f"i{op[-2:]}") for arg in args)), element
+        ), None
     return _of_ints(b, op, *args) if x.element[0] == "i" else (_of_floats(b, op, *args), None)
+
+
+def _wrapping(b: Builder, op: str, x: Operand, y: Operand) -> Operand:
+    if op in ("shl", "lshr"):
+        y = b.op("and", y, int(x.element[1:]) - 1)
+    elif op == "udiv":
+        y = b.intrinsic("umax", y, literal(1, y.element, y.lanes))
+    return b.op(op, x, y)
 
 
 def _of_floats(b: Builder, op: str, *args: Operand) -> Operand:

@@ -22,9 +22,9 @@ class Compiled:
 
 @lru_cache(maxsize=512)
 def compiled(program: Program, layout: BlockLayout) -> Compiled:
-    return Compiled(jit.load(NAME, (program.digest, layout, _generator()), partial(llvm_text, program, layout)))
+    return Compiled(jit.load(NAME, (program.digest, layout, generator_digest()), partial(llvm_text, program, layout)))
 
 
 @cache
-def _generator() -> str:
+def generator_digest() -> str:
     return jit.digest_of([*Path(__file__).parent.glob("*.py"), *Path(__file__).parents[1].glob("*.py")])

@@ -5,7 +5,7 @@ from functools import partial, reduce
 
 import numpy as np
 
-from oxteam.kernels import faults
+from oxteam.kernels import faults, ir
 from oxteam.kernels.cpu.builder import Operand, counting, literal
 from oxteam.kernels.cpu.lanes import BlockValue, Lanes
 from oxteam.kernels.cpu.uniformity import Across
@@ -126,7 +126,9 @@ def store_results(lanes: Lanes, row: int, place: Operand, stride: Operand | None
     element, vectors = element_of(program.dtype), []
     for result in program.results:
         vector = lanes.vector(lanes.read(result), row)
-        if result.type == "float":
+        if ir.is_uint32(result):
+            vector, cast = b.cast("trunc", vector, "i32"), "zext"
+        elif result.type == "float":
             cast = "fptrunc" if element == "float" else "fpext"
         else:
             grows = int(element[1:]) > int(vector.element[1:])

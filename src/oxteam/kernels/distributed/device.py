@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
+from oxteam.kernels import binning
 from oxteam.kernels.call import Call, Engine, StopFlag
 from oxteam.kernels.distributed import messages as m
 from oxteam.kernels.distributed.array import DistributedArray
@@ -98,7 +99,8 @@ class LocalDevice(Device):
         context.stop.check()
         # A GPU cannot be stopped at once, and so never writes where the user may soon read.
         out = context.call.new_output(len(rows)) if self.on_gpu else context.output.local[rows.start : rows.stop]
-        seconds = self.engine.compute(context.call, [array.local for array in context.inputs], rows, out, context.stop)
+        arrays = [array.local for array in context.inputs]
+        seconds = binning.compute(self.engine, context.call, arrays, rows, out, context.stop)
         return m.TileResult(out if self.on_gpu else None, seconds)
 
     def _load_inputs(self, context: RunContext, sources: Sequence[m.RowSource]) -> None:
@@ -119,7 +121,8 @@ class ExecutorDevice(Device):
         if self.host not in context.begun:
             context.begun.add(self.host)
             call, output = context.call, context.output.spec if context.output.is_kept else None
-            fields, specs = (call.shape, call.numbers, call.array_shapes), [array.spec for array in context.inputs]
+            fields = call.shape, call.numbers, call.array_shapes, call.summary
+            specs = [array.spec for array in context.inputs]
             self.host.flush()
             self.host.send(m.Begin(context.number, _pickled(call.program), fields, specs, output))
         return self.host.request(lambda ticket: m.ComputeTile(ticket, context.number, rows, self.on_gpu, sources))

@@ -95,7 +95,11 @@ class KernelRun:
         assert isinstance(device, LocalDevice)
         total, may_use_gpu = context.call.shape[0], self._suits_gpu and self._registry.may_have_gpu
         row_bytes = context.output.row_bytes + sum(array.row_bytes * array.shape[0] for array in context.inputs) / total
-        is_split = self._with_team or options.on_progress or (may_use_gpu and context.call.program.loops)
+        is_split = (
+            self._with_team
+            or options.on_progress
+            or (may_use_gpu and (context.call.program.loops or context.call.bins))
+        )
         grain = tiling.grain_of(context.call.shape)
         size, spent = grain if is_split else total, 0.0
         self._report_joined([device])
@@ -152,6 +156,8 @@ class KernelRun:
                 self._decline(device, self._no_gpu)
             elif device not in self._declined and device.is_remote and not device.host and is_pipeline:
                 self._decline(device, "cannot hold a pipeline's rows")
+            elif device not in self._declined and device.is_remote and not device.host and context.call.bins:
+                self._decline(device, "would have to send every cell's bin")
         own, others = ([device for device in devices if device not in self._declined] for devices in (own, others))
         stands_by = pool is not None and pool.own_worker is None
         # Remote devices first, as their tiles take longer to arrive.

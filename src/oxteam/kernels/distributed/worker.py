@@ -14,13 +14,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from oxteam.kernels import binning
 from oxteam.kernels.call import Call, Engine, StopFlag
 from oxteam.kernels.cpu.engine import CpuEngine
 from oxteam.kernels.distributed import messages as m
 from oxteam.kernels.distributed.blocks import block_bytes, bytes_of
 from oxteam.kernels.distributed.buffer_pool import BufferPool
 from oxteam.kernels.distributed.peers import PeerFetcher
-from oxteam.kernels.faults import Cancelled, CellFault, Declined
+from oxteam.kernels.faults import Cancelled, CellFault, Declined, KernelOverflowError
 from oxteam.kernels.gpu.native import open_gpu
 from oxteam.team.executors.runtime import ExecutorContext
 from oxteam.team.net.links import Link
@@ -97,7 +98,7 @@ class _Worker:
     def _answer(self, ticket: int, work: Callable[[], Any]) -> None:
         try:
             self._context.send(m.Answer(ticket, work()))
-        except (CellFault, Declined, Cancelled, m.RowsUnavailable) as error:
+        except (CellFault, KernelOverflowError, Declined, Cancelled, m.RowsUnavailable) as error:
             self._context.send(m.Answer(ticket, error=error))
         except Exception as error:
             self._context.send(m.Answer(ticket, error=Declined(f"failed: {error!r}")))
@@ -145,5 +146,5 @@ class _Worker:
         run.stop.check()
         rows, arrays = tile.rows, [run.arrays[key] for key in run.inputs]
         out = run.call.new_output(len(rows)) if run.output is None else run.output[rows.start : rows.stop]
-        seconds = self._engines[tile.on_gpu].compute(run.call, arrays, rows, out, run.stop)
+        seconds = binning.compute(self._engines[tile.on_gpu], run.call, arrays, rows, out, run.stop)
         return m.TileResult(out if run.output is None else None, seconds)

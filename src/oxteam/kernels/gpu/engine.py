@@ -38,7 +38,7 @@ _LOOP_PROBE = (
 def unsupported_reason(call: Call) -> str | None:
     """Why no GPU can compute this call, if that is known beforehand. It completes "A GPU ..."."""
     if call.program.float_bits > 32 and call.program.uses_floats:
-        return "has no float64, in which this kernel works (precision=32 changes that)"
+        return "has no float64, in which this kernel works (precision=32 changes that, unless it casts to np.float64)"
     if any(array.dtype == "float64" for array in call.program.arrays):
         return "cannot read float64"
     if not call.starts_within_32_bits:
@@ -115,7 +115,8 @@ class GpuEngine:
                 raise Declined("left cells unfinished")
             self._pausing.add(program)
             return 0
-        values = answer[Status.END :].view("<f4" if program.results[0].type == "float" else "<i4")
+        kind = "f" if program.results[0].type == "float" else "u" if ir.is_uint32(program.results[0]) else "i"
+        values = answer[Status.END :].view(f"<{kind}4")
         if answer[Status.UNDERFLOWED]:
             words[wgsl.Word.IS_RERUN] = 1
             # With a limit, as a loop that waits for a float to reach zero would now never end.

@@ -15,12 +15,17 @@ _TEMPLATES = {
     **{name: f"{name}({{}}{', {}' * (name in ('min', 'max'))})" for name in (*_BUILT_IN, "log")},
     **{name: f"py_{name}({{}}, {{}})" for name in _CUSTOM_BINARY},
     **{name: f"py_{name}({{}})" for name in _CUSTOM_UNARY},
-    **dict.fromkeys(("copy", "within", "narrow"), "{}"),
+    **dict.fromkeys(("copy", "within", "narrow", "unsigned32"), "{}"),
     "select": "select({2}, {1}, {0})",
     "not": "!{}",
     "neg": "-{}",
     "shl": "{} << u32(min({}, 31i))",
     "shr": "{} >> u32(min({}, 31i))",
+    **{f"{name}{bits}": f"{{}} {_SYMBOLS[name]} {{}}" for name in ("add", "sub", "mul") for bits in (32, 64)},
+    "shl32": "{} << (u32({}) & 31u)",
+    "shl64": "{} << u32(min({} & 63i, 31i))",
+    "lshr32": "bitcast<i32>(bitcast<u32>({}) >> (u32({}) & 31u))",
+    "udiv32": "bitcast<i32>(bitcast<u32>({}) / bitcast<u32>({}))",
     "to_float": "f32({})",
     "to_int": "i32({})",
     "rint": "round({})",
@@ -46,6 +51,7 @@ _OVERFLOWS = {
     "abs": f"{{0}} == {LEAST_INT}",
     "floordiv": f"{{0}} == {LEAST_INT} && {{1}} == -1i",
     "shl": "({2} >> u32(min({1}, 31i))) != {0} || ({1} > 31i && {0} != 0i)",
+    "unsigned32": "{0} < 0i",
     "to_int": "!({0} >= -2147483648.0 && {0} < 2147483648.0)",
 }
 
@@ -123,4 +129,4 @@ def template_of(op: str, result: Type) -> str | None:
 
 
 def overflow_test(op: str) -> str:
-    return _OVERFLOWS[op]
+    return _OVERFLOWS[op.removesuffix("64")]

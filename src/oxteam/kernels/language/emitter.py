@@ -10,11 +10,13 @@ from typing import Any
 from oxteam.errors import UserError
 from oxteam.kernels import ir
 from oxteam.kernels.ir import Assign, Atom, Check, Const, SourceLocation, Statement, Type, Var, constant, widest
+from oxteam.kernels.language import casts
 from oxteam.kernels.language.values import Value, in_words
 
 _FOLDS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod", "neg", "abs", "xor")},
     **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")},
+    **ir.WRAPPING,
     "div": operator.truediv,
     "and": operator.and_,
     "or": operator.or_,
@@ -33,6 +35,7 @@ class Emitter:
         self.location = location
         self.locations: dict[SourceLocation, int] = {}
         self.small: set[Atom] = set()  # coordinates and extents
+        self.casts_to_float64 = False
         self._numbers = itertools.count()
 
     def number(self) -> int:
@@ -41,6 +44,9 @@ class Emitter:
 
     def variable(self, kind: Type) -> Var:
         return Var(self.number(), kind)
+
+    def variable_like(self, form: Atom) -> Var:
+        return Var(self.number(), form.type, form.numpy)
 
     def here(self, error: str = "", message: str = "", array: int = -1) -> int:
         location = replace(self.location, error=error, message=message, array=array)
@@ -68,11 +74,11 @@ class Emitter:
         return target
 
     def copy(self, target: Var, source: Atom) -> None:
-        self.body.append(Assign(target, "copy", (self.require_fit(self.cast(source, target.type)),), self.here()))
+        self.body.append(Assign(target, "copy", (self.require_fit(casts.like(self, source, target)),), self.here()))
 
     def merge(self, bodies: Sequence[list[Statement]], atoms: Sequence[Atom]) -> Var:
         """A phi node: a new variable, which the end of each body sets to its own atom."""
-        target = self.variable(widest(*atoms))
+        target = self.variable_like(casts.joined(atoms))
         for body, atom in zip(bodies, atoms, strict=True):
             with self.into(body):
                 self.copy(target, atom)
@@ -87,10 +93,15 @@ class Emitter:
         if holds != constant(True):
             self.body.append(Check(holds, self.require_fit(value), self.here(error, message)))
 
-    def scalar(self, value: Value) -> Atom:
+    def atom(self, value: Value) -> Atom:
+        """A number, with its NumPy type."""
         if not isinstance(value, Var | Const):
-            raise self.unsupported(f"A number is needed here, not {in_words(value)}. A kernel works on one at a time.")
+            raise self.unsupported(f"A number is needed here, not {in_words(value)}.")
         return value
+
+    def scalar(self, value: Value) -> Atom:
+        """A number, as one of Python's own."""
+        return casts.plain(self, self.atom(value))
 
     def whole(self, value: Value) -> Atom:
         if (atom := self.scalar(value)).type == "float":
@@ -98,7 +109,9 @@ class Emitter:
         return self.cast(atom, "int")
 
     def cast(self, value: Value, kind: Type) -> Atom:
-        if (atom := self.scalar(value)).type == kind:
+        if casts.is_held_as_bits(atom := self.atom(value)) and isinstance(atom, Var) and kind != "int":
+            return casts.bits_to_float(self, atom) if kind == "float" else self.compare("ne", atom, ZERO)
+        if (atom := self.scalar(atom)).type == kind:
             return atom
         if isinstance(atom, Const):
             with suppress(OverflowError, ValueError):
@@ -112,24 +125,25 @@ class Emitter:
         return self.op(f"to_{kind}", kind, atom)
 
     def alike(self, values: Sequence[Value], at_least: Type = "bool") -> list[Atom]:
-        kind = widest(*map(self.scalar, values), at_least=at_least)
+        kind = widest(*map(self.atom, values), at_least=at_least)
         return [self.cast(value, kind) for value in values]
 
     def negated(self, value: Value) -> Atom:
         return self.op("not", "bool", self.cast(value, "bool"))
 
     def select(self, condition: Atom, then: Value, otherwise: Value) -> Atom:
-        a, b = self.alike([then, otherwise])
+        form = casts.joined(both := [self.atom(then), self.atom(otherwise)])
+        a, b = (casts.like(self, atom, form) for atom in both)
         if isinstance(condition, Const):
             return a if condition.value else b
         if a.type == "bool" and b == constant(False):
             return self.op("and", "bool", condition, a)
         if a == constant(True):
             return self.op("or", "bool", condition, b)
-        return self.op("select", a.type, condition, a, b)
+        return casts.typed(self.op("select", a.type, condition, a, b), form.numpy)
 
     def compare(self, name: str, left: Value, right: Value) -> Atom:
-        return self.op(name, "bool", *self.alike([left, right], "int"))
+        return self.op(name, "bool", *casts.comparable(self, self.atom(left), self.atom(right)))
 
     def between(self, low: int, atom: Atom, high: int) -> Atom:
         return self.op("and", "bool", self.compare("ge", atom, constant(low)), self.compare("le", atom, constant(high)))

@@ -19,8 +19,8 @@ def float_floordiv(x: float, y: float) -> float:
     return float(np.rint((x - float_mod(x, y)) / y)) if math.isfinite(y) else -1.0 if x * y < 0 else x / y
 
 
-def int_power(base: int, exponent: int) -> int:
-    result = 1
+def int_power(base: int, exponent: int, one: int) -> int:
+    result = one
     while exponent:
         if exponent & 1:
             result *= base
@@ -135,3 +135,13 @@ def logical_or(x: float, y: float) -> bool:
 def colour_level(level: float) -> int:
     """From 0 to 1, as a byte."""
     return 0 if math.isnan(level) else int(min(max(level, 0.0), 1.0) * 255 + 0.5)
+
+
+def lost_in_sum(a: float, b: float, total: float) -> float:
+    """Exactly what was rounded off in `total = a + b` (Knuth's two-sum)."""
+    of_b = total - a
+    return (a - (total - of_b)) + (b - of_b)
+
+
+def corrected(total: float, error: float) -> float:
+    return total + error if isfinite(total) else total

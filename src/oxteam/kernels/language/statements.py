@@ -6,25 +6,29 @@ a name may be an int here and a float there, and is widened only where it could 
 
 import ast
 import inspect
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from types import FunctionType
 from typing import Any
 
-from oxteam.kernels.ir import Atom, Const, Exit, If, LabelledBlock, Statement, Var, constant, widest
-from oxteam.kernels.language import functions
+from oxteam.kernels.ir import Atom, Const, Exit, If, LabelledBlock, Statement, Var, constant
+from oxteam.kernels.language import casts, functions, vectors
 from oxteam.kernels.language.emitter import ONE, ZERO, Emitter
 from oxteam.kernels.language.expressions import OPERATORS, Expressions
 from oxteam.kernels.language.inputs import Inputs
 from oxteam.kernels.language.values import (
+    INPUT,
     ArrayView,
     Enumerated,
     Incompatible,
     Range,
     StaticObject,
     Value,
+    Vector,
     atoms_of,
     in_words,
+    named,
+    sharing_of,
     zipped,
 )
 
@@ -73,7 +77,7 @@ class Frame(Expressions):
 
     def run(self, arguments: Names) -> Value:
         for name, value in arguments.items():
-            self._bind(name, value)
+            self._bind(name, named(value, len(self._callers), name))
         with self.emit.into([]) as body:
             if self._falls_through(self.source.body):
                 self._returns.paths.append(({_RESULT: StaticObject(None)}, body))
@@ -84,6 +88,8 @@ class Frame(Expressions):
             self.locate(self.source.node)
             kinds = " or ".join(dict.fromkeys(map(in_words, results)))
             raise self.emit.unsupported(f"{self.function.__name__} returns {kinds}. Every path must return the like.")
+        if isinstance(result, Vector):  # this call's own names are gone
+            return replace(result, sharing=frozenset(each for each in result.sharing if each[0] < len(self._callers)))
         return result
 
     def inline(self, function: Any, /, *args: Value, **keywords: Value) -> Value:
@@ -113,15 +119,14 @@ class Frame(Expressions):
         self.locate(node)
         match node:
             case ast.Assign(targets, expression):
-                value = self.value(expression)
+                value = named(self.value(expression), len(self._callers), f"{node.lineno}:{node.col_offset}")
                 for target in targets:
                     self._assign(target, value)
             case ast.AnnAssign(target, _, expression):
                 if expression is not None:
                     self._assign(target, self.value(expression))
             case ast.AugAssign(target, op, expression) if type(op) in OPERATORS:
-                left, right = self.value(target), self.value(expression)
-                self._assign(target, functions.binary(OPERATORS[type(op)], self, left, right))
+                self._augment(target, OPERATORS[type(op)], self.value(target), self.value(expression))
             case ast.Expr(expression):
                 self.value(expression)
             case ast.Assert(test, words):
@@ -153,21 +158,53 @@ class Frame(Expressions):
 
     def _assign(self, target: ast.expr, value: Value) -> None:
         if isinstance(target, ast.Name):
-            self._bind(target.id, value)
+            self._bind(target.id, named(value, len(self._callers), f"{target.lineno}:{target.col_offset}"))
         elif not isinstance(target, ast.Tuple | ast.List):
-            raise self.emit.unsupported(
-                "A kernel cannot change an array or an object. It returns its own cell's value."
-            )
+            self._change(target, value)
         else:
             wanted = len(target.elts)
             if isinstance(value, ArrayView):
                 fits = self.emit.compare("eq", length := self.shape_of(value)[0], constant(wanted))
                 self.emit.check(fits, "value", f"{{}} values cannot be unpacked into {wanted} names.", length)
                 value = tuple(self.item(value, constant(at)) for at in range(wanted))
+            elif isinstance(value, Vector):
+                value = self.items_of(value)
             if not isinstance(value, tuple) or len(value) != wanted:
                 raise self.emit.unsupported(f"This unpacks {in_words(value)} into {wanted}.")
             for part, item in zip(target.elts, value, strict=True):
                 self._assign(part, item)
+
+    def _augment(self, target: ast.expr, op: str, left: Value, right: Value) -> None:
+        result = vectors.binary(op, self, left, right)
+        if not vectors.is_array(left):
+            return self._assign(target, result)
+        if isinstance(left, Vector) and next(atoms_of(left)).type != next(atoms_of(result)).type == "float":
+            raise self.emit.unsupported("This array holds whole numbers, so floats cannot be put into it in place.")
+        return self._change(target, result)
+
+    def _change(self, target: ast.expr, value: Value) -> None:
+        """Write into a local array, in place."""
+        indices: list[Value | slice] = []
+        while isinstance(target, ast.Subscript):
+            indices, target = [*(own := self.indices(target.slice)), *indices], target.value
+            if len(indices) > len(own) and any(isinstance(index, slice) for index in own):
+                raise self.emit.unsupported("To write into a slice, give all the indices in one pair of brackets.")
+        vector = self.value(target)
+        if not isinstance(vector, Vector) or not isinstance(target, ast.Name) or INPUT in vector.sharing:
+            raise self.emit.unsupported(
+                "A kernel cannot change an array or an object that it is given. It returns its own cell's value. "
+                "It can change a small array of its own, such as np.zeros(3) or p[i].copy()."
+            )
+        others = [other for name, other in self.names.items() if name != target.id]
+        if vector.sharing & sharing_of(tuple(others)) or min(vector.sharing)[0] < len(self._callers):
+            raise self.emit.unsupported(
+                f"{target.id} may be the same array as another variable, or a caller's, so a kernel cannot change "
+                "it in "
+                "place. Take a .copy(), or write `a = a + b` for `a += b`."
+            )
+        changed = vectors.with_item(self, vector, indices, value)
+        assert isinstance(changed, Vector)
+        self._bind(target.id, replace(changed, sharing=vector.sharing))
 
     def _leave(self, merge: MergePoint) -> None:
         merge.paths.append((dict(self.names), self.emit.body))
@@ -187,7 +224,11 @@ class Frame(Expressions):
             return self.emit.merge([body for _, body in merge.paths], atoms)
 
         every = dict.fromkeys(name for names, _ in merge.paths for name in names)
-        self.names = {name: _joined([names.get(name) for names, _ in merge.paths], join) for name in every}
+        bodies = [body for _, body in merge.paths]
+        self.names = {
+            name: _joined(self.as_vectors([names.get(name) for names, _ in merge.paths], bodies), join)
+            for name in every
+        }
         return bool(merge.paths)
 
     def _close(self, merge: MergePoint, body: list[Statement], repeats: bool = False) -> bool:
@@ -216,13 +257,14 @@ class Frame(Expressions):
         first_count = None
         if isinstance(items, Enumerated):
             first_count, items = items.start, items.items
-        if not isinstance(items, Range | tuple | ArrayView):
+        if not isinstance(items, Range | tuple | ArrayView | Vector):
             raise emit.unsupported(f"A loop goes over a range, a tuple or an array, not {in_words(items)}.")
         if items == ():
             return self._falls_through(node.orelse)
         steps = items if isinstance(items, Range) else Range(ZERO, emit.scalar(functions.length(self, items)), ONE)
         rises = emit.compare("gt", steps.step, ZERO)
         self.names[counter] = (steps.start, first_count or ZERO)
+        self.names[f"{counter} over"] = items if sharing_of(items) else ZERO  # so that the body cannot change it
 
         def counters() -> list[Atom]:
             return list(atoms_of(self.names[counter]))
@@ -243,26 +285,34 @@ class Frame(Expressions):
 
         is_left = self._loop(node, LoopHeader(test, begin, advance), counter)
         self.names.pop(counter, None)
+        self.names.pop(f"{counter} over", None)
         return is_left
 
     def _loop(self, node: ast.For | ast.While, header: LoopHeader, *hidden: str) -> bool:
         """The body is translated again until the types at its end are those that it began with."""
         emit, before = self.emit, self.names
-        stored = (n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
-        changing = list(dict.fromkeys([*stored, *hidden]))
+        changing = list(dict.fromkeys([*_stored_names(node), *hidden]))
         forms = {name: before[name] for name in changing if name in before}
         outer = [self._returns, *(merge for loop in self._loops for merge in loop)]
         known = [len(merge.paths) for merge in outer]
         while True:
-            after = MergePoint(emit.number())
-            top = {name: zipped([form], lambda atoms: emit.variable(atoms[0].type)) for name, form in forms.items()}
+            after, is_settled = MergePoint(emit.number()), True
+            top = {name: zipped([form], lambda atoms: emit.variable_like(atoms[0])) for name, form in forms.items()}
             self.names = before | top
             with emit.into([]) as body:
                 repeats = self._iteration(node, header, after)
-            ends = self.names if repeats else top
+                ends = self.names if repeats else top
+                for name in [name for name in top if isinstance(top[name], Vector)]:
+                    ends[name] = self.as_vectors([ends.get(name), top[name]], [body, body])[0]
+            for name in [
+                name for name in top if isinstance(top[name], ArrayView) and isinstance(ends.get(name), Vector)
+            ]:
+                before = before | {name: vectors.of(self, before[name])}
+                top, is_settled = top | {name: before[name]}, False
             bound = [name for name in changing if name in top or name in ends]
-            forms = {name: zipped([top.get(name), ends.get(name)], _zero_of_widest) for name in bound}
-            if repr(forms) == repr({name: zipped([value], _zero_of_widest) for name, value in top.items()}):
+            forms = {name: zipped([top.get(name), ends.get(name)], casts.joined) for name in bound}
+            is_settled &= all(sharing_of(form) == sharing_of(top.get(name)) for name, form in forms.items())
+            if is_settled and repr(forms) == repr({name: zipped([value], casts.joined) for name, value in top.items()}):
                 break
             for merge, length in zip(outer, known, strict=True):
                 del merge.paths[length:]
@@ -306,16 +356,21 @@ class Frame(Expressions):
 
         for name, value in top.items():
             zipped([value, names.get(name)], note)
-        held = [self.emit.op("copy", source.type, source) for _, source in pairs]
+        held = [casts.typed(self.emit.op("copy", source.type, source), source.numpy) for _, source in pairs]
         for (target, _), source in zip(pairs, held, strict=True):
             assert isinstance(target, Var)
             self.emit.copy(target, source)
 
 
+def _stored_names(node: ast.stmt) -> Iterator[str]:
+    for target in ast.walk(node):
+        if isinstance(target, ast.Name | ast.Subscript) and isinstance(target.ctx, ast.Store):
+            while isinstance(target, ast.Subscript):
+                target = target.value
+            if isinstance(target, ast.Name):
+                yield target.id
+
+
 def _joined(values: list[Value | None], join: Callable[[list[Atom]], Atom]) -> Value:
     """Like `zipped`, but emits nothing if the values prove incompatible."""
-    return Incompatible() if isinstance(zipped(values, _zero_of_widest), Incompatible) else zipped(values, join)
-
-
-def _zero_of_widest(atoms: list[Atom]) -> Atom:
-    return Const(0, widest(*atoms))
+    return Incompatible() if isinstance(zipped(values, casts.joined), Incompatible) else zipped(values, join)

@@ -28,7 +28,7 @@ def write_event(folder, name="event1", truth=True, zipped=False, **options):
     tables = {"hits": ["hit_id,x,y,z,volume_id,layer_id", *(",".join(map(str, row[:6])) for row in rows)]}
     if truth:
         tables["truth"] = ["hit_id,particle_id", *(f"{row[0]},{row[6]}" for row in reversed(rows))]
-        tables["particles"] = ["particle_id,px,py", *(f"{key},0,{value}" for key, value in momenta.items())]
+        tables["particles"] = ["particle_id,px,py,pz", *(f"{key},0,{value},0" for key, value in momenta.items())]
     ending = ".csv.gz" if zipped else ".csv"
     for part, lines in tables.items():
         content = "\n".join(lines).encode()

@@ -32,7 +32,7 @@ def tracks(team_of):
 
     def run(*words):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(cli.tracks, "open_team", lambda team, processes, device: nullcontext(team_of(processes)))
+            patch.setattr(cli.tracks, "open_team", lambda team, processes, *rest: nullcontext(team_of(processes)))
             return CliRunner().invoke(cli.app, ["tracks", *map(str, words)], catch_exceptions=False).stdout
 
     return run

@@ -42,6 +42,9 @@ Encoding = Annotated[
     choice("NAME", "Of tables that are not Unicode, such as cp1250.", "Windows-1252", callback=_known_encoding),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
+Threads = Annotated[
+    int | None, Option(min=1, metavar="N", help="Stay on this machine, with N threads for each worker.")
+]
 Processes = Annotated[int | None, Option(min=1, metavar="N", help="Stay on this machine, with N workers.")]
 Device = Annotated[str | None, Option(metavar="D", help="cpu, cuda, cuda:1 or mps.", show_default="the best")]
 TeamName = Annotated[str | None, Option("--team", metavar="TEAM", help="An invite, or a known team's name.")]
@@ -77,43 +80,50 @@ def parse_sync_config(every: str | None, compress: str | None, transport: str | 
     return SyncConfig(steps, None if compress == "none" else compress, transport or "tls")
 
 
-def open_team(team: str | None, processes: int | None, device: str | None) -> "Team":
+def open_team(team: str | None, processes: int | None, device: str | None, threads: int | None = None) -> "Team":
     """The team that was named; else the one that this machine is in; else this machine."""
     from oxteam.team.auth import credentials
     from oxteam.team.team import Team
 
     if team and (processes or device):
         raise UserError("--processes and --device are for this machine alone. Leave them out with --team.")
-    if team or (not processes and not device and credentials.is_known()):
+    if team and threads:
+        raise UserError("--threads is for this machine alone. A team's workers take it from `oxteam join --threads`.")
+    if team or (not (processes or device or threads) and credentials.is_known()):
         try:
             return Team.connect(team)
         except credentials.LeaderUnreachable as error:
             if team or os.environ.get("OXTEAM_TEAM"):
                 raise
             say(f"{error}\nUsing this machine alone.")
-    return local_team(processes, device)
+    return local_team(processes, device, threads)
 
 
 @contextmanager
 def prepared(
-    prepare: Callable[[], T], out: Path, team: str | None, processes: int | None, device: str | None
+    prepare: Callable[[], T],
+    out: Path,
+    team: str | None,
+    processes: int | None,
+    device: str | None,
+    threads: int | None = None,
 ) -> Iterator[tuple[T, "Team"]]:
     """A training's setup and its team. A status page shows it from the start; local workers wait for a sound setup."""
     from oxteam.team.auth import credentials
 
-    setup = None if team or (not processes and not device and credentials.is_known()) else prepare()
+    setup = None if team or (not (processes or device or threads) and credentials.is_known()) else prepare()
     from oxteam.team.team import handle_of
 
-    with open_team(team, processes, device) as chosen, handle_of(chosen).showing(out):
+    with open_team(team, processes, device, threads) as chosen, handle_of(chosen).showing(out):
         yield prepare() if setup is None else setup, chosen
 
 
-def local_team(processes: int | None, device: str | None) -> "Team":
+def local_team(processes: int | None, device: str | None, threads: int | None = None) -> "Team":
     """Call this before importing torch: the workers then import it at the same time."""
     from oxteam.team.team import Team, handle_of
     from oxteam.train import TRAINER_IMPORTS
 
-    team = Team.local(processes, device=device)
+    team = Team.local(processes, threads=threads, device=device)
     cluster = handle_of(team).local
     assert cluster is not None
     cluster.preload(

@@ -20,7 +20,7 @@ _METRE = 1000.0
 
 def build(path: Path, hits: Hits, cuts: Cuts) -> Event:
     """Each edge goes to one sector, which takes both of its hits. So no edge is lost at a sector's border."""
-    edge_index = _edges(path, hits, cuts)
+    edge_index = edges_of(path, hits, cuts)
     _, phi, z = hits.positions.T
     width = 2 * np.pi / cuts.sectors
     wedges = ((phi[edge_index[0]] + np.pi) // width).astype(np.int64) % cuts.sectors
@@ -36,7 +36,7 @@ def build(path: Path, hits: Hits, cuts: Cuts) -> Event:
         x /= (_METRE, width / 2, -_METRE if sector % 2 else _METRE)  # mirrored, so that all sectors look alike
         graphs.append(Graph(x.astype(np.float32), renumbered.reshape(2, -1).astype(np.int32), _truth(hits, own)))
     whole = Graph(hits.positions.astype(np.float32), edge_index.astype(np.int32), _truth(hits, edge_index))
-    return Event(path, hits.ids, whole, graphs, True, hits.particles, _efficiency_counts(hits, edge_index))
+    return Event(path, hits.ids, whole, graphs, True, hits.particles, _efficiency_counts(hits, edge_index), hits)
 
 
 def _wrapped(angles: Floats) -> Floats:
@@ -50,7 +50,7 @@ def _truth(hits: Hits, edge_index: Integers) -> Flags | None:
     return (source == target) & (source != 0)  # type: ignore[no-any-return]
 
 
-def _edges(path: Path, hits: Hits, cuts: Cuts) -> Integers:
+def edges_of(path: Path, hits: Hits, cuts: Cuts) -> Integers:
     r, phi, z = np.ascontiguousarray(hits.positions.T)
     by_phi = np.lexsort((hits.ids, phi))  # so the file's order does not matter
     on_layer = [by_phi[hits.layers[by_phi] == at] for at in range(len(LAYERS))]
@@ -84,11 +84,11 @@ def _near_in_phi(
     if counts.sum() > _MOST_PAIRS:
         raise _too_many(path)
     for part in np.array_split(np.arange(len(inner)), 1 + counts.sum() // _PAIRS_AT_ONCE):
-        places = _runs(first[part], counts[part])
+        places = runs(first[part], counts[part])
         yield inner[part].repeat(counts[part]), outer[places % len(outer)]
 
 
-def _runs(starts: Integers, lengths: Integers) -> Integers:
+def runs(starts: Integers, lengths: Integers) -> Integers:
     """`range(start, start + length)` for each, end to end."""
     return np.arange(lengths.sum()) + (starts - lengths.cumsum() + lengths).repeat(lengths)  # type: ignore[no-any-return]
 
@@ -120,4 +120,4 @@ def _true_segments(hits: Hits, particles: Integers) -> Integers:
     next_stop = following[stop_of]
     counts = np.where(next_stop < 0, 0, sizes[next_stop])
     by_stop = real[stop_of.argsort(kind="stable")]
-    return np.stack([real.repeat(counts), by_stop[_runs((sizes.cumsum() - sizes)[next_stop], counts)]])
+    return np.stack([real.repeat(counts), by_stop[runs((sizes.cumsum() - sizes)[next_stop], counts)]])

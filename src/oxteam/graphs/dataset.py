@@ -1,5 +1,6 @@
 """Graphs as a dataset for `fit`: each micro-batch is one graph."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from oxteam.graphs.network import InteractionNetwork, edge_loss
 
 # The operators' own overhead on any graph takes about as long as this much arithmetic.
 _FLOPS_OF_OVERHEAD = 4e8
+_MOST_TURN = 0.3  # standard deviations
 
 Sample = tuple[torch.Tensor, ...]
 
@@ -43,6 +45,15 @@ def step(network: nn.Module, sample: Sample) -> dict[str, Any]:
     loss, edges = edge_loss(logits, truth)
     # Copied, as a view would take every step's logits with it to the driver.
     return {"loss": loss, "weight": edges, "output": logits[-1].detach().clone(), "target": truth}
+
+
+def augmented_step(network: nn.Module, sample: Sample) -> dict[str, Any]:
+    """A detector is round, so a graph may be mirrored and turned a little in phi, which must be standardised."""
+    x, *rest = sample
+    if network.training:
+        mirror, turn = (2 * torch.rand(2) - 1).tolist()
+        x = x * x.new_tensor([1, math.copysign(1, mirror), 1]) + x.new_tensor([0, _MOST_TURN * turn, 0])
+    return step(network, (x, *rest))
 
 
 class EdgeScorer(nn.Module):

@@ -3,12 +3,15 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from oxteam.graphs.detector import Floats
+
+if TYPE_CHECKING:
+    from oxteam.graphs.trackml import Hits
 
 Integers = NDArray[np.integer[Any]]
 Flags = NDArray[np.bool_]
@@ -40,6 +43,7 @@ class Event:
     from_hits: bool
     particles: Integers | None = None  # by hit, 0 for noise
     built: dict[str, int] | None = None  # the counts behind the builder's efficiency
+    hits: "Hits | None" = None
 
     @property
     def name(self) -> str:

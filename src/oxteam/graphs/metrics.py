@@ -39,10 +39,16 @@ def auc(scores: Floats, truth: Flags) -> float | None:
     return float(roc_auc_score(truth, scores)) if 0 < truth.sum() < len(truth) else None
 
 
+def with_truth(graphs: Sequence[Graph], scores: Sequence[Floats]) -> tuple[Floats, Flags]:
+    """The scores and the truth of those graphs that have truth, end to end."""
+    known = [(own, graph.truth) for graph, own in zip(graphs, scores, strict=True) if graph.truth is not None]
+    joined, truth = (np.concatenate(each) for each in zip((np.empty(0), np.empty(0, bool)), *known, strict=True))
+    return joined, truth
+
+
 def edge_metrics(graphs: Sequence[Graph], scores: Sequence[Floats], threshold: float) -> dict[str, Any]:
     """Over the edges of those `graphs` that have truth. A figure that is not defined is None."""
-    known = [(graph.truth, own) for graph, own in zip(graphs, scores, strict=True) if graph.truth is not None]
-    truth, joined = (np.concatenate(each) for each in zip((np.empty(0, bool), np.empty(0)), *known, strict=True))
+    joined, truth = with_truth(graphs, scores)
     kept = joined >= threshold
     return {
         "graphs": len(graphs),

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+FINDER = "finder.safetensors"
+MIN_PT = 0.9  # GeV, of the particles that the published measure counts
+
 
 @dataclass(frozen=True)
 class Cuts:
@@ -16,3 +19,4 @@ class TrackingRecipe(Cuts):
     batch_size: int = 2
     lr: float = 2e-3
     seed: int = 0
+    augment: bool = True

@@ -6,15 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from oxteam.graphs import event_display, metrics
+from oxteam.graphs import charts, event_display, metrics
 from oxteam.graphs.detector import Floats
+from oxteam.graphs.published import Outcomes
+from oxteam.graphs.recipe import MIN_PT
 from oxteam.graphs.run_setup import TrackingSetup
 from oxteam.report import plots
 from oxteam.report.page import data_uri, write_page
 from oxteam.report.progress import clock
 
 
-def write(path: Path, summary: Mapping[str, Any], setup: TrackingSetup, scores: Sequence[Floats]) -> None:
+def write(
+    path: Path, summary: Mapping[str, Any], setup: TrackingSetup, scores: Sequence[Floats], outcomes: Outcomes | None
+) -> None:
     """`scores` are those of the validation graphs."""
 
     def curve(label: str, key: str, colour: str) -> list[plots.Curve]:
@@ -25,6 +29,7 @@ def write(path: Path, summary: Mapping[str, Any], setup: TrackingSetup, scores: 
         "loss": curve("training", "loss", plots.BLUE) + curve("validation", "val_loss", plots.ORANGE),
         "AUC": curve("validation", "val_auc", plots.ORANGE),
     }
+    quality = charts.draw(*metrics.with_truth(setup.validation, scores), outcomes, MIN_PT)
     write_page(
         path,
         __package__,
@@ -33,6 +38,7 @@ def write(path: Path, summary: Mapping[str, Any], setup: TrackingSetup, scores: 
         run=summary,
         duration=clock(summary["seconds"]),
         curves={f"{name} by epoch": plots.line_plot(lines, "epoch", name) for name, lines in curves.items() if lines},
+        quality=quality and data_uri(quality, "image/png"),
         event=data_uri(_held_out_picture(setup, scores), "image/png") if scores else None,
     )
 

@@ -10,13 +10,13 @@ from oxteam import storage
 from oxteam.errors import UserError, count, some
 from oxteam.graphs import sources
 from oxteam.graphs.events import Event, Graph
-from oxteam.graphs.recipe import TrackingRecipe
+from oxteam.graphs.recipe import FINDER, TrackingRecipe
 from oxteam.report.progress import say
 from oxteam.train.checkpoint import run_folder
 from oxteam.train.checkpoint.run_folder import CHECKPOINT, EVENTS, FROZEN, MODEL, PREVIOUS, REPORT, RESULT, STEPS
 
 _RECIPE, _RECIPE_VERSION = "tracks.json", 1
-_RUN_FILES = (CHECKPOINT, PREVIOUS, STEPS, MODEL, RESULT, REPORT)
+_RUN_FILES = (CHECKPOINT, PREVIOUS, STEPS, MODEL, FINDER, RESULT, REPORT)
 _HELD_OUT = 0.125
 
 
@@ -51,6 +51,10 @@ class TrackingSetup:
         content = {"version": _RECIPE_VERSION, "recipe": asdict(self.recipe), "data": self.fingerprint()}
         storage.write_json(self.options.out / _RECIPE, content)
 
+    @property
+    def training_events(self) -> list[Event]:
+        return [event for event in self.events if all(event is not other for other in self.held_out)]
+
     def fingerprint(self) -> str:
         digest = hashlib.blake2b(digest_size=16)
         for graph in (*self.training, *self.validation):
@@ -71,6 +75,7 @@ def prepare(
     saved = None
     if options.resume and (out / CHECKPOINT).exists():
         saved = storage.read_json(out / _RECIPE, _RECIPE_VERSION)
+        saved["recipe"].setdefault("augment", False)  # as in the release that had no such choice
         run_folder.require_same_flags(out, saved["recipe"], choices, free=("epochs",))
     recipe = TrackingRecipe(**(saved["recipe"] if saved else {}) | dict(choices))
 

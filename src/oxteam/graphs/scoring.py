@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from oxteam import storage
-from oxteam.graphs import event_display, metrics
+from oxteam.graphs import charts, event_display, metrics, published
 from oxteam.graphs.dataset import EdgeScorer, GraphDataset
 from oxteam.graphs.detector import Floats
 from oxteam.graphs.events import Event, Graph, Integers
@@ -38,23 +38,43 @@ def score_graphs(
 
 
 def score(
-    model: TrackingModel, events: Sequence[Event], out: Path, threshold: float, team: Team | None, device: str | None
+    model: TrackingModel,
+    events: Sequence[Event],
+    out: Path,
+    threshold: float,
+    team: Team | None,
+    device: str | None,
+    min_pt: float,
 ) -> dict[str, Any]:
-    """Writes the scores to `out`, and the tracks and a picture beside it. Returns what `--json` prints."""
+    """Writes the scores to `out`, and the tracks and pictures beside it. Returns what `--json` prints."""
     for kind in {event.from_hits for event in events} - set(model.from_hits):
         say(f"The model learnt from {_KINDS[not kind]}, so it may do badly on {_KINDS[kind]}.")
     graphs, wholes = [graph for event in events for graph in event.graphs], [event.whole for event in events]
     scores = _split(np.concatenate([np.empty(0), *score_graphs(model.network, graphs, team, device)]), wholes)
-    tracks = [metrics.tracks(whole, own >= threshold) for whole, own in zip(wholes, scores, strict=True)]
-    tracks_file, picture = (out.with_name(f"{out.stem}-{ending}") for ending in ("tracks.csv", "event.png"))
+    with Progress() as progress:
+        tracks = [
+            model.finder.tracks(event, threshold)
+            if model.finder and event.hits
+            else metrics.tracks(event.whole, own >= threshold)
+            for event, own in progress.track("finding tracks", zip(events, scores, strict=True), len(events))
+        ]
+    endings = "tracks.csv", "event.png", "quality.png"
+    tracks_file, picture, plots = (out.with_name(f"{out.stem}-{ending}") for ending in endings)
     _write(out, "graph,source,target,score", events, map(_edge_lines, events, scores))
     _write(tracks_file, "graph,hit,track", events, map(_hit_lines, events, tracks))
     with storage.replacing(picture) as draft:
         draft.write_bytes(event_display.draw(events[0].name, wholes[0], scores[0] >= threshold, events[0].from_hits))
+    files = {"scores": str(out), "tracks": str(tracks_file), "picture": str(picture)}
+    outcomes = published.outcomes(events, tracks)
+    if quality := charts.draw(*metrics.with_truth(wholes, scores), outcomes, min_pt):
+        with storage.replacing(plots) as draft:
+            draft.write_bytes(quality)
+        files["plots"] = str(plots)
     return metrics.edge_metrics(wholes, scores, threshold) | {
         "builder": metrics.builder_metrics(events),
         "tracks": metrics.track_metrics(events, tracks),
-        "files": {"scores": str(out), "tracks": str(tracks_file), "picture": str(picture)},
+        "published": outcomes.figures(min_pt) if outcomes else None,
+        "files": files,
     }
 
 

@@ -26,6 +26,7 @@ class Hits:
     layers: Integers  # places in `detector.LAYERS`
     particles: Integers | None  # 0 for noise
     momenta: Floats | None  # of each hit's particle, across the beam, in GeV
+    etas: Floats | None = None  # of each hit's particle
 
 
 def sibling(path: Path, part: str) -> Path | None:
@@ -46,7 +47,7 @@ def read_hits(path: Path, encoding: str | None = None) -> Hits:
     if ((layers := detector.layer_indices(volumes, numbers)) < 0).any():
         at = int(layers.argmin())
         raise table.error(at, f"the TrackML detector has no layer {numbers[at]} in volume {volumes[at]}")
-    particles = momenta = None
+    particles = momenta = etas = None
     if truth_file := sibling(path, "truth"):
         truth = _NumericTable(truth_file, ("hit_id", "particle_id"), encoding)
         rows = _rows_of(ids, truth.ids("hit_id"))
@@ -54,10 +55,12 @@ def read_hits(path: Path, encoding: str | None = None) -> Hits:
             raise UserError(f"{truth_file} lacks hit_id {some(ids[rows < 0].tolist())}. Use the truth of {path.name}.")
         particles = truth.whole_numbers("particle_id")[rows]
         if particles_file := sibling(path, "particles"):
-            made = _NumericTable(particles_file, ("particle_id", "px", "py"), encoding)
+            made = _NumericTable(particles_file, ("particle_id", "px", "py"), encoding, optional=("pz",))
             across = np.append(np.hypot(made.numbers("px"), made.numbers("py")), 0.0)  # the last is for noise
-            momenta = across[_rows_of(particles, made.whole_numbers("particle_id"))]
-    return Hits(ids, np.stack([np.hypot(x, y), np.arctan2(y, x), z], 1), layers, particles, momenta)
+            momenta = across[rows := _rows_of(particles, made.whole_numbers("particle_id"))]
+            if made.has("pz"):
+                etas = np.arcsinh(np.append(made.numbers("pz"), 0.0) / np.maximum(across, 1e-9))[rows]
+    return Hits(ids, np.stack([np.hypot(x, y), np.arctan2(y, x), z], 1), layers, particles, momenta, etas)
 
 
 def _rows_of(wanted: Integers, keys: Integers) -> Integers:
@@ -69,7 +72,9 @@ def _rows_of(wanted: Integers, keys: Integers) -> Integers:
 class _NumericTable:
     """The `needed` columns of one file, with errors that name the line."""
 
-    def __init__(self, path: Path, needed: tuple[str, ...], encoding: str | None) -> None:
+    def __init__(
+        self, path: Path, needed: tuple[str, ...], encoding: str | None, optional: tuple[str, ...] = ()
+    ) -> None:
         rows = read_rows(path, encoding) or [Row(1, ())]
         self._path = path
         header, *self._rows = rows[find_header(rows, [[name] for name in needed]) :]
@@ -79,10 +84,14 @@ class _NumericTable:
                 f"{path} has no column {some(missing, 6)}. Its header must name {some(needed, 6)}, "
                 f"and reads: {some(header.cells, 12) or 'nothing'}."
             )
+        self._columns |= {name: columns for name in optional if (columns := columns_named(header, [name]))}
         if twice := [name for name, columns in self._columns.items() if len(columns) > 1]:
             raise UserError(f"{path} has two columns named {twice[0]}. Rename or remove one.")
         if wide := row_wider_than(header, self._rows):
             raise self.error(self._rows.index(wide), "it has more cells than the header, perhaps from a decimal comma")
+
+    def has(self, name: str) -> bool:
+        return name in self._columns
 
     def numbers(self, name: str) -> Floats:
         cells = [cell.replace("\N{MINUS SIGN}", "-") for cell in self._cells(name)]

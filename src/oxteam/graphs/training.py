@@ -9,12 +9,14 @@ import torch
 
 from oxteam import storage
 from oxteam.errors import count, some
-from oxteam.graphs import dataset, metrics, report
+from oxteam.graphs import dataset, metrics, published, report
 from oxteam.graphs.dataset import GraphDataset
 from oxteam.graphs.detector import Floats
 from oxteam.graphs.events import Graph
+from oxteam.graphs.finder import TrackFinder
 from oxteam.graphs.model_file import TrackingModel
 from oxteam.graphs.network import InteractionNetwork
+from oxteam.graphs.recipe import MIN_PT
 from oxteam.graphs.run_setup import TrackingSetup
 from oxteam.graphs.scoring import score_graphs
 from oxteam.report.progress import say
@@ -27,6 +29,7 @@ from oxteam.train.lr_schedule import one_cycle
 from oxteam.train.result import Result, describe_workers
 
 _CLIP = 1.0
+_MOST_JUDGED = 8  # held-out events in which tracks are found for the report
 
 
 def train(setup: TrackingSetup, team: Team) -> dict[str, Any]:
@@ -47,7 +50,10 @@ def train(setup: TrackingSetup, team: Team) -> dict[str, Any]:
             f"on, and {len(setup.validation):,} to validate{f' ({some(held_out, 3)})' if held_out else ''}."
         )
         result = _fit(network, setup, team)
-        TrackingModel(network, recipe, sorted({event.from_hits for event in setup.events})).save(out)
+        finder = TrackFinder.trained(setup.training_events, recipe.seed)
+        TrackingModel(network, recipe, sorted({event.from_hits for event in setup.events}), finder).save(out)
+        judged = [event for event in setup.held_out if event.hits][:_MOST_JUDGED] if finder else []
+        outcomes = published.outcomes(judged, [finder.tracks(each, metrics.THRESHOLD) for each in judged if finder])
         scores = score_graphs(network, setup.validation, team, None)
         summary = {
             "version": RESULT_VERSION,
@@ -61,9 +67,10 @@ def train(setup: TrackingSetup, team: Team) -> dict[str, Any]:
             "workers": describe_workers(result),
             "history": result.history,
             "val": metrics.edge_metrics(setup.validation, scores, metrics.THRESHOLD) if scores else None,
+            "published": outcomes.figures(MIN_PT) if outcomes else None,
         }
         storage.write_json(out / RESULT, summary)
-        report.write(out / REPORT, summary, setup, scores)
+        report.write(out / REPORT, summary, setup, scores, outcomes)
     return summary
 
 
@@ -81,7 +88,7 @@ def _fit(network: InteractionNetwork, setup: TrackingSetup, team: Team) -> Resul
     result = fit(
         network,
         standardised(setup.training),
-        step=dataset.step,
+        step=dataset.augmented_step if recipe.augment else dataset.step,
         collate_fn=dataset.collate_one,
         optimizer=optimizer,
         scheduler=one_cycle(optimizer, recipe.epochs * -(-len(setup.training) // recipe.batch_size)),

@@ -1,22 +1,27 @@
 """`oxteam bench`: its counts and its costs. Its timings are checked only for consistency."""
 
 import copy
+import itertools
 import json
+import subprocess
 import sys
 from contextlib import nullcontext
 from importlib.util import find_spec
 
+import psutil
 import pytest
 import torch
+from matplotlib.text import Text
 from torch.utils.flop_counter import FlopCounterMode
 from typer.testing import CliRunner
 
 from oxteam import UserError, cli
-from oxteam.bench import config, device, energy
+from oxteam.bench import charts, config, device, disturbance, energy, tables
 from oxteam.bench.config import BenchConfig, Size
 from oxteam.bench.cost import EpochPricing, PerMachine
 from oxteam.bench.operators import Profile
 from oxteam.bench.roofline import Roofline
+from oxteam.bench.timing import timed
 from oxteam.bench.torch_backend import TorchBackend
 
 CPU, TINY = torch.device("cpu"), Size(20, 40, 2, 32)
@@ -89,6 +94,114 @@ def test_saved_results_side_by_side(saved, tmp_path):
 def test_mistakes(saved, flags, complaint):
     with pytest.raises(UserError, match=complaint):
         bench("--out", saved[0], *flags)
+
+
+OWN = """
+import torch
+from layers import Wide
+
+def make():
+    return Wide(), {"x": torch.ones(6, 8), "label": torch.zeros(6, dtype=torch.long)}, torch.nn.functional.cross_entropy
+
+def backwards():
+    return make()[::-1]
+
+def frozen():
+    return Wide().requires_grad_(False), *make()[1:]
+"""
+
+
+@pytest.fixture
+def own(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.delitem(sys.modules, "layers", raising=False)
+    layers = "import torch\nclass Wide(torch.nn.Linear):\n    def __init__(self):\n        super().__init__(8, 5)\n"
+    (tmp_path / "layers.py").write_text(layers)
+    (tmp_path / "mine.py").write_text(OWN)
+    return tmp_path / "mine.py"
+
+
+def test_a_users_own_model_gets_the_whole_study(own, saved, team_of, tmp_path, monkeypatch):
+    monkeypatch.setattr(cli.bench, "open_team", lambda *choices: nullcontext(team_of(2)))
+    monkeypatch.setitem(config.SIZES, "small", TINY)
+    flags = "--size", "small", "--seconds", 0, "--epoch-samples", 600, "--json"
+    results = json.loads(bench("--workload", f"{own}:make", "--out", tmp_path / "own", *flags))
+    assert results["own_models"] == {"mine.py:make": {"samples": 6, "parameters": 45}}
+    assert len(results["devices"]) == 2
+    for each in results["devices"]:
+        (step,) = each["workloads"]
+        assert step["flops"] == 2 * (2 * 6 * 8 * 5)  # forwards, and the weights' gradient
+        assert step["epoch"]["seconds"] == pytest.approx(100 * step["step_seconds"]["median"])
+    assert [team["name"] for team in results["together"]] == ["mine.py:make"]
+    assert "Roofline of the mine.py:make" in (tmp_path / "own" / "report.html").read_text()
+    entrants = json.loads(bench("compare", tmp_path / "own", saved[0], "--json"))["entrants"]
+    assert [each["workload"] for each in entrants] == ["graph"] * 2 + ["mine.py:make"] * 2
+    results["own_models"]["mine.py:make"]["parameters"] += 1
+    (tmp_path / "other.json").write_text(json.dumps(results))
+    with pytest.raises(UserError, match="different work"):
+        bench("compare", tmp_path / "own", tmp_path / "other.json")
+
+
+@pytest.mark.parametrize(
+    ("ending", "complaint"),
+    [
+        (":absent", "no function called absent"),
+        (":backwards", "must return"),
+        (":frozen", "trainable"),
+        ("", "FILE.py"),
+    ],
+)
+def test_mistakes_in_a_users_own_model(own, ending, complaint, tmp_path):
+    with pytest.raises(UserError, match=complaint):
+        bench("--workload", f"{own}{ending}", "--out", tmp_path / "out")
+
+
+def test_a_measurement_beside_busy_programs_is_repeated_and_then_marked(monkeypatch):
+    monkeypatch.setattr(psutil, "cpu_count", lambda: 1)  # so that one busy program crowds any machine
+    said, threads = [], 1
+    with subprocess.Popen(
+        [sys.executable, "-c", "print(flush=True)\nwhile True: pass"], stdout=subprocess.PIPE
+    ) as busy:
+        try:
+            busy.stdout.readline()
+            _, doubt = disturbance.undisturbed(lambda: timed(list, 0.6), threads, said.append)
+        finally:
+            busy.kill()
+    assert "other programs kept" in doubt and len(said) == 2
+
+
+@pytest.mark.parametrize("low_peaks", [1, 9])
+def test_an_impossible_share_of_the_peak_is_measured_again_or_marked(low_peaks, monkeypatch):
+    peaks = iter([1e3] * low_peaks + [1e15])
+    monkeypatch.setattr(Roofline, "measure", lambda *_: Roofline(peak := next(peaks), {"torch": peak}, 1e9))
+    monkeypatch.setattr(Roofline, "has_risen", lambda *_: False)
+    monkeypatch.setattr(disturbance, "_others_seconds", float)
+    monkeypatch.setattr(device, "_time_half_precision", lambda *given: None)
+    asked = BenchConfig(TINY, workloads=("graph",), seconds=0)
+    measured = device.measure(*device.find("cpu", 0, False, asked, print), asked, print, print)
+    results = {"devices": [measured | {"worker": "ann", "machine": "ann"}]}
+    (shown,) = (dict(zip(tables.steps(results).header, row, strict=True)) for row in tables.steps(results).rows)
+    assert (shown["of peak"], shown.get("trust")) == (("0%", None) if low_peaks == 1 else ("?", "in doubt"))
+    assert bool(tables.doubts(results)) == (low_peaks > 1)
+
+
+def test_the_rooflines_names_touch_neither_its_axes_nor_each_other(monkeypatch):
+    operators = [
+        {
+            "name": f"operator_{n}",
+            "kind": "the rest",
+            "operations": 10 ** (n % 4),
+            "bytes": 100,
+            "seconds": 0.01 + n / 1e4,
+        }
+        for n in range(25)
+    ]
+    workload = {"name": "cnn", "framework": "torch", "operators": operators, "step_seconds": {"median": 0.3}}
+    monkeypatch.setattr(charts, "as_data_uri", lambda figure: figure)
+    (figure := charts.roofline({"peak_flops": 1e11, "bandwidth": 1e10}, workload)).draw_without_rendering()
+    boxes = [Text.get_window_extent(name) for name in figure.axes[0].texts]
+    assert len(boxes) > 10 and all(box.x0 > figure.axes[0].bbox.x1 and box.x1 <= figure.bbox.x1 for box in boxes)
+    assert not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
 
 
 def test_jax_uninstalled_names_its_extra(monkeypatch):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from oxteam.bench.config import Size
+from oxteam.bench.config import Size, Subject
 from oxteam.bench.operators import Profile
 from oxteam.bench.timing import Call
 
@@ -20,8 +20,9 @@ class Step:
 
 class Backend(Protocol):
     framework: str
-    workloads: tuple[str, ...]
     half: str  # the name of its 16-bit type
+
+    def runs(self, workload: Subject) -> bool: ...
 
     def product(self, side: int, half: bool) -> Call:
         """Multiplies two square matrices."""
@@ -29,4 +30,4 @@ class Backend(Protocol):
     def addition(self, length: int) -> Call:
         """Adds one float32 vector to another, in place."""
 
-    def step(self, workload: str, size: Size, half: bool) -> Step: ...
+    def step(self, workload: Subject, size: Size, half: bool) -> Step: ...

@@ -19,6 +19,7 @@ _COLOURS = {
     "the rest": "#8a94a1",
 }
 _NAMED_SHARE = 0.02  # of the step
+_MOST_NAMES = 18
 
 
 def time_by_kind(workloads: Sequence[Mapping[str, Any]]) -> str:
@@ -39,7 +40,7 @@ def time_by_kind(workloads: Sequence[Mapping[str, Any]]) -> str:
 
 def roofline(device: Mapping[str, Any], workload: Mapping[str, Any]) -> str:
     """A dot's area is its operator's share of the step."""
-    figure = Figure(figsize=(6, 4.2), layout="constrained")
+    figure = Figure(figsize=(7.2, 4.2), layout="constrained")
     axes, operators = figure.subplots(), tables.notable(workload)
     peak, bandwidth = device["peak_flops"] / 1e9, device["bandwidth"] / 1e9
     x, y = (np.array([op["operations"] / op[key] for op in operators]) for key in ("bytes", "seconds"))
@@ -48,23 +49,22 @@ def roofline(device: Mapping[str, Any], workload: Mapping[str, Any]) -> str:
     axes.loglog(along, np.minimum(peak, bandwidth * along), "k-", linewidth=1.2)
     axes.scatter(x, y, 12 + 900 * shares, [_COLOURS[op["kind"]] for op in operators], alpha=0.75, linewidths=0)
     bottom, top = min(y.min(initial=peak), bandwidth * along[0]) / 2, 2.5 * y.max(initial=peak)
-    axes.set(title=tables.title(workload), xlabel="operations a byte", ylabel="G operations/s", ylim=(bottom, top))
+    axes.set_title(tables.title(workload), parse_math=False)
+    axes.set(xlabel="operations a byte", ylabel="G operations/s", ylim=(bottom, top))
 
-    # Names go in two columns, beside the memory-bound and below the compute-bound, each clear of the one above.
-    line = (top / bottom) ** (1 / 19)
-    for bound_by_memory in (True, False):
-        height = top if bound_by_memory else peak / line**2
-        for at in (-y).argsort():
-            if shares[at] >= _NAMED_SHARE and (x[at] < along[1] / 4) == bound_by_memory:
-                height = min(height / line, y[at] / line, peak / line ** (7 if bound_by_memory else 0))
-                place = (1.0 if bound_by_memory else along[1], height)
-                thread = {"arrowstyle": "-", "color": "#c3c9d1", "linewidth": 0.6, "relpos": (0, 0.5)}
-                axes.annotate(operators[at]["name"], (x[at], y[at]), place, fontsize=8, va="center", arrowprops=thread)
+    # Names stand in a column beside the plot, evenly spaced and in the order of their dots' heights.
+    named = [at for at in (-y).argsort() if shares[at] >= _NAMED_SHARE][:_MOST_NAMES]
+    for place, at in enumerate(named):
+        thread = {"arrowstyle": "-", "color": "#c3c9d1", "linewidth": 0.6, "relpos": (0, 0.5)}
+        height, name = 1 - (place + 0.5) / max(len(named), _MOST_NAMES // 2), tables.short_name(operators[at])
+        axes.annotate(
+            name, (x[at], y[at]), (1.03, height), textcoords="axes fraction", fontsize=8, va="center", arrowprops=thread
+        )
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(lambda value, _: f"{value:,g}")
         axis.set_minor_formatter(NullFormatter())
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     keys = [Line2D([], [], color=colour, marker="o", linestyle="", label=kind) for kind, colour in _COLOURS.items()]
-    axes.legend(handles=keys, loc="upper left", frameon=False, fontsize=8)
+    figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False, fontsize=8)
     return as_data_uri(figure)

@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
 
-from oxteam.bench.config import TITLES, BenchConfig
+from oxteam.bench.config import BenchConfig, name_of, title_of
 from oxteam.bench.cost import EpochPricing
-from oxteam.bench.results import COMPARED, RESULTS_VERSION
+from oxteam.bench.results import RESULTS_VERSION
 from oxteam.errors import UserError
 from oxteam.report.progress import say
 from oxteam.team.cluster.scheduler import WorkerInfo
@@ -46,14 +46,14 @@ def gather(team: Team, config: BenchConfig, pricing: EpochPricing) -> dict[str, 
         if not any(device["workloads"] for device in devices):
             raise UserError(" ".join(["Nothing could be measured.", *notes]))
         able = len({device["worker"] for device in devices}) > 1 and "torch" in config.frameworks
-        for name in (name for name in COMPARED if able and name in config.workloads):
+        for subject in (subject for subject in config.subjects if able and subject != "plain"):
             from oxteam.bench.team_scaling import measure
 
-            say(f"Measuring the team together: {TITLES[name]}")
+            say(f"Measuring the team together: {(title := title_of(name_of(subject)))}")
             try:
-                together.append(measure(team, name, config.size))
+                together.append(measure(team, subject, config.size))
             except UserError as error:
-                notes.append(f"The team could not train the {TITLES[name]} together: {error}")
+                notes.append(f"The team could not train the {title} together: {error}")
     for device in devices:
         for workload in device["workloads"]:
             workload["epoch"] = pricing.of_epoch(workload, [device["machine"]], workload["power"])
@@ -66,6 +66,7 @@ def gather(team: Team, config: BenchConfig, pricing: EpochPricing) -> dict[str, 
         "software": {name: version(name) for name in ("oxteam", *config.frameworks)},
         "size": asdict(config.size),
         "epoch": dict(pricing.epoch),
+        "own_models": {own.name: {"samples": own.samples, "parameters": own.parameters} for own in config.own_models},
         "devices": devices,
         "together": together,
         "notes": notes,

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from oxteam.bench.config import UNITS
+from oxteam.bench.config import unit_of
 from oxteam.errors import UserError, some
 
 ESTIMATE = "estimate"
@@ -50,7 +50,7 @@ class EpochPricing:
         self, workload: Mapping[str, Any], machines: Collection[str], power: Mapping[str, Any] | None
     ) -> dict[str, Any]:
         """Measured `power` comes before the user's watts."""
-        seconds = self.epoch[UNITS[workload["name"]]] / workload["samples_per_second"]
+        seconds = self.epoch[unit_of(workload["name"])] / workload["samples_per_second"]
         price, watts = self.prices.total(machines), power["watts"] if power else self.watts.total(machines)
         return {
             "seconds": seconds,

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, astuple, dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
@@ -14,9 +15,9 @@ from typing import Any
 
 import torch
 
-from oxteam.bench import energy, workloads
+from oxteam.bench import disturbance, energy, workloads
 from oxteam.bench.backend import Backend
-from oxteam.bench.config import TITLES, BenchConfig, Size
+from oxteam.bench.config import BenchConfig, OwnModel, Size, Subject, name_of, title_of
 from oxteam.bench.operators import KINDS
 from oxteam.bench.roofline import Roofline
 from oxteam.bench.timing import percentiles, timed
@@ -81,35 +82,51 @@ def use_threads(threads: int, config: BenchConfig) -> None:
 def measure(
     device: BenchDevice, config: BenchConfig, say: Callable[[str], None], note: Callable[[str], None]
 ) -> dict[str, Any]:
+    threads = torch.get_num_threads() if device.name == "cpu" else None
+    steadily = partial(disturbance.undisturbed, threads=threads or 1, say=say)
+    measure_roofline = partial(Roofline.measure, device.backends, config.seconds / 4, device.memory)
     say(f"{device.name}: peak and bandwidth")
-    roofline, measured = Roofline.measure(device.backends, config.seconds / 4, device.memory), []
+    (roofline, doubt), measured = steadily(measure_roofline), []
     for backend in device.backends:
-        for name in (name for name in config.workloads if name in backend.workloads):
-            title = f"{device.name}: {TITLES[name]} ({backend.framework})"
-            need = workloads.memory_needed(name if backend.framework == "torch" else "plain", config.size)
+        for subject in filter(backend.runs, config.subjects):
+            title = f"{device.name}: {title_of(name_of(subject))} ({backend.framework})"
+            need = workloads.memory_needed(subject if backend.framework == "torch" else "plain", config.size)
             if need > device.memory:
                 note(f"{title} was left out. It needs about {size_in_words(need)}, of {size_in_words(device.memory)}.")
                 continue
             say(title)
             try:
-                figures = _time_steps(backend, name, config, device.meter)
-                measured.append(figures | {"half": _time_half_precision(backend, name, config, roofline)})
+                time_steps = partial(_time_steps, backend, subject, config, device.meter)
+                figures, own_doubt = steadily(time_steps, check=disturbance.uneven)
+                half = _time_half_precision(backend, subject, config, roofline, title, note)
+                measured.append(figures | {"half": half, "doubt": own_doubt})
             except Exception as error:
-                if not (is_out_of_memory(error) or "RESOURCE_EXHAUSTED" in str(error)):
+                if is_out_of_memory(error) or "RESOURCE_EXHAUSTED" in str(error):
+                    note(f"{title} ran out of memory.")
+                elif isinstance(subject, OwnModel):
+                    note(f"{title} failed: {error!r}")
+                else:
                     raise
-                note(f"{title} ran out of memory.")
-    roofline = roofline.confirmed(device.backends, config.seconds / 4, device.memory)
-    threads = torch.get_num_threads() if device.name == "cpu" else None
+
+    def beaten(found: Roofline) -> str | None:
+        return disturbance.impossible(max((found.utilisation(workload) for workload in measured), default=0))
+
+    if doubt or beaten(roofline) or roofline.has_risen(device.backends, config.seconds / 4):
+        again, doubt = steadily(measure_roofline, check=beaten)
+        roofline = roofline.best_with(again)
+    for workload in measured:
+        workload["doubt"] = workload["doubt"] or disturbance.impossible(roofline.utilisation(workload))
     return {
         "device": device.name,
         "hardware": device.hardware,
         "threads": threads,
         **asdict(roofline),
+        "doubt": doubt,
         "workloads": [workload | roofline.place(workload) for workload in measured],
     }
 
 
-def _time_steps(backend: Backend, name: str, config: BenchConfig, meter: energy.Meter) -> dict[str, Any]:
+def _time_steps(backend: Backend, name: Subject, config: BenchConfig, meter: energy.Meter) -> dict[str, Any]:
     step, times = backend.step(name, config.size, half=False), []
     timed(step.run, 0, 2)  # the first steps compile kernels and fault memory in
     for _ in range(_ROUNDS):
@@ -122,7 +139,7 @@ def _time_steps(backend: Backend, name: str, config: BenchConfig, meter: energy.
     flops, watts = step.flops or sum(operator["flops"] for operator in operators), meter.take_watts()
     kinds = {kind: sum(op["seconds"] for op in operators if op["kind"] == kind) for kind in KINDS if operators}
     return {
-        "name": name,
+        "name": name_of(name),
         "framework": backend.framework,
         "step_seconds": percentiles(times),
         "samples_per_second": workloads.samples(name, config.size) / seconds,
@@ -134,13 +151,24 @@ def _time_steps(backend: Backend, name: str, config: BenchConfig, meter: energy.
     }
 
 
-def _time_half_precision(backend: Backend, name: str, config: BenchConfig, roofline: Roofline) -> dict[str, Any]:
+def _time_half_precision(
+    backend: Backend, name: Subject, config: BenchConfig, roofline: Roofline, title: str, note: Callable[[str], None]
+) -> dict[str, Any] | None:
     """Steps in half precision and in float32, in turn."""
     size, emulated = config.size, roofline.half_peak_flops[backend.framework] < _EMULATED * roofline.peak_flops
+    if emulated and isinstance(name, OwnModel):
+        note(f"{title} was not timed in {backend.half}, which this device only emulates.")
+        return None
     if emulated:
         size = Size(*map(min, astuple(size), astuple(_EMULATED_SIZE)))
     steps = [backend.step(name, size, half).run for half in (False, True)]
-    rounds = [[median(timed(step, config.seconds / 20)) for step in steps] for _ in range(3 if emulated else 4)]
+    try:
+        rounds = [[median(timed(step, config.seconds / 20)) for step in steps] for _ in range(3 if emulated else 4)]
+    except RuntimeError as error:
+        if not isinstance(name, OwnModel):
+            raise
+        note(f"{title} does not run in {backend.half}: {error}")
+        return None
     full, half = map(median, zip(*rounds[1:], strict=True))
     timings = {"seconds": half, "float32_seconds": full, "speedup": full / half}
     return {"type": backend.half, "size": asdict(size), **timings}

@@ -12,7 +12,7 @@ from jax.example_libraries import optimizers
 
 from oxteam.bench import workloads
 from oxteam.bench.backend import Step
-from oxteam.bench.config import Size
+from oxteam.bench.config import Size, Subject
 from oxteam.bench.timing import Call
 from oxteam.graphs import costs, jax_network
 
@@ -36,7 +36,6 @@ def adam_step(state: tuple[Any, Any], sample: tuple[Any, ...], dtype: Any) -> tu
 
 class JaxBackend:
     framework, half = "jax", "bfloat16"
-    workloads: tuple[str, ...] = ("graph",)
 
     def __init__(self, device: Any) -> None:
         self._put = partial(jax.device_put, device=device)
@@ -50,7 +49,10 @@ class JaxBackend:
         a, b = (self._put(np.ones(length, np.float32)) + 0 for _ in range(2))
         return _repeated(_compiled(jnp.add, False, a, b), a, b)
 
-    def step(self, workload: str, size: Size, half: bool) -> Step:
+    def runs(self, workload: Subject) -> bool:
+        return workload == "graph"
+
+    def step(self, workload: Subject, size: Size, half: bool) -> Step:
         work = workloads.make(workload, size)
         weights = {name: weight.numpy() for name, weight in work.model.state_dict().items()}
         state = self._put((np.float32(0), adam_state(weights)))

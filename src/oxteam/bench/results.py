@@ -8,7 +8,7 @@ from oxteam import storage
 from oxteam.errors import UserError
 
 RESULTS, RESULTS_VERSION = "bench.json", 1
-COMPARED = ("graph", "cnn")
+_COMPARED = ("graph", "cnn")
 
 
 def label(results: Mapping[str, Any], device: Mapping[str, Any]) -> str:
@@ -20,7 +20,7 @@ def label(results: Mapping[str, Any], device: Mapping[str, Any]) -> str:
 def best_results(results: Mapping[str, Any]) -> list[dict[str, Any]]:
     """For each network, the team together if it was measured, and the fastest single device."""
     found, devices = [], results["devices"]
-    for name in COMPARED:
+    for name in (*_COMPARED, *results.get("own_models", ())):
         for team in (workload for workload in results["together"] if workload["name"] == name):
             peaks = {device["worker"]: device["peak_flops"] for device in reversed(devices)}  # not its TPU's
             known = set(team["shares"]) <= set(peaks)
@@ -35,30 +35,31 @@ def best_results(results: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 def _best_result(workload: Mapping[str, Any], on: str, peak_flops: float | None) -> dict[str, Any]:
     kept = {key: workload[key] for key in ("framework", "samples_per_second", "epoch")}
-    return {"workload": workload["name"], "on": on, "peak_flops": peak_flops} | kept
+    return {"workload": workload["name"], "on": on, "peak_flops": peak_flops, "doubt": workload.get("doubt")} | kept
 
 
 def compare(paths: Sequence[Path]) -> dict[str, Any]:
     """What `oxteam bench compare --json` prints. `speed` is relative to the first row of the same workload."""
-    rows, terms = [], None
+    rows, terms = [], dict[str, dict[str, Any]]()
     for path in paths:
         if not (file := path / RESULTS if path.is_dir() else path).exists():
             raise UserError(f"{file} does not exist. Give the --out folder of `oxteam bench`, or its {RESULTS}.")
         results = storage.read_json(file, RESULTS_VERSION)
         try:
-            own = {key: results[key] for key in ("size", "epoch")}
+            own = {"size": results["size"], "epoch": results["epoch"], "own_models": results.get("own_models", {})}
             rows += [{"results": str(path)} | row for row in best_results(results)]
         except (KeyError, TypeError) as error:
             raise storage.damaged(file, error) from error
-        if own != (terms := terms or own):
+        terms = {key: own[key] | terms.get(key, {}) for key in own}
+        if own["size"] != terms["size"] or any(own[key] | terms[key] != terms[key] | own[key] for key in own):
             raise UserError(
                 f"{paths[0]} and {path} measured different work. Run `oxteam bench` for both with the same --size, "
-                "--epoch-graphs and --epoch-images."
+                "sizes of an epoch, and models of your own."
             )
-    return (terms or {}) | {"entrants": ranked(rows)}
+    return terms | {"entrants": ranked(rows)}
 
 
 def ranked(rows: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     first = {row["workload"]: row["samples_per_second"] for row in reversed(rows)}
-    in_order = sorted(rows, key=lambda row: COMPARED.index(row["workload"]))
+    in_order = sorted(rows, key=lambda row: (*_COMPARED, *sorted(first)).index(row["workload"]))
     return [{**row, "speed": row["samples_per_second"] / first[row["workload"]]} for row in in_order]

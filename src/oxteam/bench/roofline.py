@@ -29,14 +29,21 @@ class Roofline:
             max(3 * 4 * length / min(timed(backend.addition(length), seconds / 2, 2)) for backend in backends),
         )
 
-    def confirmed(self, backends: Sequence[Backend], seconds: float, memory: int) -> Self:
-        """Measured afresh if the peak is now clearly higher: another program may have been running the first time."""
-        rose = _peak(backends[0], False, seconds) > _CLEARLY_HIGHER * self.peak_flops
-        return self.measure(backends, seconds, memory) if rose else self
+    def has_risen(self, backends: Sequence[Backend], seconds: float) -> bool:
+        """Whether the peak is now clearly higher: something may have slowed the device when it was measured."""
+        return _peak(backends[0], False, seconds) > _CLEARLY_HIGHER * self.peak_flops
+
+    def best_with(self, other: Self) -> Self:
+        """A disturbance only ever lowers these."""
+        halves = {name: max(peak, other.half_peak_flops[name]) for name, peak in self.half_peak_flops.items()}
+        return type(self)(max(self.peak_flops, other.peak_flops), halves, max(self.bandwidth, other.bandwidth))
+
+    def utilisation(self, workload: Mapping[str, Any]) -> float:
+        return float(workload["flops"] / workload["step_seconds"]["median"] / self.peak_flops)
 
     def place(self, workload: Mapping[str, Any]) -> dict[str, float | None]:
         return {
-            "utilisation": workload["flops"] / workload["step_seconds"]["median"] / self.peak_flops,
+            "utilisation": self.utilisation(workload),
             "roofline_seconds": self.limit(workload["operators"]) if workload["operators"] else None,
         }
 

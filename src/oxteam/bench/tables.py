@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from oxteam.bench.config import TITLES, UNITS
+from oxteam.bench.config import title_of, unit_of
+from oxteam.bench.disturbance import impossible
 from oxteam.bench.results import label
 from oxteam.errors import size_in_words
 
@@ -41,8 +42,19 @@ def _giga(value: float) -> str:
     return _number(value / 1e9)
 
 
+def _trust(figures: Figures) -> str:
+    return "in doubt" if figures.get("doubt") else ""
+
+
+def doubts(results: Figures) -> list[str]:
+    """Why each measurement that is marked cannot be trusted, though it was repeated."""
+    of_devices = [(f"The peak of {label(results, device)}", device) for device in results["devices"]]
+    of_steps = [(f"The step of {names['network']} on {names['on']}", own) for names, own in _each(results)]
+    return [f"{what} is in doubt: {each['doubt']}." for what, each in of_devices + of_steps if each.get("doubt")]
+
+
 def title(workload: Figures) -> str:
-    return TITLES[workload.get("workload") or workload["name"]] + (", JAX" if workload["framework"] == "jax" else "")
+    return title_of(workload.get("workload") or workload["name"]) + (", JAX" if workload["framework"] == "jax" else "")
 
 
 def _each(results: Figures) -> Iterator[tuple[dict[str, str], Figures]]:
@@ -60,6 +72,7 @@ def devices(results: Figures) -> TextTable:
             "peak GFLOPS": _giga(device["peak_flops"]),
             "in half precision": ", ".join(f"{_giga(peak)} ({by})" for by, peak in device["half_peak_flops"].items()),
             "memory GB/s": _giga(device["bandwidth"]),
+            "trust": _trust(device),
         }
         for device in results["devices"]
     )
@@ -71,10 +84,11 @@ def steps(results: Figures) -> TextTable:
             **names,
             "step": duration(own["step_seconds"]["median"]),
             "10% to 90%": " to ".join(duration(own["step_seconds"][key]) for key in ("p10", "p90")),
-            "throughput": f"{_number(own['samples_per_second'])} {UNITS[own['name']]}/s",
+            "throughput": f"{_number(own['samples_per_second'])} {unit_of(own['name'])}/s",
             "memory": _if(own["peak_memory"], size_in_words),
-            "of peak": f"{own['utilisation']:.0%}",
+            "of peak": "?" if impossible(own["utilisation"]) else f"{own['utilisation']:.0%}",
             "roofline": _if(own["roofline_seconds"], duration),
+            "trust": _trust(own),
         }
         for names, own in _each(results)
     )
@@ -91,7 +105,7 @@ def precisions(results: Figures) -> TextTable:
             "emulated, so on": "" if half["size"] == results["size"] else size.format(**half["size"]),
         }
 
-    return _table([names | row(own) for names, own in _each(results)])
+    return _table([names | row(own) for names, own in _each(results) if own["half"]])
 
 
 def kinds(results: Figures) -> TextTable:
@@ -106,7 +120,7 @@ def kinds(results: Figures) -> TextTable:
 def operators(workload: Figures) -> TextTable:
     return _table(
         {
-            "operator": operator["name"] if len(operator["name"]) < 30 else f"{operator['name'][:27]}...",
+            "operator": short_name(operator),
             "calls": f"{operator['calls']:,}",
             "time": duration(operator["seconds"]),
             "G ops/s": _giga(operator["operations"] / operator["seconds"]),
@@ -114,6 +128,10 @@ def operators(workload: Figures) -> TextTable:
         }
         for operator in notable(workload)
     )
+
+
+def short_name(operator: Figures) -> str:
+    return str(operator["name"]) if len(operator["name"]) < 30 else f"{operator['name'][:27]}..."
 
 
 def notable(workload: Figures) -> list[Figures]:
@@ -139,5 +157,6 @@ def side_by_side(best_results: Sequence[Figures]) -> TextTable:
         {"network": title(each), "results": each.get("results", ""), "on": each["on"]}
         | {"peak GFLOPS": _if(each["peak_flops"], _giga), "speed": f"{each['speed']:.2f} x"}
         | _epoch(each["epoch"])
+        | {"trust": _trust(each)}
         for each in best_results
     )

@@ -5,7 +5,7 @@ from time import perf_counter
 from typing import Any
 
 from oxteam.bench import workloads
-from oxteam.bench.config import Size
+from oxteam.bench.config import Size, Subject, name_of
 from oxteam.bench.timing import percentiles
 from oxteam.graphs.dataset import collate_one
 from oxteam.team.team import Team
@@ -15,7 +15,7 @@ _SLICES_A_WORKER = 3  # so that unequal machines can take unequal shares
 _UNTIMED_STEPS, _TIMED_STEPS = 2, 3
 
 
-def measure(team: Team, name: str, size: Size) -> dict[str, Any]:
+def measure(team: Team, name: Subject, size: Size) -> dict[str, Any]:
     """Each micro-batch is the size of the step that single devices were timed on."""
     work, slices, ends = workloads.make(name, size), _SLICES_A_WORKER * len(team.workers), []
     result = fit(
@@ -32,7 +32,7 @@ def measure(team: Team, name: str, size: Size) -> dict[str, Any]:
     )
     seconds = percentiles([end - start for start, end in pairwise(ends[_UNTIMED_STEPS - 1 :])])
     return {
-        "name": name,
+        "name": name_of(name),
         "framework": "torch",
         "step_seconds": seconds,
         "samples_per_second": slices * workloads.samples(name, size) / seconds["median"],

@@ -1,17 +1,17 @@
 """Measuring with torch."""
 
 import torch
+from torch.utils import _pytree as pytree
 
 from oxteam.bench import workloads
 from oxteam.bench.backend import Step
-from oxteam.bench.config import WORKLOADS, Size
+from oxteam.bench.config import Size, Subject
 from oxteam.bench.operators import Profile
 from oxteam.bench.timing import Call
 
 
 class TorchBackend:
     framework = "torch"
-    workloads: tuple[str, ...] = WORKLOADS
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -19,6 +19,9 @@ class TorchBackend:
         self.half = "bfloat16" if has_bfloat16 else "float16"
         if device.type == "cuda":
             torch.backends.cudnn.allow_tf32 = False  # or float32 convolutions would be held to the wrong peak
+
+    def runs(self, workload: Subject) -> bool:
+        return True
 
     def product(self, side: int, half: bool) -> Call:
         dtype = getattr(torch, self.half) if half else torch.float32
@@ -29,9 +32,12 @@ class TorchBackend:
         a, b = torch.ones(2, length, device=self._device)
         return self._awaited(lambda: a.add_(b))
 
-    def step(self, workload: str, size: Size, half: bool) -> Step:
+    def step(self, workload: Subject, size: Size, half: bool) -> Step:
         work = workloads.make(workload, size)
-        model, sample = work.model.to(self._device), tuple(part.to(self._device) for part in work.sample)
+        model, sample = (
+            work.model.to(self._device),
+            pytree.tree_map_only(torch.Tensor, lambda part: part.to(self._device), work.sample),
+        )
         optimizer = work.optimizer()
 
         def run() -> None:

@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from oxteam.bench.config import Size
+from oxteam.bench.config import OwnModel, Size, Subject
 from oxteam.graphs import costs, dataset
 from oxteam.graphs.network import InteractionNetwork
 from oxteam.graphs.synthetic import generate
+from oxteam.train.core.serialization import unpack
 
 LR = 5e-4  # the paper's, for Adam
 
@@ -23,25 +24,33 @@ _BYTES_A_PIXEL, _BYTES_OF_RESNET = 700, 200_000_000
 @dataclass(frozen=True)
 class Workload:
     model: nn.Module
-    sample: dataset.Sample
-    step: Callable[[nn.Module, dataset.Sample], dict[str, Any]]
+    sample: Any
+    step: Callable[[nn.Module, Any], dict[str, Any]]
 
     def optimizer(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.model.parameters(), LR, fused=True)
+        trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        return torch.optim.Adam(trained, LR, fused=all(parameter.is_floating_point() for parameter in trained))
 
 
-def samples(name: str, size: Size) -> int:
+def samples(name: Subject, size: Size) -> int:
     """In a step."""
+    if isinstance(name, OwnModel):
+        return name.samples
     return size.images if name == "cnn" else 1
 
 
-def memory_needed(name: str, size: Size) -> int:
+def memory_needed(name: Subject, size: Size) -> int:
+    if isinstance(name, OwnModel):
+        return len(name.packed)  # at the least
     if name == "cnn":
         return _BYTES_OF_RESNET + _BYTES_A_PIXEL * size.images * size.pixels**2
     return _BYTES_A_KEPT_NUMBER[name] * costs.kept_numbers(size.nodes, size.edges)
 
 
-def make(name: str, size: Size) -> Workload:
+def make(name: Subject, size: Size) -> Workload:
+    if isinstance(name, OwnModel):
+        model, batch, step = unpack(name.packed)
+        return Workload(model, batch, step)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         if name != "cnn":

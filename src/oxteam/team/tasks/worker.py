@@ -39,7 +39,7 @@ class GatedThreadPoolExecutor(ThreadPoolExecutor):
         super().__init__(1)
         self.has_cores = threading.Event()
 
-    def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
+    def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:  # type: ignore[override]
         def run() -> Any:
             self.has_cores.wait()
             return fn(*args, **kwargs)

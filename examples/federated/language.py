@@ -1,7 +1,7 @@
 """One party has intents and another has slots, on different utterances. They share an encoder and keep their heads.
 
     pip install transformers
-    python examples/federated/language.py DATA/snips [--examples 70]
+    python examples/federated/language.py DATA/snips [--examples 70] [--few 70]
 
 The encoder is pretrained, and is run once on each utterance. A copy of its third layer learns: the upper ones of a
 sentence encoder blur which word is which. It reads each word as the second layer left it, plus the whole utterance's
@@ -103,16 +103,14 @@ def spans(rows, tags):
 
 
 @torch.no_grad()
-def figures(modules, dataset, tags):
-    right, guessed, true = 0, [], []
-    for rows in dataset.tensors[1].sum(1).argsort().split(50):  # of like lengths
-        (scores, intents), (tagged, slots) = (module.eval()(dataset[rows]) for module in modules)
-        right += (scores.argmax(1) == intents).sum().item()
-        for guess, truth in zip(tagged.argmax(1), slots, strict=True):
-            guessed.append(guess[truth != IGNORED])
-            true.append(truth[truth != IGNORED])
-    guessed, true = spans(guessed, tags), spans(true, tags)
-    return {"intent accuracy": right / len(dataset), "slot F1": 2 * len(guessed & true) / (len(guessed) + len(true))}
+def figure(module, dataset, tags):
+    """The accuracy of its intents, or the F1 of its slots."""
+    answers = [module.eval()(dataset[rows]) for rows in dataset.tensors[1].sum(1).argsort().split(50)]  # like lengths
+    if module.task == "intents":
+        return sum((scores.argmax(1) == truth).sum().item() for scores, truth in answers) / len(dataset)
+    rows = [pair for scores, truth in answers for pair in zip(scores.argmax(1), truth, strict=True)]
+    guessed, true = (spans([pair[side][pair[1] != IGNORED] for pair in rows], tags) for side in (0, 1))
+    return 2 * len(guessed & true) / (len(guessed) + len(true))
 
 
 def main(options):
@@ -121,7 +119,8 @@ def main(options):
     tokenizer, pretrained = (kind.from_pretrained(options.encoder) for kind in (AutoTokenizer, AutoModel))
     top = pretrained.encoder.layer[FROZEN]
     random.Random(0).shuffle(pool)
-    sizes = [options.intent_examples or options.examples, options.examples]
+    sizes, tasks = [options.few or options.examples, options.examples], ["slots" if options.few else "intents", "slots"]
+    names = ["slot F1 of the party with few" if options.few else "intent accuracy", "slot F1"]
     held = 40 if options.quick else 700
     validation, test, pool = (
         encode(one, tokenizer, pretrained, intents, tags)
@@ -144,22 +143,27 @@ def main(options):
     def joint(modules, datasets, seed, lr):
         choices = {"step": loss, "personal": "head", "batch_size": BATCH, "steps": STEPS_A_ROUND}
         parties = {
-            module.task: federate.OwnModel(module, dataset, optimizer=optimizer_for([module], lr), **choices)
-            for module, dataset in zip(modules, datasets, strict=True)
+            name: federate.OwnModel(module, dataset, optimizer=optimizer_for([module], lr), **choices)
+            for name, module, dataset in zip(
+                ("few" if options.few else "intents", "slots"), modules, datasets, strict=True
+            )
         }
         with tempfile.TemporaryDirectory() as out:
             federate.run(parties, out=out, rounds=rounds, seed=seed, proximal=0, progress=False)
+
+    def figures(modules, dataset):
+        return {name: figure(module, dataset, tags) for name, module in zip(names, modules, strict=True)}
 
     def method(train):
         def run(seed, lr):
             torch.manual_seed(seed)
             datasets = [TensorDataset(*pool[rows]) for rows in torch.randperm(len(pool))[: sum(sizes)].split(sizes)]
             modules = [
-                Understander(copy.deepcopy(top), *task) for task in (("intents", len(intents)), ("slots", len(tags)))
+                Understander(copy.deepcopy(top), task, len(tags if task == "slots" else intents)) for task in tasks
             ]
             train(modules, datasets, seed, lr)
-            chosen_by = figures(modules, validation, tags)
-            return chosen_by, chosen_by if options.validation else figures(modules, test, tags)
+            chosen_by = figures(modules, validation)
+            return chosen_by, chosen_by if options.validation else figures(modules, test)
 
         return run
 
@@ -175,7 +179,9 @@ def main(options):
 if __name__ == "__main__":
     parser = arguments(__doc__)
     parser.add_argument("--examples", type=int, default=1400, help="for each party")
-    parser.add_argument("--intent-examples", type=int, help="for the party with intents, if it has another number")
+    parser.add_argument(
+        "--few", type=int, metavar="N", help="the first party has only N requests, labelled with slots too"
+    )
     parser.add_argument("--validation", action="store_true", help="report on the validation data, to choose a setting")
     parser.add_argument("--encoder", default="sentence-transformers/all-MiniLM-L6-v2", help="a BERT, by name or folder")
     main(parser.parse_args())

@@ -46,7 +46,9 @@ def graphs(out):
     files, aucs = sorted((DATA / "graphs").glob("*.npz")), []
     for event in sorted({file.name.split("_")[0] for file in files}):
         held_out = [file for file in files if file.name.startswith(event)]
-        figures, seconds, _ = trained_and_scored(sorted({*files} - {*held_out}), held_out, out / event)
+        figures, seconds, _ = trained_and_scored(
+            [DATA / "graphs", *(f"--val={file}" for file in held_out)], held_out, out / event
+        )
         aucs.append(figures["auc"])
         print(f"{event}: AUC {aucs[-1]:.4f}, tracks {figures['tracks']}, {seconds:.0f} s", flush=True)
     print(f"AUC: mean {mean(aucs):.4f}, standard deviation {stdev(aucs):.4f}, least {min(aucs):.4f}")
@@ -58,5 +60,6 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path)
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
+        os.environ["OXTEAM_HOME"] = str(Path(scratch, "home"))  # so that no team is used
         for part in given.parts:
             {"pixel": pixel, "graphs": graphs}[part](given.out or Path(scratch))

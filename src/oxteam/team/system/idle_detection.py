@@ -34,7 +34,9 @@ def lower_own_session() -> None:
 
 def pin_to_cores(cores: int) -> None:
     """A hard cap, for jobs that heed no thread count. Members that share a machine would take the same cores."""
-    with suppress(AttributeError, psutil.Error):  # macOS has no affinity
+    if sys.platform == "darwin":  # which has no affinity
+        return
+    with suppress(psutil.Error):
         own = psutil.Process()
         chosen = (own.cpu_affinity() or [])[-cores:]
         if sys.platform == "linux":  # there, each thread has its own

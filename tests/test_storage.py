@@ -1,6 +1,7 @@
 """The one tensor file, from torch and from NumPy."""
 
 import os
+import zlib
 
 import numpy as np
 import pytest
@@ -18,7 +19,9 @@ def test_tied_strided_and_bf16_tensors_come_back_as_they_were(tmp_path):
     torch.testing.assert_close(found, tensors, rtol=0, atol=0)
     assert header == {"version": 1}
     with safe_open(tmp_path / "f", "numpy") as file:
-        assert file.metadata() == {"format": "pt", "oxteam": '{"version": 1}'}
+        metadata = file.metadata()
+    the_rest = (tmp_path / "f").read_bytes().replace(metadata["oxteam_crc32"].encode(), b"", 1)
+    assert metadata == {"format": "pt", "oxteam": '{"version": 1}', "oxteam_crc32": f"{zlib.crc32(the_rest):08x}"}
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows has no file modes or size limits")

@@ -95,7 +95,7 @@ def test_a_file_size_limit_keeps_the_last_checkpoint(team_of, tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert (tmp_path / "checkpoint.safetensors").read_bytes() == saved[0]
     others = {path.name for path in tmp_path.iterdir()} - {path.name for path in tmp_path.glob("events.out.*")}
-    assert others <= {".lock", "checkpoint.safetensors", "steps.jsonl"}
+    assert others <= {".lock", "checkpoint.safetensors", "checkpoint-previous.safetensors", "steps.jsonl"}
 
 
 class LargeActivations(nn.Module):

@@ -64,5 +64,6 @@ def test_language(tmp_path, capsys, example):
             (tmp_path / verb / file).write_text(text)
     language = example("language")
     assert language.spans([[1, 2, 0, 2, 1]], ["O", "B-a", "I-a"]) == {(0, "a", 0, 1), (0, "a", 3, 3), (0, "a", 4, 4)}
-    found = results(language, capsys, data=tmp_path, examples=20, encoder=str(tmp_path))
-    assert min(*found["intent accuracy"], *found["slot F1"]) > 0.9
+    for few, first in (None, "intent accuracy"), (8, "slot F1 of the party with few"):
+        found = results(language, capsys, data=tmp_path, examples=20, few=few, validation=False, encoder=str(tmp_path))
+        assert min(*found[first], *found["slot F1"]) > 0.9

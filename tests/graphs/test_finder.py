@@ -96,6 +96,7 @@ def test_an_event_with_no_triplets_has_no_tracks(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_most_fast_particles_of_a_real_event_are_found():
     if not (folder := Path(os.environ.get("OXTEAM_DATA", "unset"), "trackml", "pixel")).is_dir():
         pytest.skip("OXTEAM_DATA does not name a folder with trackml/ in it")

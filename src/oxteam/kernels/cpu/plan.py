@@ -17,6 +17,8 @@ _TALL_ROWS = 64  # that share a strip of an array while it is in the cache
 _LARGE_PROGRAM = 400  # statements; past it a block is kept small, for the sake of compile time and registers
 _LIGHT = {*ir.WRAPPING, "xor", "or"}  # of which random numbers take hundreds, that compile quickly
 _LEAST_COLUMNS = 4
+_LONG_CHAIN = 100  # light statements; each waits for the last, so the block needs more columns to stay busy
+_CHAIN_COLUMNS = 16
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,11 @@ def layout_for(program: Program, extents: tuple[int, ...], int_bits: int, vector
     shares_loads = row_axis is not None and any(load.across and not load.by_row for load in loads)
 
     # Several vectors at once hide each one's latency; rows that read the same vector load it once.
-    is_large = sum(getattr(statement, "op", "") not in _LIGHT for statement in ir.walk(program.body)) > _LARGE_PROGRAM
+    is_light = [getattr(statement, "op", "") in _LIGHT for statement in ir.walk(program.body)]
+    is_large = is_light.count(False) > _LARGE_PROGRAM
     rows = 1 if is_large or row_axis is None or extents[row_axis] == 1 else 4 if shares_loads else 2
-    columns = min(lanes if is_large else 2 * lanes, 2 ** int(math.log2(extents[column_axis])))
+    wide = max(2 * lanes, _CHAIN_COLUMNS) if sum(is_light) > _LONG_CHAIN else 2 * lanes
+    columns = min(lanes if is_large else wide, 2 ** int(math.log2(extents[column_axis])))
     innermost = row_axis if shares_loads and row_axis is not None else column_axis
     order = (*(axis for axis in axes if axis != innermost), innermost)
     return BlockLayout(order, int_bits, row_axis if rows > 1 else None, rows, column_axis, columns)

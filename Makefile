@@ -21,7 +21,8 @@ test: install
 	$(PYTEST) -m "not slow"
 
 test-slow: install
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow and not large_memory"
+	$(BIN)/pytest -m large_memory
 
 # WINDOWS_PYTHON is a program that runs Windows' python.exe under Wine, with this checkout installed.
 test-windows: install

@@ -79,7 +79,9 @@ def test_the_saved_model_gives_the_same_answers_in_plain_timm(train, photos, uns
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model, size", [("vgg16", 32), ("inception_v3", 80)])
+@pytest.mark.parametrize(
+    "model, size", [pytest.param("vgg16", 32, marks=pytest.mark.large_memory), ("inception_v3", 80)]
+)
 def test_large_networks_train_on_two_workers(train, tmp_path, model, size):
     summary = train(model=model, image_size=size, batch_size=4, slice_size=2, request={"max_steps": 1}, workers=2)
     assert [worker["samples"] for worker in summary["workers"]] == [2, 2]

@@ -3,7 +3,7 @@
 import os
 import struct
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
 from time import perf_counter
 from typing import Any
@@ -85,8 +85,9 @@ class _CpuTile:
 
         # A loop may never end, so this thread then stays in Python, where Ctrl-C can reach it.
         own = 0 if program.loops else 1
-        others = [_pool().submit(work, report) for report in reports[own:]]
+        others: list[Future[None]] = []
         try:
+            others.extend(_pool().submit(work, report) for report in reports[own:])
             for report in reports[:own]:
                 work(report)
             for other in others:

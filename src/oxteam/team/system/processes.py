@@ -5,7 +5,9 @@ import io
 import os
 import struct
 import sys
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -18,9 +20,13 @@ _LIMITS = struct.Struct("<16xI124x")  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION, of
 
 
 def result_of(future: Future[T]) -> T:
-    """`future.result()`, which Ctrl-C can interrupt."""
-    while not wait([future], WAKE_SECONDS).done:
-        pass
+    """`future.result()`, which Ctrl-C can interrupt. The future's own waits may then leave its lock held."""
+    done: SimpleQueue[Future[T]] = SimpleQueue()
+    future.add_done_callback(done.put)
+    while True:
+        with suppress(Empty):
+            done.get(timeout=WAKE_SECONDS)
+            break
     return future.result()
 
 

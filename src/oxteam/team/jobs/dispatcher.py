@@ -37,7 +37,8 @@ class Machine:
 
     @property
     def is_here(self) -> bool:
-        return self.comm is not None and not self.comm.closed() and self.silent_for <= 2 * TIMEOUTS.long_poll
+        surely_silent_for = self.silent_for - TIMEOUTS.queue_tick  # it may have spoken just before the first tick
+        return self.comm is not None and not self.comm.closed() and surely_silent_for <= 2 * TIMEOUTS.long_poll
 
 
 @dataclass(frozen=True)

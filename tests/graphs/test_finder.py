@@ -62,6 +62,7 @@ def test_the_best_chain_takes_its_hits_and_their_twins_and_a_rival_gets_none():
     assert found.tolist() == [1, 1, 1, 1, 1, 0, 0, 2, 2, 2, 0, 0, 0]
 
 
+@pytest.mark.slow
 def test_a_run_finds_tracks_without_their_truth(tmp_path):
     for seed in range(2):
         write_event(tmp_path, f"event{seed}", seed=seed, particles=150, noise=0)

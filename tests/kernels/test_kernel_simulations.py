@@ -3,6 +3,7 @@
 import math
 import tracemalloc
 import warnings
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import pytest
@@ -19,8 +20,18 @@ POINTS = RANDOM.standard_normal((37, 3))
 MIXER = np.uint32(0x9E3779B9)
 
 
+@contextmanager
+def promotion_of_numpy_2():
+    """Kernels follow it under any NumPy, so their reference must too."""
+    with ExitStack() as stack:
+        if np.__version__.startswith("1."):
+            stack.callback(np._set_promotion_state, np._get_promotion_state())
+            np._set_promotion_state("weak")
+        yield
+
+
 def by_python(function, shape, *arguments):
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore"), promotion_of_numpy_2():
         cells = np.array([function(at, *arguments) for at in np.ndindex(shape)])
     return cells.reshape(*np.atleast_1d(shape), *cells.shape[1:])
 
@@ -336,6 +347,7 @@ def test_whole_numbers_that_are_cast_wrap_as_numpys_do(backend, name):
         np.testing.assert_array_equal(launch(a), by_python(hashed, 70, a))
 
 
+@pytest.mark.skipif(np.__version__.startswith("1."), reason="NumPy 1 cannot compute the reference")
 def test_casts_meet_other_numbers_as_in_numpy():
     def meeting(at, wide):
         h, chosen = MIXER * at[0], -1

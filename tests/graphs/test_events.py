@@ -99,6 +99,7 @@ def test_an_event_is_found_once_by_any_of_its_names_and_needs_no_truth(tmp_path)
         ("hits", r",8,2\n", ",5,8,2\n", "line 2: it has more cells than the header"),
         ("hits", r"(?s).*", "", "has no column hit_id"),
         ("truth", r"\n8,\d+", "", "lacks hit_id 8"),
+        ("particles", r"(?s)\n.*", "\n", "has none of the particles of event1-truth.csv"),
         ("truth", r"\n8,\d+", "\n8,4.61401E+18", "particle_id is '4.61401E.18', not a whole number"),
     ],
 )

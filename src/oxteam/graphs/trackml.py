@@ -58,6 +58,8 @@ def read_hits(path: Path, encoding: str | None = None) -> Hits:
             made = _NumericTable(particles_file, ("particle_id", "px", "py"), encoding, optional=("pz",))
             across = np.append(np.hypot(made.numbers("px"), made.numbers("py")), 0.0)  # the last is for noise
             momenta = across[rows := _rows_of(particles, made.whole_numbers("particle_id"))]
+            if particles.any() and (rows < 0).all():
+                raise UserError(f"{particles_file} has none of the particles of {truth_file.name}. Use that event's.")
             if made.has("pz"):
                 etas = np.arcsinh(np.append(made.numbers("pz"), 0.0) / np.maximum(across, 1e-9))[rows]
     return Hits(ids, np.stack([np.hypot(x, y), np.arctan2(y, x), z], 1), layers, particles, momenta, etas)
